@@ -1,0 +1,99 @@
+"""Lays defaults, preset, script, file and flags over one another, and checks the result."""
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from easydict import EasyDict
+from pydantic import ValidationError
+
+from ding_like import tensors
+from ding_like.config.presets import ALGORITHMS, PRESETS
+from ding_like.config.schema import Config, known_keys
+from ding_like.config.sources import plain, read_file
+from ding_like.errors import ConfigError, suggest
+from ding_like.run.options import current_options
+from ding_like.tree import leaves
+
+logger = logging.getLogger("ding_like")
+
+Source = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def compile_config(config: Source) -> EasyDict:
+    """The checked config, from a mapping or a YAML or JSON file, with `ditask`'s run flags laid over it.
+
+    It seeds torch, so that a module built after it starts alike on every node. It writes nothing.
+    """
+    options = current_options()
+    resolved = resolve(config, [layer for _, layer in options.overrides])
+    if options.speaks:
+        for source, layer in options.overrides:
+            logger.info("%s: %s", source, ", ".join(f"{key} = {value!r}" for key, value in leaves(dict(layer))))
+
+    envs, asked = resolved["env"]["num"], resolved["collect"]["n_sample"]
+    resolved["collect"]["n_sample"] = rounded = -(-asked // envs) * envs
+    if rounded != asked and options.speaks:
+        logger.warning(
+            "collect.n_sample is rounded up from %d to %d, a multiple of env.num (%d).", asked, rounded, envs
+        )
+
+    tensors.torch_module().manual_seed(resolved["seed"])
+    cfg = EasyDict(resolved)
+    options.compiled.append(cfg)
+    return cfg
+
+
+def resolve(config: Source, overrides: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """The checked config, without loading torch."""
+    if not isinstance(config, Mapping | str | os.PathLike):
+        raise ConfigError(f"a config is a dict or the path of a file, not a {type(config).__name__}")
+    given = [plain(config) if isinstance(config, Mapping) else read_file(config), *overrides]
+    named = reduce(_overlay, given, dict[str, Any]())
+    algo, env = named.get("algo"), named.get("env")
+    if isinstance(algo, str) and algo not in ALGORITHMS and ":" not in algo:
+        raise ConfigError(
+            f"there is no algorithm {algo!r}.{suggest(algo.lower(), ALGORITHMS)} "
+            f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
+        )
+    preset = PRESETS.get((str(algo), str(env.get("id") if isinstance(env, dict) else None)), {})
+    try:
+        checked = Config.model_validate(reduce(_overlay, [preset, *given], ALGORITHMS.get(str(algo), {})))
+    except ValidationError as error:
+        problems = [_explain(problem) for problem in error.errors()]
+        raise ConfigError("\n".join(problems[:10])) from None
+
+    if checked.replay.warmup > checked.replay.size:
+        raise ConfigError(
+            f"replay.warmup ({checked.replay.warmup}) is above replay.size ({checked.replay.size}), "
+            "so training would never start. Lower the first or raise the second."
+        )
+    if (checked.env.shards or 0) > checked.env.num:
+        raise ConfigError(f"env.shards ({checked.env.shards}) is above env.num ({checked.env.num}). Lower it.")
+    return checked.model_dump()
+
+
+def _overlay(below: dict[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(below)
+    for key, value in above.items():
+        both = isinstance(value, dict) and isinstance(below.get(key), dict)
+        result[key] = _overlay(below[key], value) if both else value
+    return result
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("("))
+    if problem["type"] == "missing":
+        return f"the config needs the key {key}."
+    if problem["type"] == "extra_forbidden":
+        # A key in the wrong section is likelier than a misspelt one that happens to look alike.
+        moved = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
+        hint = f" Did you mean {moved[0]!r}?" if len(moved) == 1 else suggest(key, moved or known_keys())
+        return f"unknown config key {key!r}.{hint or ' Keys of your own go under `user`.'}"
+    expected = {
+        "model_type": "should hold keys with values",
+        "string_pattern_mismatch": "should be auto, cpu, cuda or cuda:N",
+    }.get(problem["type"]) or problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"config key {key} {expected}, but is {problem['input']!r:.80}."

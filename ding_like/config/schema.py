@@ -1,0 +1,129 @@
+"""Every config key, with its type, its range and its default."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+_Int = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**63)]
+_Float = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
+Count = Annotated[_Int, Field(ge=1)]
+CountOrZero = Annotated[_Int, Field(ge=0)]
+NonNegative = Annotated[_Float, Field(ge=0)]
+Positive = Annotated[_Float, Field(gt=0)]
+Share = Annotated[_Float, Field(ge=0, le=1)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Schedule(_Section):
+    """Linear, from the run's first env step to `max_env_step`."""
+
+    start: NonNegative
+    end: NonNegative
+
+
+Scheduled = Annotated[
+    Annotated[NonNegative, Tag("(number)")] | Annotated[Schedule, Tag("(schedule)")],
+    Discriminator(lambda value: "(schedule)" if isinstance(value, dict | Schedule) else "(number)"),
+]
+
+
+class Env(_Section):
+    id: str | None = None
+    kwargs: dict[str, Any] = {}
+    eval_kwargs: dict[str, Any] = {}
+    num: Count = 8
+    eval_num: Count = 5
+    shards: Count | None = None
+
+
+class Model(_Section):
+    hidden: list[Count] = [64, 64]
+    activation: Literal["tanh", "relu"] = "tanh"
+    shared: bool = False
+    dueling: bool = True
+
+
+class Eps(_Section):
+    start: Share = 1.0
+    end: Share = 0.05
+    fraction: Share = 0.1
+
+
+class Collect(_Section):
+    n_sample: Count = 2048
+    max_policy_lag: Annotated[CountOrZero, Field(le=64)] = 0
+    eps: Eps = Field(default_factory=Eps)
+
+
+class Learn(_Section):
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    threads: Annotated[Count, Field(le=1024)] = 1
+    batch_size: Count = 64
+    epochs: Count = 10
+    updates: Count = 1
+    learning_rate: Scheduled = 3e-4
+    discount: Share = 0.99
+    gae_lambda: Share = 0.95
+    clip_ratio: Scheduled = 0.2
+    entropy_weight: NonNegative = 0.0
+    value_weight: NonNegative = 0.5
+    max_grad_norm: Positive | None = 0.5
+    double_q: bool = True
+    target_update: Count = 1000
+    tau: Annotated[Share, Field(gt=0)] = 1.0
+
+
+class Replay(_Section):
+    size: Count = 100_000
+    warmup: CountOrZero = 1000
+
+
+class Eval(_Section):
+    every: Count | None = 10_000
+    episodes: Count = 10
+    stop_value: _Float | None = None
+    lag: Annotated[CountOrZero, Field(le=64)] = 0
+    max_episode_steps: Count = 100_000
+
+
+class Checkpoint(_Section):
+    every: Count | None = 100_000
+
+
+class Log(_Section):
+    every: Count | None = 1000
+
+
+class Config(_Section):
+    algo: str
+    seed: CountOrZero = 0
+    max_env_step: Count = 100_000
+    run_dir: str | None = None
+    env: Env = Field(default_factory=Env)
+    model: Model = Field(default_factory=Model)
+    collect: Collect = Field(default_factory=Collect)
+    learn: Learn = Field(default_factory=Learn)
+    replay: Replay = Field(default_factory=Replay)
+    eval: Eval = Field(default_factory=Eval)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    log: Log = Field(default_factory=Log)
+    user: dict[str, Any] = {}
+
+
+def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += known_keys(field.annotation, f"{prefix}{name}.")
+    return keys

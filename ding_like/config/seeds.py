@@ -1,0 +1,10 @@
+"""Independent random streams from the run's seed."""
+
+import zlib
+
+import numpy as np
+
+
+def generator(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
+    """It depends on its arguments alone, never on the node or on what was drawn before."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), index)))

@@ -1,0 +1,99 @@
+"""Reads one layer of a config: from a mapping, a file or a `KEY=VALUE` text."""
+
+import itertools
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ding_like.errors import ConfigError
+from ding_like.run.yaml_text import Loader
+
+MAX_FILE_BYTES = 2**20
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+
+def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = Path(path).expanduser()
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES} bytes")
+        if file.suffix.lower() == ".json":
+            layer = json.loads(content, object_pairs_hook=_without_duplicates)
+        else:
+            layer = yaml.load(content, Loader)
+        if not isinstance(layer, dict | None):
+            raise ValueError("it must hold keys with values, such as `seed: 1`")
+        return plain(layer or {})
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot read the config {file}: {_reason(error)}") from None
+
+
+def read_assignment(text: str) -> dict[str, Any]:
+    key, equals, value = text.partition("=")
+    names = [name.strip() for name in key.split(".")]
+    if not equals or not all(names):
+        raise ConfigError(f"--set takes KEY=VALUE, such as learn.batch_size=64, but got {text!r}")
+    try:
+        layer = yaml.load(value, Loader)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot read the value of --set {key} as YAML: {_reason(error)}") from None
+    for name in reversed(names):
+        layer = {name: layer}
+    return plain(layer)
+
+
+def plain(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that holds only what `config.yaml` can store."""
+    copied: dict[str, Any] = _plain(layer, (), itertools.count())
+    return copied
+
+
+def _plain(value: Any, path: tuple[str, ...], seen: Iterator[int]) -> Any:
+    # Counted as it is copied, since YAML's aliases let a small file stand for a huge or endless value.
+    if next(seen) > MAX_VALUES or len(path) > MAX_DEPTH:
+        raise ConfigError(f"a config holds at most {MAX_VALUES:,} values, nested at most {MAX_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        # Not value.items(): in an EasyDict a key named `items` hides that method.
+        for key in value:
+            if not isinstance(key, str):
+                raise ConfigError(f"the key {key!r} under {'.'.join(path) or 'the top'} is no string. Quote it.")
+        return {str(key): _plain(value[key], (*path, key), seen) for key in value}
+    if isinstance(value, list | tuple):
+        items = [_plain(item, (*path, str(index)), seen) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    if value is None or type(value) in (bool, int, float):
+        return value
+    raise ConfigError(
+        f"{'.'.join(path)} is a {type(value).__name__}, but a config holds only numbers, strings, lists and dicts. "
+        "To give an env other objects, build it in a function and name that as module:callable."
+    )
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} stands twice")
+    return dict(pairs)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"{error.problem}, at line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"it is not UTF-8 text ({error.reason}, at byte {error.position}). Save it as UTF-8."
+    if isinstance(error, RecursionError):
+        return f"it is nested more than {MAX_DEPTH} levels deep"
+    return getattr(error, "strerror", None) or str(error)

@@ -1,0 +1,5 @@
+"""Rollouts, batches and replay."""
+
+from ding_like.data.replay import ReplayBuffer
+
+__all__ = ["ReplayBuffer"]

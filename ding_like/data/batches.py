@@ -1,0 +1,73 @@
+"""Moves trees of tensors to the learner's device, and cuts them into minibatches."""
+
+from collections.abc import Iterator
+from operator import itemgetter, methodcaller
+
+import numpy as np
+import torch
+
+from ding_like.tree import Tree, leaves, map_leaves
+
+_ALIGNMENT = 64
+
+
+def to_device(batch: Tree, device: torch.device) -> Tree:
+    """However many leaves the tree has, they cross in one transfer."""
+    moving = [leaf for _, leaf in leaves(batch) if leaf.device != device]
+    if not moving:
+        return batch
+    if device.type == "cpu" or any(leaf.device.type != "cpu" for leaf in moving):
+        return map_leaves(lambda leaf: leaf.to(device), batch)
+    return through_one_buffer(batch, device)
+
+
+def through_one_buffer(batch: Tree, device: torch.device) -> Tree:
+    """The CPU leaves of `batch`, as views of one buffer on `device`."""
+    starts, size = {}, 0
+    for _, leaf in leaves(batch):
+        if leaf.device.type == "cpu" and id(leaf) not in starts:
+            starts[id(leaf)] = size
+            size += -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+    def place(buffer: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+        start = starts[id(leaf)]
+        return buffer[start : start + leaf.nbytes].view(leaf.dtype).view(leaf.shape)
+
+    # torch keeps a pinned block from reuse until the copy that reads it is done.
+    staged = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    for _, leaf in leaves(batch):
+        if id(leaf) in starts:
+            place(staged, leaf).copy_(leaf)
+    moved = staged.to(device, non_blocking=True)
+    return map_leaves(lambda leaf: place(moved, leaf) if id(leaf) in starts else leaf, batch)
+
+
+def flatten_steps(batch: Tree) -> Tree:
+    """`[T, N, ...]` to `[T * N, ...]`."""
+    return map_leaves(lambda leaf: leaf.flatten(0, 1), batch)
+
+
+def count_rows(batch: Tree) -> int:
+    return len(next(leaves(batch))[1])
+
+
+def slices(batch: Tree, size: int) -> Iterator[Tree]:
+    """Consecutive minibatches, as views. The last may be shorter."""
+    rows = count_rows(batch)
+    if rows <= size:
+        yield batch
+        return
+    for start in range(0, rows, size):
+        yield map_leaves(itemgetter(slice(start, start + size)), batch)
+
+
+def epochs(batch: Tree, size: int, count: int, rng: np.random.Generator, device: torch.device) -> Iterator[Tree]:
+    """Minibatches for `count` passes over `batch`: one shuffle a pass, then slices."""
+    rows = count_rows(batch)
+    if rows <= size:
+        yield from [batch] * count
+        return
+    # Drawn on the host, so that every device sees the same minibatches, and sent before the first update.
+    orders = torch.from_numpy(np.stack([rng.permutation(rows) for _ in range(count)]))
+    for order in to_device({"orders": orders}, device)["orders"]:
+        yield from slices(map_leaves(methodcaller("index_select", 0, order), batch), size)

@@ -1,0 +1,101 @@
+"""`ditask`'s flags. It imports nothing heavy, so that `--help` is quick."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ding_like import __version__
+
+_Command = Callable[..., Any]
+
+_SHARED = [
+    click.option(
+        "-p",
+        "--package",
+        type=click.Path(exists=True),
+        default=".",
+        metavar="DIR",
+        help="The folder or zip that holds your modules. It wins over installed ones.  [default: .]",
+    ),
+    click.option(
+        "--parallel-workers",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="How many processes share the roles.  [default: 1]",
+    ),
+    click.option(
+        "--topology",
+        type=click.Choice(["mesh", "star"]),
+        default="mesh",
+        show_default=True,
+        help="Which nodes are linked.",
+    ),
+    click.option("--roles", metavar="LIST", help="Each node's roles, such as learner+evaluator,collector*3."),
+    click.option(
+        "--start-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="How long nodes wait for one another to start.  [default: 120]",
+    ),
+    click.option("--plan", is_flag=True, help="Print who would run what and what would travel, and run nothing."),
+    click.option("--run-dir", metavar="DIR", help="Where the run is kept.  [default: a new folder under runs/]"),
+    click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
+    click.option("--seed", type=int, metavar="N", help="The run's seed."),
+    click.option(
+        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Set a config key to a YAML value. Repeatable."
+    ),
+]
+
+
+def _shared_flags(command: _Command) -> _Command:
+    for option in reversed(_SHARED):
+        command = option(command)
+    return command
+
+
+@click.group(
+    invoke_without_command=True,
+    no_args_is_help=True,
+    subcommand_metavar="[COMMAND]",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.option(
+    "-m", "--main", "main_name", metavar="MODULE.FUNC", help="The function that builds and runs your pipeline."
+)
+@_shared_flags
+@click.version_option(__version__, "-v", "--version", prog_name="ditask")
+@click.pass_context
+def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None:
+    """Run a ding_like pipeline on one process or several.
+
+    \b
+    ditask --package . --main ppo.main --parallel-workers 4    your own pipeline
+    ditask train ppo --env CartPole-v1                         a stock pipeline
+    """
+    if context.invoked_subcommand is not None:
+        for parameter in context.command.params:
+            if context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE:
+                fix = "leave it out" if parameter.name == "main_name" else "put it after the command"
+                raise click.UsageError(f"{parameter.opts[-1]} stands before `{context.invoked_subcommand}`: {fix}.")
+        return
+    if main_name is None:
+        raise click.UsageError("Name your pipeline with --main MODULE.FUNC, or use `ditask train ALGO --env ENV`.")
+    from ding_like.entry.commands import run_main
+
+    context.exit(run_main(main_name, flags))
+
+
+@main.command()
+@click.argument("algo")
+@click.option(
+    "--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable. Needed unless --config has it."
+)
+@_shared_flags
+@click.pass_context
+def train(context: click.Context, /, algo: str, env: str | None, **flags: Any) -> None:
+    """Train ALGO (ppo, dqn or module:Class) with its stock pipeline."""
+    from ding_like.entry.commands import run_train
+
+    context.exit(run_train(algo, env, flags))

@@ -1,0 +1,105 @@
+"""What `ditask` does with its flags, and the exit code that comes of it."""
+
+import faulthandler
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ding_like.config.names import find_callable
+from ding_like.config.resolve import resolve
+from ding_like.config.sources import read_assignment, read_file
+from ding_like.entry.stock import PRELOAD, run_stock_pipeline
+from ding_like.errors import UsageError
+from ding_like.framework.interrupts import Interrupted, handling_signals, raise_interrupted
+from ding_like.framework.parallel.launch import START_TIMEOUT_S, Launch
+from ding_like.framework.parallel.reports import explain
+from ding_like.framework.roles import parse_roles
+from ding_like.framework.tasks import PlanShown
+from ding_like.run.options import RunOptions, using_options
+
+Flags = Mapping[str, Any]
+
+
+def run_main(name: str, flags: Flags) -> int:
+    def prepare(options: RunOptions) -> Callable[[], object]:
+        if "." not in name.strip(".") or name.endswith(".py"):
+            stem = Path(name).stem or "ppo"
+            raise UsageError(f"--main takes MODULE.FUNC, such as {stem}.main, but got {name!r}")
+        return partial(_call_main, name)
+
+    return _run(flags, prepare)
+
+
+def run_train(algo: str, env: str | None, flags: Flags) -> int:
+    def prepare(options: RunOptions) -> Callable[[], object]:
+        named = {"algo": algo} if env is None else {"algo": algo, "env": {"id": env}}
+        if flags["config"] is not None:  # like every flag, these win over the file
+            options.overrides.insert(1, ("train", named))
+        if not resolve(named, [layer for _, layer in options.overrides])["env"]["id"]:
+            raise UsageError("name the env with --env, such as --env CartPole-v1")
+        return partial(run_stock_pipeline, named)
+
+    return _run(flags, prepare)
+
+
+def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) -> int:
+    faulthandler.enable()
+    try:
+        with handling_signals(raise_interrupted):
+            launch = _launch_of(flags)
+            main = partial(_in_package, str(Path(flags["package"]).resolve()), prepare(launch.options))
+            if flags["plan"] or launch.workers == 1:
+                launch.options.plan_workers = launch.workers if flags["plan"] else None
+                with using_options(launch.options):
+                    main()
+                if flags["plan"]:
+                    raise UsageError("main returned without calling task.run(), so there is no plan to show")
+            else:
+                from ding_like.framework.parallel.supervisor import supervise  # mpire takes 0.2 s to import
+
+                supervise(launch, main)
+    except PlanShown as plan:
+        print(plan)
+    except Interrupted as interrupt:
+        return 128 + interrupt.signum
+    except Exception as error:
+        print(f"ditask: {explain(error)}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+def _launch_of(flags: Flags) -> Launch:
+    options = RunOptions(run_dir=flags["run_dir"])
+    if flags["config"] is not None:
+        options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
+    options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
+    if flags["seed"] is not None:
+        options.overrides.append(("--seed", {"seed": flags["seed"]}))
+    roles, timeout = flags["roles"], flags["start_timeout"]
+    workers = flags["parallel_workers"] or (1 if roles is None else len(parse_roles(roles)))
+    timeout = START_TIMEOUT_S if timeout is None else timeout
+    return Launch(workers, flags["topology"], roles, timeout, options, (*PRELOAD, __name__))
+
+
+def _in_package(package: str, main: Callable[[], object]) -> None:
+    """Runs in each node."""
+    sys.path.insert(0, package)
+    logger = logging.getLogger("ding_like")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    main()
+
+
+def _call_main(name: str) -> None:
+    module, _, function = name.rpartition(".")
+    main = find_callable(module, function, f"--main {name}")
+    try:
+        inspect.signature(main).bind()
+    except TypeError as error:
+        raise UsageError(f"--main {name} must be callable without arguments: {error}") from None
+    main()

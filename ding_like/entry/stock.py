@@ -1,0 +1,77 @@
+"""The stock pipelines, behind `ding_like.train` and `ditask train`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ding_like.config.names import find_callable
+from ding_like.config.resolve import Source, compile_config, resolve
+from ding_like.errors import ConfigError
+from ding_like.framework import OnlineRLContext, Task
+from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.node import call_launcher
+
+PRELOAD = ("ding_like.framework.middleware", __name__)
+OnEval = Callable[[dict[str, Any]], object]
+
+
+def train(config: Source, workers: int = 1, on_eval: OnEval | None = None) -> dict[str, Any]:
+    """Train with the stock pipeline for `config`'s algorithm, and return the run's summary with its `run_dir`.
+
+    `on_eval(row)` runs in the caller after each evaluation. Its exception ends the run, and is raised here.
+    """
+    launch = Launch(workers, preload=PRELOAD)
+    resolved = resolve(config, [])
+    if workers == 1:
+        summary = run_stock_pipeline(resolved, on_eval)
+    else:
+        from ding_like.framework.parallel.supervisor import supervise
+
+        env_id = resolved["env"]["id"] or ""
+        launch.script = any(name.startswith("__main__:") for name in (env_id, resolved["algo"]))
+        # An env that the caller registered, in a notebook say, is unknown to the nodes.
+        spec = sys.modules["gymnasium"].registry.get(env_id) if "gymnasium" in sys.modules else None
+        arguments = (resolved, on_eval and call_launcher, spec)
+        summary = supervise(launch, run_stock_pipeline, arguments, on_call=on_eval)[0]
+    return summary or {"status": "interrupted"}
+
+
+def run_stock_pipeline(
+    config: Mapping[str, Any], on_eval: OnEval | None = None, env_spec: Any = None
+) -> dict[str, Any] | None:
+    # Imported here, since a launcher has no use for torch.
+    import gymnasium
+
+    from ding_like.data import ReplayBuffer
+    from ding_like.envs import make_envs
+    from ding_like.framework import middleware
+    from ding_like.policy import DQNPolicy, Policy, PPOPolicy
+
+    if env_spec is not None:
+        gymnasium.registry[env_spec.id] = env_spec
+    cfg = compile_config(config)
+    module, _, name = cfg.algo.rpartition(":")
+    kind = (
+        find_callable(module, name, f"algo {cfg.algo!r}") if module else {"ppo": PPOPolicy, "dqn": DQNPolicy}.get(name)
+    )
+    if not (isinstance(kind, type) and issubclass(kind, Policy)):
+        raise ConfigError(f"algo {cfg.algo!r} must name a subclass of ding_like.policy.Policy")
+
+    with Task().start(ctx=OnlineRLContext()) as task:
+        collector_env, evaluator_env = make_envs(cfg)
+        policy = kind(cfg, collector_env.spaces)
+        if policy.needs_eps:
+            task.use(middleware.eps_greedy_handler(cfg))
+        task.use(middleware.StepCollector(cfg, policy.collect_mode, collector_env))
+        if policy.off_policy:
+            buffer = ReplayBuffer(cfg.replay.size)
+            task.use(middleware.data_pusher(cfg, buffer))
+            task.use(middleware.OffPolicyLearner(cfg, policy.learn_mode, buffer))
+        else:
+            task.use(middleware.gae_estimator(cfg, policy.learn_mode))
+            task.use(middleware.multistep_trainer(cfg, policy.learn_mode))
+        task.use(middleware.interaction_evaluator(cfg, policy.eval_mode, evaluator_env))
+        task.use(middleware.CkptSaver(cfg, policy))
+        task.use(middleware.online_logger(cfg, [lambda row: "eval/return" in row and on_eval(row)] if on_eval else []))
+        task.use(middleware.termination_checker(cfg))
+        return task.run()

@@ -1,0 +1,30 @@
+"""A node other than the lead answers tickets until the lead has no more."""
+
+from contextlib import ExitStack
+
+from ding_like.framework.context import Context
+from ding_like.framework.exchange import TICKETS, carry, replies
+from ding_like.framework.interrupts import Interrupts
+from ding_like.framework.parallel.router import Router
+from ding_like.framework.plan import Plan
+from ding_like.framework.section import SectionWorker
+
+
+def follow(plan: Plan, ctx: Context, router: Router, interrupts: Interrupts, cleanup: ExitStack) -> None:
+    sections = {section.role: section for section in plan.sections if router.node_id in section.nodes}
+    workers = {role: SectionWorker(plan, section, router.node_id, ctx) for role, section in sections.items()}
+    with interrupts.abandonable():
+        for worker in workers.values():
+            worker.set_up(cleanup)
+    while True:
+        with interrupts.abandonable():
+            ticket = router.receive(plan.lead_node, TICKETS, "a ticket")
+            if ticket is None:
+                return
+            reply = workers[ticket["role"]].serve(ticket)
+        section = sections[ticket["role"]]
+        carry(section, "reply", router.send, plan.lead_node, replies(section), reply)
+
+
+def dismiss_followers(router: Router) -> None:
+    router.broadcast(TICKETS, None)

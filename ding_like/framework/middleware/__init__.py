@@ -1,0 +1,24 @@
+"""The stock reinforcement-learning middleware."""
+
+from ding_like.framework.middleware.advantage import gae_estimator
+from ding_like.framework.middleware.collector import StepCollector
+from ding_like.framework.middleware.evaluator import interaction_evaluator
+from ding_like.framework.middleware.exploration import eps_greedy_handler
+from ding_like.framework.middleware.logger import online_logger
+from ding_like.framework.middleware.pusher import data_pusher
+from ding_like.framework.middleware.saver import CkptSaver
+from ding_like.framework.middleware.termination import termination_checker
+from ding_like.framework.middleware.trainers import OffPolicyLearner, multistep_trainer
+
+__all__ = [
+    "CkptSaver",
+    "OffPolicyLearner",
+    "StepCollector",
+    "data_pusher",
+    "eps_greedy_handler",
+    "gae_estimator",
+    "interaction_evaluator",
+    "multistep_trainer",
+    "online_logger",
+    "termination_checker",
+]

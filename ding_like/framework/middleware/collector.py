@@ -1,0 +1,74 @@
+"""Collects one rollout an iteration."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from ding_like.config.seeds import generator
+from ding_like.data.rollout import Rollout
+from ding_like.envs.batch import EnvBatch, Episode, Outcome
+from ding_like.framework import Role, tag, task
+from ding_like.framework.middleware.stock import Stock, count_shards
+from ding_like.framework.roles import Seat
+from ding_like.framework.scope import running_scope
+from ding_like.policy.actor import Actor
+
+logger = logging.getLogger("ding_like")
+
+
+class StepCollector(Stock):
+    """Steps this node's share of the `env.num` envs, for `collect.n_sample` steps over all nodes."""
+
+    def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
+        super().__init__(cfg)
+        self._actor = self._expect(policy, Actor, "policy.collect_mode")
+        self._envs = self._expect(env, EnvBatch, "the first result of make_envs")
+        self.lag = cfg.collect.max_policy_lag
+        reads = ["weights", "collect_kwargs"] if policy.policy.needs_eps else ["weights"]
+        tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
+
+    def setup(self, ctx: Any) -> None:
+        seat, total = task.seat, self.cfg.env.num
+        # A torch model's bits depend on its batch, so a node takes whole shards, and they are the same on any layout.
+        count = total if self._actor.row_by_row else count_shards(self.cfg, seat.size)
+        shards = [Seat(shard, count).share(total) for shard in seat.share(count)]
+        if not shards:
+            running_scope.get().idle = True
+            if seat.rank == count:
+                key = "env.num" if count == total else "env.shards"
+                logger.warning("%s is %d, so %d of the %d collectors idle.", key, count, seat.size - count, seat.size)
+            return
+        indices = range(shards[0].start, shards[-1].stop)
+        self._shards = [slice(shard.start - indices.start, shard.stop - indices.start) for shard in shards]
+        self._rngs = [generator(self.cfg.seed, "exploration", index) for index in indices]
+        self._rollout = Rollout(self._envs.spaces.empty_observations(self.cfg.collect.n_sample // total, len(indices)))
+        columns = [self._rollout.arrays[name] for name in Outcome._fields]
+        self._outcomes = [Outcome(*row) for row in zip(*columns, strict=True)]
+        self._envs.open(indices)
+        self._envs.reset()
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def __call__(self, ctx: Any) -> None:
+        actor, policy, envs, rollout = self._actor, self._actor.policy, self._envs, self._rollout
+        actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
+        kwargs = ctx.collect_kwargs if policy.needs_eps else {}
+        noise = np.array([policy.noise(rng, len(self._outcomes)) for rng in self._rngs]).swapaxes(0, 1)
+
+        episodes: list[Episode] = []
+        observations = rollout.arrays["obs"]
+        for step, outcome in enumerate(self._outcomes):
+            observations[step] = envs.obs
+            chosen = policy.explore(actor.forward(envs.obs, self._shards), noise[step], **kwargs)
+            rollout.put(step, chosen)
+            episodes += envs.step(chosen["action"], outcome)
+        envs.check_finite(rollout.arrays["obs"], rollout.arrays["next_obs"], rollout.arrays["reward"])
+
+        ctx.trajectories = rollout.tree()
+        ctx.env_step += rollout.arrays["reward"].size
+        ctx.env_episode += len(episodes)
+        # By env, so that the rows come in one order however the envs are dealt out.
+        for episode in sorted(episodes, key=lambda episode: episode.env):
+            task.log({"collect/return": episode.score, "collect/length": episode.length})

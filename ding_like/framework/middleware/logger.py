@@ -1,0 +1,57 @@
+"""Shows progress, and hands metric rows to users' sinks."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from statistics import fmean
+from typing import Any
+
+from ding_like.framework import Role, tag
+from ding_like.framework.middleware.progress import Progress
+from ding_like.framework.middleware.stock import Stock
+from ding_like.framework.scope import current_lead
+from ding_like.run.record import Row
+
+_RECENT_EPISODES = 20
+
+
+@tag(Role.LEARNER, reads=["env_step"])
+class online_logger(Stock):
+    """Shows steps, speed and return. Each of `sinks` is called with every row of the metrics, on the lead alone."""
+
+    def __init__(self, cfg: Any, sinks: Iterable[Callable[[Row], object]] = ()) -> None:
+        super().__init__(cfg)
+        self._sinks = list(sinks)
+        self._returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self._eval_return: float | None = None
+        self._progress = Progress(cfg.max_env_step, self._scores)
+
+    def setup(self, ctx: Any) -> None:
+        self._lead = current_lead()
+
+    def __call__(self, ctx: Any) -> None:
+        self._progress.show(ctx.env_step)
+
+    def close(self) -> None:
+        self._progress.close()
+        if (summary := self._lead.summary) and summary["status"] != "failed":
+            goal, score = self.cfg.eval.stop_value, summary["eval_return"]
+            result = "" if score is None else f" Evaluation return: {score:.5g}"
+            if score is not None:
+                result += f", which reaches eval.stop_value ({goal:g})." if goal is not None and score >= goal else "."
+            print(
+                f"{summary['status'].capitalize()} after {summary['env_step']:,} steps in {summary['wall_s']:.1f} s."
+                f"{result}\nThe run is in {summary['run_dir']}",
+                file=sys.stderr,
+            )
+
+    def _on_row(self, row: Row) -> None:
+        if "collect/return" in row:
+            self._returns.append(row["collect/return"])
+        self._eval_return = row.get("eval/return", self._eval_return)
+        for sink in self._sinks:
+            sink(dict(row))
+
+    def _scores(self) -> str:
+        scores = {"return": fmean(self._returns) if self._returns else None, "eval": self._eval_return}
+        return ", ".join(f"{name} {score:.5g}" for name, score in scores.items() if score is not None)

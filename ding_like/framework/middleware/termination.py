@@ -1,0 +1,17 @@
+"""The step budget."""
+
+from typing import Any
+
+from ding_like.framework import Role, tag, task
+from ding_like.framework.middleware.stock import Stock
+
+
+@tag(Role.LEARNER, reads=["env_step"], writes=["finish"])
+class termination_checker(Stock):
+    """Ends the run once `max_env_step` is reached."""
+
+    def __call__(self, ctx: Any) -> Any:
+        # After the rest of the iteration, or its place in the list could keep the last rollout from being trained on.
+        yield
+        if ctx.env_step >= self.cfg.max_env_step:
+            task.finish = True

@@ -1,0 +1,135 @@
+"""Starts and ends node processes with mpire. Every use of mpire's and multiprocessing's private parts is here."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import ModuleSpec
+from multiprocessing import forkserver, resource_tracker, util
+from multiprocessing.synchronize import SemLock
+from pathlib import Path
+from typing import Any
+
+from mpire.pool import WorkerPool
+
+from ding_like.errors import UsageError
+
+_SERVER: Any = forkserver._forkserver
+_TRACKER: Any = resource_tracker._resource_tracker
+_FINALIZERS: dict[Any, Any] = util._finalizer_registry  # type: ignore[attr-defined]
+_owning_helpers = threading.Lock()
+_starting = threading.Lock()
+
+
+class NodeProcess(WorkerPool):
+    """A pool of one worker, which runs one task and exits."""
+
+    def __init__(self, start_method: str, shared: object) -> None:
+        super().__init__(1, daemon=False, start_method=start_method, shared_objects=shared)
+
+    # mpire's watchers poll, miss a worker that dies while starting, and race with the launcher for its exit code.
+    def _unexpected_death_handler(self) -> None: ...
+    def _timeout_handler(self) -> None: ...
+    def _restart_handler(self) -> None: ...
+
+    def start(self, fn: Callable[..., None], *args: Any) -> None:
+        self.apply_async(fn, args)
+        self._worker_comms.insert_poison_pill()
+
+    @property
+    def process(self) -> Any:
+        return self._workers[0]
+
+    def release(self) -> None:
+        """Free what is held for the dead worker. `terminate()` would start helper processes, and can hang."""
+        comms = self._worker_comms
+        if self._results_handler_thread is not None:
+            comms.insert_poison_pill_results_listener()
+            self._results_handler_thread.join(0.5)  # a killed worker may have taken the queue's lock with it
+        for pipe in filter(None, [*comms._task_queues, comms._results_queue]):
+            pipe.cancel_join_thread()
+            pipe.close()
+
+
+class Starter:
+    """Starts nodes from a fork server that has imported `preload`, where that is possible, and else afresh."""
+
+    def __init__(self, folder: Path, preload: Sequence[str], import_script: bool) -> None:
+        self._folder, self._preload, self._import_script = folder, list(preload), import_script
+        self._semaphores: list[Any] = []
+        # The server is one for the whole process. One that we did not start has a stale environment, and is not ours
+        # to stop.
+        self._owner = _owning_helpers.acquire(blocking=False)
+        self._own_tracker = self._owner and _TRACKER._fd is None
+        forks = self._owner and sys.platform == "linux" and _SERVER._forkserver_pid is None
+        self._method = "forkserver" if forks and os.environ.get("DITASK_START_METHOD") != "spawn" else "spawn"
+
+    def start(self, shared: object, fn: Callable[..., None], *args: Any) -> NodeProcess:
+        """Call it off the main thread, where mpire would ignore SIGINT meanwhile."""
+        with _starting, ExitStack() as stack:
+            known = set(_FINALIZERS)
+            stack.callback(self._note_semaphores, known)
+            if sys.platform != "win32":
+                resource_tracker.ensure_running()  # first, because it unblocks signals
+                # Children inherit this, or Ctrl-C during their imports would print a traceback from each.
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            if not self._import_script:
+                # A script under this name is not imported again by the children.
+                stack.enter_context(_replaced(vars(sys.modules["__main__"]), "__spec__", ModuleSpec("__main__", None)))
+            if self._method == "forkserver":
+                stack.enter_context(_replaced(vars(_SERVER), "_preload_modules", self._preload))
+                config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+                with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
+                    forkserver.ensure_running()
+            node = NodeProcess(self._method, shared)
+            node.start(fn, *args)
+            return node
+
+    def unlink_semaphores(self) -> None:
+        """Once every node has opened mpire's semaphores, their names can go, so that no kind of death leaks them."""
+        while self._semaphores:
+            self._semaphores.pop()()
+
+    def stop_server(self) -> None:
+        """Also ends a `start()` that is waiting for the server's imports."""
+        if self._method == "forkserver" and _SERVER._forkserver_pid is not None:
+            with suppress(ProcessLookupError):
+                os.kill(_SERVER._forkserver_pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """multiprocessing would keep its helper processes until this one exits."""
+        self.unlink_semaphores()
+        if self._method == "forkserver":
+            self.stop_server()
+            with suppress(FileNotFoundError):
+                _SERVER._stop()
+        if self._own_tracker and _TRACKER._pid is not None:
+            # Killed, since left to end by itself it would wait for any process that a node has left behind.
+            os.kill(_TRACKER._pid, signal.SIGKILL)
+            _TRACKER._stop()
+        if self._owner:
+            _owning_helpers.release()
+
+    def _note_semaphores(self, known: set[Any]) -> None:
+        cleanup = SemLock._cleanup  # type: ignore[attr-defined]
+        self._semaphores += [
+            it for key, it in list(_FINALIZERS.items()) if key not in known and it._callback is cleanup
+        ]
+
+
+def refuse_launch_on_import() -> None:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise UsageError("each node imports the script again, so launch under `if __name__ == '__main__':`")
+
+
+@contextmanager
+def _replaced(namespace: dict[str, Any], key: str, value: object) -> Iterator[None]:
+    before = namespace.get(key)
+    namespace[key] = value
+    try:
+        yield
+    finally:
+        namespace[key] = before

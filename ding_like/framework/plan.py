@@ -1,0 +1,158 @@
+"""Turns a list of middleware into a checked plan: who runs what, and what travels."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ding_like.errors import PipelineError, suggest
+from ding_like.framework.context import Field
+from ding_like.framework.roles import default_roles
+from ding_like.framework.tags import Role, Step
+
+FINISH = "finish"
+"""Declared among a middleware's writes, it says that the middleware may end the run. The loop itself reads it."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """The middleware of one role other than the lead's."""
+
+    role: str
+    steps: tuple[Step, ...]
+    nodes: tuple[int, ...]
+    awaited: bool
+    """Whether anything reads the reply."""
+
+    @property
+    def lag(self) -> int:
+        return max(step.lag for step in self.steps)
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return _writes(self.steps) - {FINISH}
+
+
+class Plan:
+    def __init__(
+        self, steps: Sequence[Step], fields: Mapping[str, Field], workers: int, roles: list[list[str]] | None = None
+    ) -> None:
+        self.steps = tuple(steps)
+        self.fields = {name: Field() for step in steps for name in (step.reads | step.writes) - {FINISH}} | dict(fields)
+        named = list(dict.fromkeys(step.role for step in steps if step.role))
+        self.tagged = bool(named)
+        self.lead_role = Role.LEARNER.value if Role.LEARNER in named or not named else named[0]
+        others = [role for role in named if role != self.lead_role]
+        if self.tagged:
+            self.node_roles = roles or default_roles(self.lead_role, others, workers)
+            self._check_roles(named)
+        else:
+            self.node_roles = [[self.lead_role]]
+        self.lead_node = self.nodes_of(self.lead_role)[0]
+        self.stages = self._group()
+        self.sections = [stage for stage in self.stages if isinstance(stage, Section)]
+        self.lead_steps = [stage for stage in self.stages if isinstance(stage, Step)]
+        self._check_reads()
+
+    def nodes_of(self, role: str) -> tuple[int, ...]:
+        return tuple(node for node, roles in enumerate(self.node_roles) if role in roles)
+
+    def ticket_fields(self, steps: Iterable[Step]) -> list[str]:
+        """What a ticket must hold for these middleware of one section to run in order."""
+        needed: set[str] = set()
+        written: set[str] = set()
+        for step in steps:
+            needed |= step.reads - written
+            # A counter travels with its writer, which adds to it.
+            needed |= {name for name in step.writes - {FINISH} if self.fields[name].merge == "sum"}
+            written |= step.writes
+        return sorted(needed - {FINISH})
+
+    def late_fields(self) -> frozenset[str]:
+        """The fields whose replies are not waited for."""
+        late = [section.writes for section in self.sections if not section.awaited]
+        return frozenset().union(*late) - _writes(self.lead_steps)
+
+    def describe(self) -> str:
+        if not self.tagged:
+            return "\n".join(["No middleware has a role, so every node runs:", *(f"  {s.name}" for s in self.steps)])
+        lines = [f"node {node}: {' + '.join(roles) or 'idle'}" for node, roles in enumerate(self.node_roles)]
+        lines += ["", "Each iteration:"]
+        for stage in self.stages:
+            if isinstance(stage, Step):
+                lines.append(f"  {_label(stage)}  [{stage.role or 'untagged'}, on the lead: node {self.lead_node}]")
+                continue
+            nodes = ("nodes " if len(stage.nodes) > 1 else "node ") + ", ".join(map(str, stage.nodes))
+            waiting = "waited for" if stage.awaited else "not waited for"
+            lines += [
+                f"  {', '.join(map(_label, stage.steps))}  [{stage.role}: {nodes}; lag {stage.lag}]",
+                f"      ticket: {', '.join(self.ticket_fields(stage.steps)) or 'no fields'}",
+                f"      reply:  {', '.join(map(self._with_rule, sorted(stage.writes))) or 'no fields'}; {waiting}",
+            ]
+        return "\n".join(lines)
+
+    def _with_rule(self, name: str) -> str:
+        rule = self.fields[name].merge
+        return (
+            name if rule is None else f"{name} ({getattr(rule, '__name__', rule if type(rule) is str else 'merged')})"
+        )
+
+    def _group(self) -> list[Step | Section]:
+        stages: list[Step | Section] = []
+        for role, group in itertools.groupby(self.steps, lambda step: step.role or self.lead_role):
+            steps = tuple(group)
+            if role == self.lead_role:
+                stages += steps
+                continue
+            if earlier := [stage for stage in stages if isinstance(stage, Section) and stage.role == role]:
+                between = self.steps[self.steps.index(earlier[0].steps[-1]) + 1]
+                raise PipelineError(
+                    f"the {role} middleware must stand together, but {between.name} "
+                    f"({between.role or 'untagged, so on the lead'}) stands between {earlier[0].steps[-1].name} and "
+                    f"{steps[0].name}. Move {between.name}, or give it the role {role!r}."
+                )
+            stages.append(Section(role, steps, self.nodes_of(role), self._is_read(steps)))
+        return stages
+
+    def _is_read(self, section: Sequence[Step]) -> bool:
+        # The section's own reads do not count: its reply is taken before its next ticket in any case.
+        others = [step for step in self.steps if step not in section]
+        read = frozenset({FINISH}).union(*(step.reads for step in others))
+        return any(step.role is None for step in others) or bool(_writes(section) & read)
+
+    def _check_roles(self, named: Sequence[str]) -> None:
+        for role in itertools.chain.from_iterable(self.node_roles):
+            if role not in named:
+                raise PipelineError(
+                    f"--roles names {role!r}, but the pipeline's roles are {', '.join(named)}.{suggest(role, named)}"
+                )
+        for step in self.steps:
+            if step.role and not self.nodes_of(step.role):
+                raise PipelineError(f"{step.name} has the role {step.role!r}, which no node holds. Add it to --roles.")
+        if len(self.nodes_of(self.lead_role)) > 1:
+            raise PipelineError(f"the role {self.lead_role!r} leads the run, so give it to one node only in --roles")
+
+    def _check_reads(self) -> None:
+        for place, step in enumerate(self.steps):
+            for name in sorted(step.reads - {"total_step", FINISH}):
+                suppliers = self.steps if self.fields[name].keep else self.steps[:place]
+                if any(other.role is None or name in other.writes for other in suppliers):
+                    continue
+                writer = next((other for other in self.steps if name in other.writes), None)
+                if writer is None:
+                    raise PipelineError(
+                        f"{step.name} reads ctx.{name}, which nothing writes.{suggest(name, _writes(self.steps))} "
+                        f"Add the middleware that supplies it, or add {name!r} to the `writes` of the one that does."
+                    )
+                move = "Put a middleware that writes it first" if writer is step else f"Move {writer.name} before it"
+                raise PipelineError(
+                    f"{step.name} reads ctx.{name} before {'it' if writer is step else writer.name} writes it, and the "
+                    f"field starts afresh each iteration. {move}, or keep the value: task.field({name!r}, keep=True)."
+                )
+
+
+def _writes(steps: Iterable[Step]) -> frozenset[str]:
+    return frozenset().union(*(step.writes for step in steps))
+
+
+def _label(step: Step) -> str:
+    return f"{step.name} (when due)" if step.due else step.name

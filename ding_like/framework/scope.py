@@ -1,0 +1,68 @@
+"""What `task.finish`, `task.log` and `task.seat` refer to: the lead, or the section that is running.
+
+A section has a scope of its own in one process too, so what it does reaches the lead only through its reply.
+"""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ding_like.errors import PipelineError, UsageError
+from ding_like.framework.roles import Seat
+from ding_like.run.record import Record
+
+Measurements = dict[str, int | float]
+_ALONE = Seat()
+
+
+class Lead(Protocol):
+    """What the stock middleware may ask of the lead."""
+
+    record: Record
+    summary: dict[str, Any]
+
+    def settle(self) -> None: ...
+
+
+def _refuse_log(values: Measurements) -> None:
+    raise PipelineError("task.log works while the task runs. Call it from a middleware or its setup().")
+
+
+@dataclass
+class Scope:
+    log: Callable[[Measurements], None] = _refuse_log
+    finish: bool = False
+    seat: Seat = _ALONE
+    idle: bool = False
+    """Set by a middleware whose share of the work is empty. Its whole section then runs nothing on this node."""
+    lead: Lead | None = None
+    """There for the lead's own middleware."""
+
+    def release(self) -> None:
+        self.log, self.lead = _refuse_log, None
+
+
+running_scope: ContextVar[Scope] = ContextVar("running_scope")
+
+
+def current_lead() -> Lead:
+    if (lead := running_scope.get().lead) is None:
+        raise PipelineError("a middleware that writes the run's files runs on the lead, so it cannot take another role")
+    return lead
+
+
+def as_measurements(values: Mapping[str, Any]) -> Measurements:
+    if not isinstance(values, Mapping):
+        raise UsageError(f"task.log takes a dict of names and numbers, not a {type(values).__name__}")
+    row = {}
+    for name, value in values.items():
+        if type(value) is not float and type(value) is not int:
+            try:
+                value = value.item() if hasattr(value, "item") else value
+            except (ValueError, RuntimeError):
+                raise UsageError(f"task.log takes one number for each name, but {name!r} holds several") from None
+        if type(name) is not str or not isinstance(value, int | float):
+            raise UsageError(f"task.log takes names and numbers, but got {name!r}: {value!r}")
+        row[name] = value
+    return row

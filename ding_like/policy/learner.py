@@ -1,0 +1,96 @@
+"""`learn_mode`: the live model and its optimiser, on the learner's device."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_like.config.schedule import scheduled
+from ding_like.errors import ConfigError, RunError
+from ding_like.framework.threads import torch_threads
+from ding_like.packing import Snapshot
+from ding_like.policy.update import UpdateStep
+from ding_like.policy.weights import FlatWeights, evaluating, sha256
+from ding_like.tree import Tree
+
+if TYPE_CHECKING:
+    from ding_like.policy.base import Policy
+
+_VALUE_ROWS = 4096
+
+
+class Learner:
+    """Every node builds one, but only its first use looks for a GPU, so the other nodes never initialise CUDA."""
+
+    def __init__(self, policy: "Policy") -> None:
+        self.policy, self._cfg = policy, policy.cfg
+        self._versions = 0
+
+    @cached_property
+    def device(self) -> torch.device:
+        return choose_device(self._cfg.learn.device)
+
+    @cached_property
+    def weights(self) -> FlatWeights:
+        weights = FlatWeights(self.policy.model.to(self.device))
+        self.policy.start_learning(weights)
+        return weights
+
+    @cached_property
+    def _step(self) -> UpdateStep:
+        return UpdateStep(self.weights, self._cfg.learn.max_grad_norm, self.policy.adam_eps)
+
+    def update(self, batches: Iterable[Tree], env_step: int) -> list[dict[str, Tensor]]:
+        """One gradient step on each batch, a dict of tensors on `device`. Each step's measurements stay there."""
+        step, policy, outputs = self._step, self.policy, []
+        # Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one.
+        progress = (env_step - self._cfg.collect.n_sample) / self._cfg.max_env_step
+        learning_rate = scheduled(self._cfg.learn.learning_rate, progress)
+        policy.before_updates(env_step)
+        with torch_threads(self._cfg.learn.threads), torch.enable_grad():
+            for batch in batches:
+                loss, measured = policy.loss(batch, progress)
+                outputs.append({"loss": loss.detach(), "grad_norm": step(loss, learning_rate), **measured})
+        return outputs
+
+    def value(self, obs: Tensor) -> Tensor:
+        """The critic's estimates. Dropout is off and running statistics stay as they are."""
+        model = self.weights.module
+        with torch.no_grad(), evaluating(model), torch_threads(self._cfg.learn.threads):
+            return torch.cat([model(part)["value"] for part in obs.split(_VALUE_ROWS)])
+
+    def snapshot(self) -> Snapshot:
+        """The present weights, for `ctx.weights`."""
+        dumped = self.weights.dump()
+        if not np.isfinite(dumped["flat"]).all():
+            raise RunError(
+                f"the weights are no longer finite after {self._step.steps} updates. "
+                "Lower learn.learning_rate, set learn.max_grad_norm, or scale the rewards."
+            )
+        self._versions += 1
+        return Snapshot(self._versions, dumped)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.weights.by_name(self.weights.dump()),
+            "optimizer": self._step.state_dict(),
+            "algorithm": self.policy.state_dict(),
+        }
+
+    def facts(self) -> dict[str, Any]:
+        """For the run's summary."""
+        return {"device": str(self.device), "weights_sha256": sha256(self.weights.by_name(self.weights.dump()))}
+
+
+def choose_device(name: str) -> torch.device:
+    count = 0 if name == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not count):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= count:
+        found = f"torch sees {count} GPU(s)" if torch.version.cuda else f"torch {torch.__version__} has no CUDA support"
+        raise ConfigError(f"learn.device is {name!r}, but {found}. Set it to auto or cpu, or to a GPU that is there.")
+    return torch.device("cuda", index)

@@ -1,0 +1,84 @@
+"""A module's parameters as views of one flat buffer, so that a step, a copy or a snapshot is one operation."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ding_like.errors import ConfigError
+
+
+class FlatWeights:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        named = dict(module.named_parameters())
+        for name, parameter in named.items():
+            if parameter.dtype != torch.float32:
+                raise ConfigError(f"the model's parameter {name} is {parameter.dtype}, but must be float32")
+        self.trainable = [parameter for parameter in named.values() if parameter.requires_grad]
+        if not self.trainable:
+            raise ConfigError("the model has no parameter to train")
+        ordered = sorted(named.items(), key=lambda item: not item[1].requires_grad)
+        self.flat = torch.cat([parameter.detach().reshape(-1) for _, parameter in ordered])
+        """The trainable parameters first, then the frozen ones."""
+        self._places, start = {}, 0
+        for name, parameter in ordered:
+            self._places[name] = (slice(start, start + parameter.numel()), tuple(parameter.shape))
+            parameter.data = self.flat[self._places[name][0]].view(parameter.shape)
+            start += parameter.numel()
+        self._has_buffers = any(True for _ in module.buffers())
+
+    def dump(self) -> dict[str, Any]:
+        """A copy on the host."""
+        return {
+            "flat": self.flat.to("cpu", copy=True).numpy(),
+            "buffers": {name: buffer.to("cpu", copy=True).detach().numpy() for name, buffer in self._buffers()},
+        }
+
+    def load(self, dumped: dict[str, Any]) -> None:
+        if len(dumped["flat"]) != len(self.flat):
+            raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")
+        self.flat.copy_(torch.from_numpy(dumped["flat"]))
+        for name, buffer in self._buffers():
+            buffer.copy_(torch.from_numpy(dumped["buffers"][name]))
+
+    def move_towards(self, other: "FlatWeights", share: float) -> None:
+        """Buffers are copied whole."""
+        self.flat.copy_(other.flat) if share == 1 else self.flat.lerp_(other.flat, share)
+        for (_, own), (_, theirs) in zip(self._buffers(), other._buffers(), strict=True):
+            own.copy_(theirs)
+
+    def by_name(self, dumped: dict[str, Any]) -> dict[str, NDArray[Any]]:
+        """What `dump()` gave, under the names of the module's parameters and buffers."""
+        parameters = {name: dumped["flat"][place].reshape(shape) for name, (place, shape) in self._places.items()}
+        return {**parameters, **dumped["buffers"]}
+
+    def _buffers(self) -> list[tuple[str, torch.Tensor]]:
+        # Looked up each time, because a module may replace a buffer instead of writing into it.
+        return list(self.module.named_buffers()) if self._has_buffers else []
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Parts that were in eval mode before, such as a frozen encoder, stay so."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        object.__setattr__(module, "training", False)
+    try:
+        yield
+    finally:
+        for module in training:
+            object.__setattr__(module, "training", True)
+
+
+def sha256(named: dict[str, NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(named):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(named[name]).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,41 @@
+"""The checkpoint format: one safetensors file, with the structure around its arrays as JSON in the metadata."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ding_like.errors import UsageError
+from ding_like.packing import pack, unpack
+from ding_like.run.files import write_atomically
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "ding_like_format"
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    skeleton, arrays = pack(state)
+    # safetensors stores an array's memory as it lies, whatever its strides.
+    named = {str(index): np.asarray(array, order="C") for index, array in enumerate(arrays)}
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), "structure": json.dumps(skeleton)}
+    write_atomically(path, safetensors.numpy.save(named, metadata))
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The content of a file under a run's `ckpt/`. Reading it runs no stored code."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            metadata = file.metadata() or {}
+            if _VERSION_KEY not in metadata:
+                raise ValueError("it is no ding_like checkpoint")
+            if int(metadata[_VERSION_KEY]) > FORMAT_VERSION:
+                raise ValueError(f"it has format {metadata[_VERSION_KEY]}, which needs a newer ding_like")
+            arrays = [file.get_tensor(str(index)) for index in range(len(file.keys()))]
+        state: dict[str, Any] = unpack(json.loads(metadata["structure"]), arrays)
+    except (OSError, ValueError, LookupError, safetensors.SafetensorError) as error:
+        raise UsageError(f"cannot read the checkpoint {path}: {error}") from error
+    return state

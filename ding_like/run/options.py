@@ -1,0 +1,37 @@
+"""The run flags, on their way from the launcher to `compile_config` and the task in each node."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class RunOptions:
+    run_dir: str | None = None
+    overrides: list[tuple[str, Mapping[str, Any]]] = field(default_factory=list)
+    """Layers over the script's config, each with the name of its source. Later ones win."""
+    plan_workers: int | None = None
+    """If set, `task.run()` shows the plan for so many workers instead of running."""
+    roles: list[list[str]] | None = None
+    """Each node's roles. None deals them out by default."""
+    speaks: bool = True
+    """Every node compiles the same config; only one of them comments on it."""
+    compiled: list[Mapping[str, Any]] = field(default_factory=list)
+    """The configs that were compiled under these options."""
+
+
+_installed: list[RunOptions] = []
+
+
+def current_options() -> RunOptions:
+    return _installed[-1] if _installed else RunOptions()
+
+
+@contextmanager
+def using_options(options: RunOptions) -> Iterator[None]:
+    _installed.append(options)
+    try:
+        yield
+    finally:
+        _installed.pop()
