@@ -77,8 +77,31 @@ def unpack(skeleton: Any, arrays: Arrays) -> Any:
 
 def clone(value: Any) -> Any:
     """What another node would receive of `value`."""
-    skeleton, arrays = pack(value)
-    return unpack(skeleton, [array.copy() for array in arrays])
+    try:
+        return _copy(value, MAX_DEPTH)
+    except _Unusual:
+        skeleton, arrays = pack(value)
+        return unpack(skeleton, [array.copy() for array in arrays])
+
+
+class _Unusual(Exception):
+    pass
+
+
+def _copy(value: Any, depth: int) -> Any:
+    """A short cut for values that packing would leave as they are. One process takes it twice an iteration."""
+    kind = type(value)
+    if kind is Snapshot or kind in _SCALARS:
+        return value
+    if depth and kind is dict and _SCALARS.issuperset(map(type, value)):
+        return {key: item if type(item) in _SCALARS else _copy(item, depth - 1) for key, item in value.items()}
+    if depth and kind is list:
+        return [_copy(item, depth - 1) for item in value]
+    if depth and tensors.is_plain_tensor(value):
+        return value.clone()
+    if tensors.is_tensor_tree(value):
+        return tensors.to_tree(_copy(tensors.to_dict(value), depth))
+    raise _Unusual
 
 
 def _pack(value: Any, arrays: Arrays, depth: int) -> Any:

@@ -38,6 +38,17 @@ def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, torch_module().Tensor)
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it would come back from a numpy array as it is."""
+    plain = is_tensor(value) and value.is_cpu and value.dtype in _plain_dtypes() and not value.requires_grad
+    return plain and value.layout is torch_module().strided and value.is_contiguous()
+
+
+@cache
+def _plain_dtypes() -> frozenset[Any]:
+    return frozenset(getattr(torch_module(), name) for name in ("float32", "int64", "uint8", "bool"))
+
+
 def is_tensor_tree(value: object) -> bool:
     return "treetensor.torch" in sys.modules and isinstance(value, treetensor_module().Tensor)
 
@@ -51,11 +62,11 @@ def to_tree(tensors: Tree) -> Any:
 def to_dict(tree: Any) -> Tree:
     """The same tensors in plain dicts. Keys are sorted, since their order after a tree op differs between processes."""
     # Not tree.items(): a key named `items` would hide that method.
-    return _sorted(tree if isinstance(tree, Mapping) else tree._detach().dump())
+    return _sorted(tree._detach().dump() if is_tensor_tree(tree) else tree)
 
 
 def _sorted(tree: Mapping[str, Any]) -> Tree:
-    return {key: _sorted(value) if isinstance(value, dict) else value for key, value in sorted(dict(tree).items())}
+    return {key: _sorted(value) if isinstance(value := tree[key], dict) else value for key in sorted(tree)}
 
 
 def collate(parts: Sequence[Any]) -> Any:

@@ -1,13 +1,12 @@
 """Values that change over a run."""
 
 from collections.abc import Mapping
+from typing import Any
 
 
-def scheduled(value: float | Mapping[str, float], progress: float) -> float:
-    """A number, or a `{start, end}` schedule's value at `progress`, which goes from 0 to 1."""
-    if not isinstance(value, Mapping):
-        return value
-    return value["start"] + (value["end"] - value["start"]) * min(max(progress, 0.0), 1.0)
+def scheduled(value: float | Mapping[str, float], progress: Any) -> Any:
+    """A number, or a `{start, end}` schedule's value at `progress`: a float or a tensor from 0 to 1."""
+    return value if isinstance(value, int | float) else value["start"] + (value["end"] - value["start"]) * progress
 
 
 class Every:

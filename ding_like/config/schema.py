@@ -11,6 +11,12 @@ def _no_bool(value: Any) -> Any:
     return value
 
 
+def _switch(value: Any) -> Any:
+    if value not in ("auto", True, False):
+        raise ValueError("Input should be auto, true or false")
+    return value
+
+
 _Int = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**63)]
 _Float = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
 Count = Annotated[_Int, Field(ge=1)]
@@ -68,6 +74,7 @@ class Collect(_Section):
 class Learn(_Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     threads: Annotated[Count, Field(le=1024)] = 1
+    compile: Annotated[bool | Literal["auto"], BeforeValidator(_switch)] = "auto"
     batch_size: Count = 64
     epochs: Count = 10
     updates: Count = 1

@@ -13,11 +13,8 @@ _ALIGNMENT = 64
 
 def to_device(batch: Tree, device: torch.device) -> Tree:
     """However many leaves the tree has, they cross in one transfer."""
-    moving = [leaf for _, leaf in leaves(batch) if leaf.device != device]
-    if not moving:
+    if device.type == "cpu" or not any(leaf.is_cpu for _, leaf in leaves(batch)):
         return batch
-    if device.type == "cpu" or any(leaf.device.type != "cpu" for leaf in moving):
-        return map_leaves(lambda leaf: leaf.to(device), batch)
     return through_one_buffer(batch, device)
 
 
@@ -25,7 +22,7 @@ def through_one_buffer(batch: Tree, device: torch.device) -> Tree:
     """The CPU leaves of `batch`, as views of one buffer on `device`."""
     starts, size = {}, 0
     for _, leaf in leaves(batch):
-        if leaf.device.type == "cpu" and id(leaf) not in starts:
+        if leaf.is_cpu and id(leaf) not in starts:
             starts[id(leaf)] = size
             size += -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
 
@@ -48,7 +45,7 @@ def flatten_steps(batch: Tree) -> Tree:
 
 
 def count_rows(batch: Tree) -> int:
-    return len(next(leaves(batch))[1])
+    return int(next(leaves(batch))[1].shape[0])
 
 
 def slices(batch: Tree, size: int) -> Iterator[Tree]:

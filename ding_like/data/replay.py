@@ -22,7 +22,6 @@ class ReplayBuffer:
             raise ConfigError(f"ReplayBuffer takes a number of transitions, such as cfg.replay.size, not {size!r:.80}")
         self.size = size
         self._tree: Tree = {}
-        self._arrays: dict[str, NDArray[Any]] = {}
         self._pushed = 0
 
     def __len__(self) -> int:
@@ -30,37 +29,39 @@ class ReplayBuffer:
 
     def push(self, trajectories: Any) -> None:
         """Add a tree of `[T, N, ...]` tensors, earlier steps first."""
-        rows = map_leaves(lambda leaf: leaf.numpy(force=True).reshape(-1, *leaf.shape[2:]), to_dict(trajectories))
+        tree = to_dict(trajectories)
         if not self._tree:
-            self._allocate(rows)
-        new = dict(leaves(rows))
-        if new.keys() != self._arrays.keys():
-            raise PipelineError(f"the replay holds {list(self._arrays)}, but the new transitions have {list(new)}")
-        count = len(next(iter(new.values())))
-        kept = min(count, self.size)
-        start = (self._pushed + count - kept) % self.size
-        to_end = min(kept, self.size - start)
-        for name, values in new.items():
-            array = self._arrays[name]
-            if values.shape != (count, *array.shape[1:]):
-                raise PipelineError(f"the replay expects {name} as {(count, *array.shape[1:])}, not {values.shape}")
-            array[start : start + to_end] = values[count - kept : count - kept + to_end]
-            if to_end < kept:
-                array[: kept - to_end] = values[count - kept + to_end :]
+            self._allocate(tree)
+        new = {name: leaf.numpy(force=True) for name, leaf in leaves(tree)}
+        steps, envs = next(iter(new.values())).shape[:2]
+        if [(name, values.shape) for name, values in new.items()] != [
+            (name, (steps, envs, *shape)) for name, shape in self._shapes
+        ]:
+            shapes = {name: values.shape for name, values in new.items()}
+            raise PipelineError(f"the replay holds steps of {dict(self._shapes)}, but got [T, N, ...] of {shapes}")
+        count, start = steps * envs, self._pushed % self.size
+        place: Any = slice(start, start + count)
+        dropped = max(count - self.size, 0)
+        if start + count > self.size:
+            place = np.arange(start + dropped, start + count) % self.size
+        for array, values in zip(self._arrays, new.values(), strict=True):
+            array[place] = values.reshape(count, *array.shape[1:])[dropped:]
         self._pushed += count
 
     def sample(self, count: int, rng: np.random.Generator) -> Tree:
         """`count` transitions as a dict of tensors, drawn uniformly with replacement."""
         if not self._pushed:
             raise PipelineError("the replay is empty, so there is nothing to sample")
-        rows = rng.integers(len(self), size=count)
+        rows = (rng.random(count) * len(self)).astype(np.intp)  # a third of the cost of rng.integers
         return map_leaves(lambda array: torch.from_numpy(array.take(rows, axis=0)), self._tree)
 
-    def _allocate(self, rows: Tree) -> None:
+    def _allocate(self, tree: Tree) -> None:
+        def ring(leaf: torch.Tensor) -> NDArray[Any]:
+            return np.empty((self.size, *leaf.shape[2:]), leaf.numpy(force=True).dtype)
+
         try:
-            self._tree = map_leaves(lambda values: np.empty((self.size, *values.shape[1:]), values.dtype), rows)
+            self._tree = map_leaves(ring, tree)
         except (MemoryError, ValueError) as error:
-            raise ConfigError(
-                f"a replay of {self.size:,} transitions is too large ({error}). Lower replay.size."
-            ) from None
-        self._arrays = dict(leaves(self._tree))
+            raise ConfigError(f"a replay of {self.size:,} steps is too large ({error}). Lower replay.size.") from None
+        self._arrays = [array for _, array in leaves(self._tree)]
+        self._shapes = [(name, array.shape[1:]) for name, array in leaves(self._tree)]

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ding_like.tensors import to_tree
+from ding_like.tensors import to_tree, treetensor_module
+
+treetensor_module()  # now, so that the nodes share it and the first rollout does not wait for it
 
 
 class Rollout:

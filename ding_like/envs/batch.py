@@ -123,7 +123,7 @@ class EnvBatch:
     def check_finite(self, obs: NDArray[Any], next_obs: NDArray[Any], reward: NDArray[Any]) -> None:
         """Each is `[T, N, ...]`, from the last `T` steps."""
         for name, values, shift in (("observation", next_obs, 1), ("observation", obs, 0), ("reward", reward, 1)):
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
+            if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
                 step, row = np.argwhere(~np.isfinite(values))[0][:2]
                 where = self._where(row, self._steps - len(values) + step + shift)
                 raise RunError(f"{where}: its {name} is {values[step, row]}, which is not finite")

@@ -1,6 +1,7 @@
-"""An encoder with the stock heads. `in_numpy()` gives what acting needs, or None if the encoder is a user's."""
+"""An encoder with the stock heads. If that is stock too, `in_numpy()` gives what acting needs."""
 
 from collections.abc import Callable
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -30,9 +31,8 @@ class ActorCritic(nn.Module):
             return {"logits": action, "value": value}
         return {"mean": action, "log_std": self.log_std.expand_as(action), "value": value}
 
-    def in_numpy(self) -> NumpyForward | None:
-        if type(self.encoder) is not MLPEncoder:
-            return None
+    def in_numpy(self) -> NumpyForward:
+        assert isinstance(self.encoder, MLPEncoder)
         encode, actor = self.encoder.in_numpy(), self.actor.in_numpy()
         if self.log_std is None:
             return lambda obs: {"logits": actor(encode(obs))[:, 0]}
@@ -54,9 +54,8 @@ class QNetwork(nn.Module):
             q = q + (self.state_value(features) - q.mean(-1, keepdim=True))
         return {"q": q}
 
-    def in_numpy(self) -> NumpyForward | None:
-        if type(self.encoder) is not MLPEncoder:
-            return None
+    def in_numpy(self) -> NumpyForward:
+        assert isinstance(self.encoder, MLPEncoder)
         encode, action_value = self.encoder.in_numpy(), self.action_value.in_numpy()
         state_value = None if self.state_value is None else self.state_value.in_numpy()
 
@@ -68,3 +67,11 @@ class QNetwork(nn.Module):
             return {"q": q[:, 0]}
 
         return forward
+
+
+def is_stock(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork]:
+    """Whether `model` computes just what this package wrote: no part is a user's, subclassed or hooked."""
+    ours = (ActorCritic, QNetwork, MLPEncoder, Dense, nn.ModuleList)
+    return type(model) in ours[:2] and all(
+        type(part) in ours and not part._forward_hooks and not part._forward_pre_hooks for part in model.modules()
+    )

@@ -10,7 +10,7 @@ import torch
 from ding_like.errors import PipelineError
 from ding_like.framework.threads import torch_threads
 from ding_like.model.layers import Array
-from ding_like.model.networks import ActorCritic, NumpyForward, QNetwork
+from ding_like.model.networks import is_stock
 from ding_like.packing import Snapshot
 from ding_like.policy.weights import FlatWeights
 
@@ -24,9 +24,7 @@ class Actor:
         self._model = copy.deepcopy(policy.model).eval()
         self._weights = FlatWeights(self._model)
         self._version: int | None = None
-        # Not isinstance: a subclass may compute something else.
-        stock = type(self._model) in (ActorCritic, QNetwork)
-        self._in_numpy: NumpyForward | None = self._model.in_numpy() if stock else None  # type: ignore[operator]
+        self._in_numpy = self._model.in_numpy() if is_stock(self._model) else None
 
     @property
     def row_by_row(self) -> bool:

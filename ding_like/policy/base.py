@@ -65,8 +65,8 @@ class Policy(ABC):
         """The actions to evaluate."""
 
     @abstractmethod
-    def loss(self, batch: Tree, progress: float) -> tuple[Tensor, dict[str, Tensor]]:
-        """A minibatch's loss under `self.model`, and detached scalars to log. `progress` goes from 0 to 1."""
+    def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """A minibatch's loss under `self.model`, and scalars to log. `progress` goes from 0 to 1."""
 
     def start_learning(self, weights: FlatWeights) -> None:  # noqa: B027
         """Called once, on the node that learns, when the model is on its device."""

@@ -52,13 +52,13 @@ class DQNPolicy(Policy):
         if self._target_is_due(env_step):
             self._target_weights.move_towards(self._weights, self.cfg.learn.tau)
 
-    def loss(self, batch: Tree, progress: float) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         with torch.no_grad():
             next_q = self._target(batch["next_obs"])["q"]
             chooser = self.model(batch["next_obs"])["q"] if self.cfg.learn.double_q else None
             target = q_target(batch["reward"], next_q, chooser, batch["terminated"], self.cfg.learn.discount)
         q = self.model(batch["obs"])["q"].gather(-1, batch["action"].unsqueeze(-1)).squeeze(-1)
-        return F.smooth_l1_loss(q, target), {"q": q.detach().mean()}
+        return F.smooth_l1_loss(q, target), {"q": q.mean()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self._target_weights.by_name(self._target_weights.dump())}

@@ -1,16 +1,17 @@
 """`learn_mode`: the live model and its optimiser, on the learner's device."""
 
+import math
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ding_like.config.schedule import scheduled
 from ding_like.errors import ConfigError, RunError
 from ding_like.framework.threads import torch_threads
+from ding_like.model.networks import is_stock
 from ding_like.packing import Snapshot
 from ding_like.policy.update import UpdateStep
 from ding_like.policy.weights import FlatWeights, evaluating, sha256
@@ -40,21 +41,29 @@ class Learner:
         return weights
 
     @cached_property
-    def _step(self) -> UpdateStep:
-        return UpdateStep(self.weights, self._cfg.learn.max_grad_norm, self.policy.adam_eps)
+    def _progress(self) -> Tensor:
+        return torch.zeros((), device=self.device)
 
-    def update(self, batches: Iterable[Tree], env_step: int) -> list[dict[str, Tensor]]:
-        """One gradient step on each batch, a dict of tensors on `device`. Each step's measurements stay there."""
-        step, policy, outputs = self._step, self.policy, []
+    @cached_property
+    def _step(self) -> UpdateStep:
+        policy, learn = self.policy, self._cfg.learn
+        # A replay skips Python, so `auto` captures only code that is known to keep no state there.
+        known = type(policy).__module__.startswith("ding_like.") and is_stock(policy.model)
+        capture = self.device.type == "cpu" and (known if learn.compile == "auto" else learn.compile)
+        loss = partial(policy.loss, progress=self._progress)
+        return UpdateStep(loss, self.weights, learn.max_grad_norm, policy.adam_eps, capture)
+
+    def update(self, batches: Iterable[Tree], env_step: int) -> dict[str, Tensor]:
+        """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
+        step, learn = self._step, self._cfg.learn
         # Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one.
-        progress = (env_step - self._cfg.collect.n_sample) / self._cfg.max_env_step
-        learning_rate = scheduled(self._cfg.learn.learning_rate, progress)
-        policy.before_updates(env_step)
-        with torch_threads(self._cfg.learn.threads), torch.enable_grad():
-            for batch in batches:
-                loss, measured = policy.loss(batch, progress)
-                outputs.append({"loss": loss.detach(), "grad_norm": step(loss, learning_rate), **measured})
-        return outputs
+        progress = min(max((env_step - self._cfg.collect.n_sample) / self._cfg.max_env_step, 0.0), 1.0)
+        self._progress.fill_(progress)
+        learning_rate = scheduled(learn.learning_rate, progress)
+        self.policy.before_updates(env_step)
+        with torch_threads(learn.threads):
+            measured = [step(batch, learning_rate) for batch in batches]
+        return dict(zip(step.names, torch.stack(measured, dim=1).unbind(), strict=True)) if measured else {}
 
     def value(self, obs: Tensor) -> Tensor:
         """The critic's estimates. Dropout is off and running statistics stay as they are."""
@@ -65,7 +74,7 @@ class Learner:
     def snapshot(self) -> Snapshot:
         """The present weights, for `ctx.weights`."""
         dumped = self.weights.dump()
-        if not np.isfinite(dumped["flat"]).all():
+        if not math.isfinite(dumped["flat"].dot(dumped["flat"])):
             raise RunError(
                 f"the weights are no longer finite after {self._step.steps} updates. "
                 "Lower learn.learning_rate, set learn.max_grad_norm, or scale the rewards."

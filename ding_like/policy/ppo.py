@@ -55,7 +55,7 @@ class PPOPolicy(Policy):
         action: Array = out["logits"].argmax(-1) if self._discrete else out["mean"]
         return action
 
-    def loss(self, batch: Tree, progress: float) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         learn = self.cfg.learn
         out = self.model(batch["obs"])
         if self._discrete:
@@ -76,10 +76,10 @@ class PPOPolicy(Policy):
         if learn.entropy_weight:
             loss = loss - learn.entropy_weight * entropy
         return loss, {
-            "policy_loss": policy_loss.detach(),
-            "value_loss": value_loss.detach(),
-            "entropy": entropy.detach(),
-            "approx_kl": (ratio.detach() - log_ratio.detach()).mean() - 1,
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": (ratio - log_ratio).mean() - 1,
         }
 
 

@@ -36,14 +36,16 @@ class FlatWeights:
     def dump(self) -> dict[str, Any]:
         """A copy on the host."""
         return {
-            "flat": self.flat.to("cpu", copy=True).numpy(),
-            "buffers": {name: buffer.to("cpu", copy=True).detach().numpy() for name, buffer in self._buffers()},
+            "flat": _on_host(self.flat),
+            "buffers": {name: _on_host(buffer) for name, buffer in self._buffers()},
         }
 
     def load(self, dumped: dict[str, Any]) -> None:
-        if len(dumped["flat"]) != len(self.flat):
+        """For a module on the CPU."""
+        flat = self.flat.numpy()
+        if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")
-        self.flat.copy_(torch.from_numpy(dumped["flat"]))
+        flat[:] = dumped["flat"]
         for name, buffer in self._buffers():
             buffer.copy_(torch.from_numpy(dumped["buffers"][name]))
 
@@ -61,6 +63,11 @@ class FlatWeights:
     def _buffers(self) -> list[tuple[str, torch.Tensor]]:
         # Looked up each time, because a module may replace a buffer instead of writing into it.
         return list(self.module.named_buffers()) if self._has_buffers else []
+
+
+def _on_host(tensor: torch.Tensor) -> NDArray[Any]:
+    array = tensor.numpy(force=True)
+    return array.copy() if tensor.is_cpu else array
 
 
 @contextmanager

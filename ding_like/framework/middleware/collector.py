@@ -1,6 +1,7 @@
 """Collects one rollout an iteration."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from ding_like.framework.scope import running_scope
 from ding_like.policy.actor import Actor
 
 logger = logging.getLogger("ding_like")
+
+_STEPS_A_DRAW = 128
 
 
 class StepCollector(Stock):
@@ -41,7 +44,7 @@ class StepCollector(Stock):
             return
         indices = range(shards[0].start, shards[-1].stop)
         self._shards = [slice(shard.start - indices.start, shard.stop - indices.start) for shard in shards]
-        self._rngs = [generator(self.cfg.seed, "exploration", index) for index in indices]
+        self._noise = self._draw_noise(indices, self.cfg.collect.n_sample // total)
         self._rollout = Rollout(self._envs.spaces.empty_observations(self.cfg.collect.n_sample // total, len(indices)))
         columns = [self._rollout.arrays[name] for name in Outcome._fields]
         self._outcomes = [Outcome(*row) for row in zip(*columns, strict=True)]
@@ -55,7 +58,7 @@ class StepCollector(Stock):
         actor, policy, envs, rollout = self._actor, self._actor.policy, self._envs, self._rollout
         actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
         kwargs = ctx.collect_kwargs if policy.needs_eps else {}
-        noise = np.array([policy.noise(rng, len(self._outcomes)) for rng in self._rngs]).swapaxes(0, 1)
+        noise = next(self._noise)
 
         episodes: list[Episode] = []
         observations = rollout.arrays["obs"]
@@ -72,3 +75,11 @@ class StepCollector(Stock):
         # By env, so that the rows come in one order however the envs are dealt out.
         for episode in sorted(episodes, key=lambda episode: episode.env):
             task.log({"collect/return": episode.score, "collect/length": episode.length})
+
+    def _draw_noise(self, indices: range, steps: int) -> Iterator[Any]:
+        """Each rollout's `[T, N, ...]` noise. Short rollouts share a draw, which costs a call for each env."""
+        rngs = [generator(self.cfg.seed, "exploration", index) for index in indices]
+        rollouts = -(-_STEPS_A_DRAW // steps)
+        while True:
+            drawn = np.stack([self._actor.policy.noise(rng, rollouts * steps) for rng in rngs], axis=1)
+            yield from np.split(drawn, rollouts)

@@ -14,4 +14,4 @@ class eps_greedy_handler(Stock):
     def __call__(self, ctx: Any) -> None:
         eps = self.cfg.collect.eps
         steps = eps.fraction * self.cfg.max_env_step
-        ctx.collect_kwargs["eps"] = scheduled(eps, ctx.env_step / steps if steps else 1.0)
+        ctx.collect_kwargs["eps"] = scheduled(eps, ctx.env_step / steps if ctx.env_step < steps else 1.0)

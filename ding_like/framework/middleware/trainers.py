@@ -31,12 +31,12 @@ class _Trainer(Stock):
         ctx.weights = self._learner.snapshot()
 
     def _train(self, ctx: Any, batches: Iterable[Tree]) -> None:
-        ctx.train_output = outputs = self._learner.update(batches, ctx.env_step)
-        ctx.train_iter += len(outputs)
+        ctx.train_output = measured = self._learner.update(batches, ctx.env_step)
+        ctx.train_iter += measured["loss"].shape[0]
         ctx.weights = self._learner.snapshot()
         if self._log_is_due(ctx.env_step):
-            means = torch.stack([torch.stack([output[name] for output in outputs]).mean() for name in outputs[0]])
-            task.log({f"learn/{name}": mean for name, mean in zip(outputs[0], means.tolist(), strict=True)})
+            means = torch.stack(list(measured.values())).mean(1).tolist()
+            task.log({f"learn/{name}": mean for name, mean in zip(measured, means, strict=True)})
 
     def _on_end(self, ctx: Any) -> dict[str, Any]:
         return self._learner.facts()

@@ -1,0 +1,111 @@
+"""Records the torch operations of one call, backward pass included, and replays them on the same memory.
+
+It is to the CPU what a CUDA graph is to a GPU. The kernels are those of the eager call, but modules, autograd, views
+and allocations cost nothing on replay, and for small networks they are most of the time. Python is not run again, so
+whatever changes between calls must be in a tensor that was written in place.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_CONSTANT = {
+    getattr(torch.ops.aten, name)
+    for name in ("arange", "full", "new_zeros", "ones", "ones_like", "scalar_tensor", "zeros", "zeros_like")
+}
+
+
+class Tape(TorchDispatchMode):
+    """Record in a `with` block. Afterwards `obstacle` names an operation that cannot be replayed, if there was one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.obstacle: str | None = None
+        self._calls: list[Callable[[], object]] = []
+        self._constants: dict[int, Callable[[], object]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation imports torch._dynamo, which takes two seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        made = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        given = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        if _DEPENDS_ON_VALUES.intersection(op.tags) or any(value.layout != torch.strided for value in made):
+            self.obstacle = self.obstacle or str(op)
+        elif op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...)
+            self._constants[_address(result)] = partial(result.detach().copy_, result.clone())
+        elif torch.Tag.inplace_view not in op.tags:
+            # Detached, so that the tape holds the memory and the present shape, but not the autograd graph.
+            args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, made))
+            read = set(map(_address, given))
+            is_new = not read.issuperset(map(_address, made))  # else a view, which follows its base, or in place
+            if op._schema.is_mutable:
+                # A constant needs no replay unless something writes into it.
+                self._calls += [self._constants.pop(address) for address in read & self._constants.keys()]
+            if is_new and op.overloadpacket in _CONSTANT:
+                self._constants[_address(result)] = _writing_into(outputs, op, args, kwargs)
+            elif is_new:
+                self._calls.append(_writing_into(outputs, op, args, kwargs))
+            elif op._schema.is_mutable:
+                self._calls.append(partial(op._op, *args, **kwargs))
+        return result
+
+    def replay(self) -> None:
+        with torch.inference_mode():
+            for call in self._calls:
+                call()
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _writing_into(outputs: list[Tensor], op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], object]:
+    """The cheapest call that computes `op` into `outputs`."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:  # a trial would use up random numbers
+        for function, names in _out_forms(op):
+            if len(names) == len(outputs) and _reproduces(outputs, function, names, args, kwargs):
+                return partial(function, *args, **kwargs, **dict(zip(names, outputs, strict=True)))
+
+    def compute_and_copy() -> None:
+        result = op._op(*args, **kwargs)
+        fresh = [result] if isinstance(result, Tensor) else [value for value in result if isinstance(value, Tensor)]
+        for output, value in zip(outputs, fresh, strict=True):
+            output.copy_(value)
+
+    return compute_and_copy
+
+
+def _out_forms(op: Any) -> Iterator[tuple[Any, list[str]]]:
+    """Functions that may do what `op` does into given tensors, with those arguments' names. The quicker come first."""
+    if binding := getattr(torch._C._VariableFunctions, op.overloadpacket.__name__, None):
+        yield binding, ["out"]
+    inputs = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    for name in op.overloadpacket.overloads():
+        variant = getattr(op.overloadpacket, name)
+        arguments = variant._schema.arguments
+        if [(argument.name, str(argument.type)) for argument in arguments if not argument.is_out] == inputs:
+            yield variant._op, [argument.name for argument in arguments if argument.is_out]
+
+
+def _reproduces(outputs: list[Tensor], function: Any, names: list[str], args: Any, kwargs: dict[str, Any]) -> bool:
+    """A trial on copies. Some `out` forms take other arguments, and some move their output to new memory."""
+    args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+    targets = [torch.zeros_like(output) for output in outputs]
+    places = [(target.data_ptr(), target.stride()) for target in targets]
+    try:
+        with warnings.catch_warnings(action="error"):
+            function(*args, **kwargs, **dict(zip(names, targets, strict=True)))
+    except (TypeError, RuntimeError, Warning):
+        return False
+    unmoved = places == [(target.data_ptr(), target.stride()) for target in targets]
+    return unmoved and all(map(torch.equal, targets, outputs))
