@@ -45,10 +45,8 @@ def compare(name, rounds):
     )
     for layout, own in speeds.items():
         ratios = [ours / theirs for ours, theirs in zip(own, speeds["Stable-Baselines3"], strict=True)]
-        print(
-            f"  {layout:20} {median(own):8,.0f} steps/s  {median(ratios):5.2f} x  ({min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
-        )
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  {layout:20} {median(own):8,.0f} steps/s  {median(ratios):5.2f} x  ({spread})", flush=True)
 
 
 def peak_memory_mb(algo):

@@ -28,8 +28,9 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("dqn", "CartPole-v1"): {
         "max_env_step": 50_000,
-        "collect": {"n_sample": 256, "eps": {"end": 0.04, "fraction": 0.16}},
-        "learn": {"updates": 128, "learning_rate": 2.3e-3, "target_update": 256},
+        "model": {"hidden": [128, 128]},
+        "collect": {"n_sample": 128, "eps": {"end": 0.04, "fraction": 0.16}},
+        "learn": {"updates": 64, "learning_rate": 1e-3, "target_update": 128},
         "eval": {"every": 1024, "stop_value": 475},
     },
 }

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ding_like import tensors
 from ding_like.config.presets import ALGORITHMS, PRESETS
-from ding_like.config.schema import Config, known_keys
+from ding_like.config.schema import SECTIONS, Config, known_keys
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, suggest
 from ding_like.run.options import current_options
@@ -75,11 +75,13 @@ def resolve(config: Source, overrides: list[Mapping[str, Any]]) -> dict[str, Any
     return checked.model_dump()
 
 
-def _overlay(below: dict[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+def _overlay(below: dict[str, Any], above: Mapping[str, Any], top: bool = True) -> dict[str, Any]:
     result = dict(below)
     for key, value in above.items():
+        if value is None and top and key in SECTIONS:  # a heading whose lines are all commented out
+            continue
         both = isinstance(value, dict) and isinstance(below.get(key), dict)
-        result[key] = _overlay(below[key], value) if both else value
+        result[key] = _overlay(below[key], value, top=False) if both else value
     return result
 
 

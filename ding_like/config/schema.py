@@ -127,6 +127,9 @@ class Config(_Section):
     user: dict[str, Any] = {}
 
 
+SECTIONS = {name for name, field in Config.model_fields.items() if field.default_factory} | {"user"}
+
+
 def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():

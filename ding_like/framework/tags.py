@@ -35,7 +35,7 @@ def tag(role: Role | str, reads: Iterable[str] = (), writes: Iterable[str] = ())
     found = _Tag(str(role), _names(reads), _names(writes))
 
     def decorate(target: Any) -> Any:
-        if inspect.ismethod(target):  # a bound method takes no attributes
+        if inspect.ismethod(target) or inspect.isbuiltin(target):  # these take no attributes
             target = functools.partial(target)
         setattr(target, _TAG, found)
         return target

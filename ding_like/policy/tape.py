@@ -6,7 +6,7 @@ whatever changes between calls must be in a tensor that was written in place.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -71,10 +71,14 @@ def _address(tensor: Tensor) -> int:
 
 def _writing_into(outputs: list[Tensor], op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], object]:
     """The cheapest call that computes `op` into `outputs`."""
-    if torch.Tag.nondeterministic_seeded not in op.tags:  # a trial would use up random numbers
-        for function, names in _out_forms(op):
-            if len(names) == len(outputs) and _reproduces(outputs, function, names, args, kwargs):
-                return partial(function, *args, **kwargs, **dict(zip(names, outputs, strict=True)))
+    name = op.overloadpacket.__name__
+    # torch's Python bindings are the quickest to call, but backward kernels have none.
+    function, out = getattr(torch._C._VariableFunctions, name, None), "out"
+    if name.endswith("_backward") and hasattr(op.overloadpacket, "grad_input"):
+        function, out = op.overloadpacket.grad_input._op, "grad_input"
+    random = torch.Tag.nondeterministic_seeded in op.tags  # a trial would use up random numbers
+    if function and len(outputs) == 1 and not random and _reproduces(outputs[0], function, out, args, kwargs):
+        return partial(function, *args, **kwargs, **{out: outputs[0]})
 
     def compute_and_copy() -> None:
         result = op._op(*args, **kwargs)
@@ -85,27 +89,14 @@ def _writing_into(outputs: list[Tensor], op: Any, args: Any, kwargs: dict[str, A
     return compute_and_copy
 
 
-def _out_forms(op: Any) -> Iterator[tuple[Any, list[str]]]:
-    """Functions that may do what `op` does into given tensors, with those arguments' names. The quicker come first."""
-    if binding := getattr(torch._C._VariableFunctions, op.overloadpacket.__name__, None):
-        yield binding, ["out"]
-    inputs = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
-    for name in op.overloadpacket.overloads():
-        variant = getattr(op.overloadpacket, name)
-        arguments = variant._schema.arguments
-        if [(argument.name, str(argument.type)) for argument in arguments if not argument.is_out] == inputs:
-            yield variant._op, [argument.name for argument in arguments if argument.is_out]
-
-
-def _reproduces(outputs: list[Tensor], function: Any, names: list[str], args: Any, kwargs: dict[str, Any]) -> bool:
-    """A trial on copies. Some `out` forms take other arguments, and some move their output to new memory."""
+def _reproduces(output: Tensor, function: Any, out: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """A trial on copies. Some functions take other arguments than their operation, and some move their output."""
     args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-    targets = [torch.zeros_like(output) for output in outputs]
-    places = [(target.data_ptr(), target.stride()) for target in targets]
+    target = torch.zeros_like(output)
+    place = target.data_ptr(), target.stride()
     try:
         with warnings.catch_warnings(action="error"):
-            function(*args, **kwargs, **dict(zip(names, targets, strict=True)))
+            function(*args, **kwargs, **{out: target})
     except (TypeError, RuntimeError, Warning):
         return False
-    unmoved = places == [(target.data_ptr(), target.stride()) for target in targets]
-    return unmoved and all(map(torch.equal, targets, outputs))
+    return place == (target.data_ptr(), target.stride()) and torch.equal(target, output)

@@ -56,5 +56,5 @@ class CkptSaver(Stock):
     def _save(self, which: str, state: dict[str, Any]) -> None:
         folder = self._lead.record.folder
         assert folder is not None
-        about = {"config": self._config, "spaces": self._policy.spaces.describe()}
+        about = {"config": {**self._config, "run_dir": None}, "spaces": self._policy.spaces.describe()}
         write_checkpoint(folder.path / "ckpt" / f"{which}.safetensors", {**about, **state})

@@ -20,7 +20,9 @@ from ding_like.errors import UsageError
 _SERVER: Any = forkserver._forkserver
 _TRACKER: Any = resource_tracker._resource_tracker
 _FINALIZERS: dict[Any, Any] = util._finalizer_registry  # type: ignore[attr-defined]
-_owning_helpers = threading.Lock()
+_owning_server = threading.Lock()
+_using_tracker: list[bool] = []
+"""For each launch in progress, whether the resource tracker was started by one of ours."""
 _starting = threading.Lock()
 
 
@@ -60,12 +62,12 @@ class Starter:
     def __init__(self, folder: Path, preload: Sequence[str], import_script: bool) -> None:
         self._folder, self._preload, self._import_script = folder, list(preload), import_script
         self._semaphores: list[Any] = []
-        # The server is one for the whole process. One that we did not start has a stale environment, and is not ours
-        # to stop.
-        self._owner = _owning_helpers.acquire(blocking=False)
-        self._own_tracker = self._owner and _TRACKER._fd is None
-        forks = self._owner and sys.platform == "linux" and _SERVER._forkserver_pid is None
-        self._method = "forkserver" if forks and os.environ.get("DITASK_START_METHOD") != "spawn" else "spawn"
+        with _starting:
+            _using_tracker.append(_using_tracker[0] if _using_tracker else _TRACKER._fd is None)
+        # The server is one for the whole process. One that runs already has a stale environment, and is not ours.
+        wanted = sys.platform == "linux" and os.environ.get("DITASK_START_METHOD") != "spawn"
+        forks = wanted and _SERVER._forkserver_pid is None and _owning_server.acquire(blocking=False)
+        self._method = "forkserver" if forks else "spawn"
 
     def start(self, shared: object, fn: Callable[..., None], *args: Any) -> NodeProcess:
         """Call it off the main thread, where mpire would ignore SIGINT meanwhile."""
@@ -106,12 +108,12 @@ class Starter:
             self.stop_server()
             with suppress(FileNotFoundError):
                 _SERVER._stop()
-        if self._own_tracker and _TRACKER._pid is not None:
-            # Killed, since left to end by itself it would wait for any process that a node has left behind.
-            os.kill(_TRACKER._pid, signal.SIGKILL)
-            _TRACKER._stop()
-        if self._owner:
-            _owning_helpers.release()
+            _owning_server.release()
+        with _starting:
+            if _using_tracker.pop() and not _using_tracker and _TRACKER._pid is not None:
+                # Killed, since left to end by itself it would wait for any process that a node has left behind.
+                os.kill(_TRACKER._pid, signal.SIGKILL)
+                _TRACKER._stop()
 
     def _note_semaphores(self, known: set[Any]) -> None:
         cleanup = SemLock._cleanup  # type: ignore[attr-defined]

@@ -1,0 +1,117 @@
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from ding_like.config import compile_config
+from ding_like.config.schedule import Every
+from ding_like.config.sources import plain, read_assignment
+from ding_like.errors import ConfigError
+from ding_like.run.folder import RunFolder
+from ding_like.run.options import RunOptions, using_options
+
+
+def test_each_layer_wins_over_those_before_it():
+    flags = [("--config", {"learn": {"epochs": 2, "batch_size": 2}}), ("--set", read_assignment("learn.epochs=3"))]
+    script = {"algo": "ppo", "env": {"id": "CartPole-v1"}, "learn": {"epochs": 1, "batch_size": 1, "gae_lambda": 1}}
+    with using_options(RunOptions(overrides=flags)):
+        learn = compile_config(script).learn
+    assert (learn.value_weight, learn.discount, learn.gae_lambda, learn.batch_size, learn.epochs) == (
+        0.5,
+        0.98,
+        1,
+        2,
+        3,
+    )
+
+
+def test_it_seeds_torch_and_writes_nothing(tmp_path):
+    draws = [(compile_config({"algo": "ppo", "seed": seed}), torch.rand(1).item())[1] for seed in (1, 1, 2)]
+    assert draws[0] == draws[1] != draws[2]
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"learn": {"lerning_rate": 1}}, "'learn.lerning_rate'. Did you mean 'learn.learning_rate'"),
+        ({"batch_size": 1}, "Did you mean 'learn.batch_size'"),
+        ({"algo": "PPO"}, "Did you mean 'ppo'"),
+        ({"algo": None}, "algo should be a valid string"),
+        ({"replay": {"size": 1.5}}, "replay.size should be a valid integer"),
+        ({"seed": True}, "seed should be a number"),
+        ({"learn": {"discount": 1.1}}, "learn.discount should be less than or equal to 1"),
+        ({"learn": {"learning_rate": {"start": 1}}}, "needs the key learn.learning_rate.end"),
+        ({"learn": {"device": "gpu"}}, "should be auto, cpu, cuda"),
+        ({"learn": {"compile": "yes please"}}, "learn.compile should be auto, true or false"),
+        ({"learn": 3}, "learn should hold keys"),
+        ({"replay": {"size": 10}}, r"replay.warmup \(1000\) is above replay.size \(10\)"),
+        ({"user": {"a": [threading.Lock()]}}, "user.a.0 is a lock"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_key(config, message):
+    with pytest.raises(ConfigError, match=message):
+        compile_config({"algo": "ppo", **config})
+
+
+def test_rounding_is_announced(caplog):
+    assert compile_config({"algo": "ppo", "collect": {"n_sample": 100}}).collect.n_sample == 104
+    assert "from 100 to 104" in caplog.text
+
+
+YAML = "# 学习率\nalgo: ppo\nmax_env_step: 1e6\nlearn:\n  learning_rate: 1e-4\nmodel:\n  # hidden: [8]\n"
+JSON = '{\n\t"algo": "ppo", "max_env_step": 1e6, "learn": {"learning_rate": 1e-4}}'
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.yaml", YAML), ("a.json", JSON)])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(name, text, encoding):
+    Path(name).write_text(text, encoding=encoding, newline="\r\n")
+    assert compile_config(name) == compile_config(
+        {"algo": "ppo", "max_env_step": 10**6, "learn": {"learning_rate": 1e-4}}
+    )
+
+
+BOMB = "user:\n  a0: &a0 [1, 1]\n" + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "seed: 1\nseed: 2", "'seed' stands twice, at line 2"),
+        ("a.json", '{"seed": 1, "seed": 2}', "'seed' stands twice"),
+        ("a.yaml", "seed: [", "line 1"),
+        ("a.yaml", "- 1", "must hold keys"),
+        ("a.yaml", "seed: !!python/name:os.getcwd", "constructor"),
+        pytest.param("a.yaml", BOMB, "at most 100,000 values", id="aliases"),
+        pytest.param("a.yaml", "a: " + "[" * 5000, "32 levels", id="deep"),
+        pytest.param("a.yaml", "#" * 2**21, "larger than", id="large"),
+    ],
+)
+@pytest.mark.timeout(20)
+def test_a_bad_file_is_refused_with_the_cause(name, text, message):
+    Path(name).write_text(text)
+    with pytest.raises(ConfigError, match=f"{name}: .*{message}"):
+        compile_config(name)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("a=1e-4", 1e-4), ("a = [64, 64]", [64, 64]), ("a=null", None), ("a=x=y", "x=y"), ("a={b: 1}", {"b": 1})],
+)
+def test_an_assignments_value_is_yaml(text, value):
+    assert read_assignment(text) == {"a": value}
+
+
+def test_a_stored_config_comes_back_the_same():
+    free = {"items": "1e5", "word": "no", "tiny": 1e-9, "text": "é: #"}
+    cfg = compile_config({"algo": "dqn", "env": {"id": "CartPole-v1", "kwargs": free}})
+    RunFolder.create("run", "").write_config(plain(cfg))
+    assert plain(compile_config("run/config.yaml")) == plain(cfg)
+    assert plain(cfg)["env"]["kwargs"] == free
+
+
+def test_a_period_does_not_drift():
+    every = Every(1001)
+    assert [step for step in range(256, 5200, 256) if every(step)] == [1024, 2048, 3072, 4096, 5120]

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from ding_like.framework.parallel import runner
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def light_nodes(monkeypatch):
+    """Nodes that need no torch start three times as fast without it."""
+    monkeypatch.setattr(runner, "_WORTH_SHARING", ())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ding_like.data import ReplayBuffer
+from ding_like.data.batches import epochs
+from ding_like.errors import ConfigError, PipelineError
+from ding_like.tensors import to_tree
+
+
+def rollout(first, steps, envs):
+    ids = torch.arange(first, first + steps * envs).view(steps, envs)
+    return to_tree({"id": ids, "obs": {"values": torch.stack([ids, -ids], -1).float()}})
+
+
+@given(st.integers(1, 12), st.lists(st.tuples(st.integers(1, 6), st.integers(1, 4)), min_size=1, max_size=6))
+def test_the_ring_holds_the_latest_transitions_whole(size, shapes):
+    buffer, pushed = ReplayBuffer(size), 0
+    for steps, envs in shapes:
+        buffer.push(rollout(pushed, steps, envs))
+        pushed += steps * envs
+        batch = buffer.sample(500, np.random.default_rng(0))
+        assert len(buffer) == min(pushed, size)
+        assert set(batch["id"].tolist()) == set(range(pushed - len(buffer), pushed))
+        assert torch.equal(batch["obs"]["values"], torch.stack([batch["id"], -batch["id"]], -1).float())
+
+
+def test_a_rollout_of_another_layout_is_refused():
+    buffer = ReplayBuffer(10)
+    buffer.push({"obs": torch.zeros(2, 1, 3)})
+    with pytest.raises(PipelineError, match="the replay holds"):
+        buffer.push({"obs": torch.zeros(2, 1, 1)})
+
+
+def test_a_replay_too_large_for_memory_names_its_key():
+    with pytest.raises(ConfigError, match=r"Lower replay\.size"):
+        ReplayBuffer(10**18).push(rollout(0, 1, 1))
+
+
+def test_each_epoch_visits_every_row_once_in_a_new_order():
+    data = {"a": torch.arange(10), "b": {"c": torch.arange(10) * 2}}
+    batches = list(epochs(data, 4, 2, np.random.default_rng(0), torch.device("cpu")))
+    assert [len(batch["a"]) for batch in batches] == [4, 4, 2] * 2
+    assert all(torch.equal(batch["a"] * 2, batch["b"]["c"]) for batch in batches)
+    first, second = torch.cat([batch["a"] for batch in batches]).view(2, 10).tolist()
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second

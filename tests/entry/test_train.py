@@ -1,0 +1,42 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import ding_like
+from tests.support import read_json, run, short
+
+
+class Enough(Exception):
+    pass
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_it_returns_the_summary_and_calls_back_in_the_caller(workers):
+    seen = []
+    summary = ding_like.train(short("ppo"), workers, lambda row: seen.append((os.getpid(), row["env_step"])))
+    assert seen == [(os.getpid(), step) for step in (256, 512, 640)]
+    assert {**read_json(summary["run_dir"] + "/summary.json"), "run_dir": summary["run_dir"]} == summary
+    assert None not in summary.values()
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_the_callbacks_exception_ends_the_run_and_keeps_its_type(workers):
+    def stop(row):
+        raise Enough
+
+    with pytest.raises(Enough):
+        ding_like.train(short("dqn", max_env_step=10**9, run_dir="run"), workers, stop)
+    assert read_json("run/summary.json")["status"] == "failed"
+
+
+def test_a_script_needs_no_guard_and_its_registered_env_reaches_the_nodes():
+    Path("script.py").write_text(f"""
+import gymnasium, ding_like
+from tests.toys import Counting
+class Own(Counting): ...
+gymnasium.register("Own-v0", Own, kwargs={{"length": 7}})
+print(ding_like.train({short("ppo", env={"id": "Own-v0"})}, workers=2)["eval_return"])
+""")
+    assert run(sys.executable, "script.py").stdout == "7.0\n"

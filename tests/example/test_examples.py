@@ -1,0 +1,28 @@
+import sys
+
+import pytest
+import yaml
+
+from tests.support import EXAMPLES, ditask, read_json, run, short, write_config
+
+
+@pytest.mark.parametrize("workers", range(1, 7))
+@pytest.mark.parametrize("inside", [True, False], ids=["from their folder", "from elsewhere"])
+def test_the_examples_finish_on_any_worker_count(workers, inside, tmp_path):
+    algo, topology = ("ppo", "dqn")[(workers + inside) % 2], ("mesh", "star")[workers // 2 % 2]
+    main = ["--package", ".", "--main", f"{algo}.main"] if inside else ["--main", f"ding_like.example.{algo}.main"]
+    flags = ["--parallel-workers", workers, "--topology", topology, "--config", write_config(short(algo))]
+    done = ditask(*main, *flags, "--run-dir", tmp_path / "run", cwd=EXAMPLES if inside else tmp_path)
+
+    summary, nodes = read_json("run/summary.json"), read_json("run/nodes.json")
+    assert (summary["status"], summary["env_step"]) == ("finished", 640)
+    assert len({node["pid"] for node in nodes}) == workers
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["env"]["shards"] == max(workers - 2, 1)
+    assert done.stderr.count("max_env_step = 640") == 1
+    assert "Warning" not in done.stderr
+
+
+def test_the_ppo_example_solves_cartpole_as_a_script(tmp_path):
+    run(sys.executable, EXAMPLES / "ppo.py")
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert read_json(folder / "summary.json")["eval_return"] >= 475

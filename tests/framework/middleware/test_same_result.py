@@ -1,0 +1,70 @@
+"""The weights, and every metric but the time, are the same on any layout."""
+
+import pytest
+import torch
+
+from ding_like.framework import Parallel, Role, tag
+from ding_like.policy.returns import gae
+from tests.pipelines import train
+from tests.support import read_metrics, short
+from tests.toys import NormedNet
+
+CONFIGS = {
+    f"{algo}, lag {lag}": short(algo, collect={"max_policy_lag": lag}) for algo in ("ppo", "dqn") for lag in (0, 1)
+}
+CONFIGS["continuous"] = short("ppo", env={"id": "Pendulum-v1"}, eval={"lag": 1, "stop_value": 0})
+
+
+def outcome(summary):
+    return summary["weights_sha256"], [{**row, "wall_s": None} for row in read_metrics(summary["run_dir"])]
+
+
+def train_all():
+    return {name: (summary := train(config)) and outcome(summary) for name, config in CONFIGS.items()}
+
+
+@pytest.mark.parametrize("topology", ["mesh", "star"])
+@pytest.mark.parametrize("workers", [2, 4, 5])
+def test_any_worker_count_and_topology(workers, topology):
+    assert Parallel.runner(workers, topology=topology)(lambda: train_all())[0] == train_all()
+
+
+def test_the_seed_and_the_lag_change_the_weights():
+    configs = [*CONFIGS.values(), *({**config, "seed": 1} for config in CONFIGS.values())]
+    assert len({train(config)["weights_sha256"] for config in configs}) == len(configs)
+
+
+def test_a_users_module_replays_from_the_stored_config_in_one_process():
+    summary = Parallel.runner(5)(train, short("ppo", learn={"threads": 2}), model=NormedNet)[0]
+    assert outcome(train(summary["run_dir"] + "/config.yaml", model=NormedNet)) == outcome(summary)
+
+
+def test_a_collector_without_envs_idles_with_one_warning(capfd):
+    def edit(steps, policy):
+        steps.insert(
+            1, tag(Role.COLLECTOR, ["trajectories"], ["trajectories"])(lambda ctx: ctx.trajectories.reward.mul_(2))
+        )
+
+    config = short("ppo", env={"num": 1})
+    summary = Parallel.runner(5)(train, config, edit)[0]
+    assert capfd.readouterr().err.count("env.num is 1, so 2 of the 3 collectors idle") == 1
+    assert outcome(summary) == outcome(train(config, edit))
+
+
+def test_a_gae_step_without_a_role_trains_on_four_workers_as_in_one_process():
+    def edit(steps, policy):
+        def own_gae(ctx):
+            rollout = ctx.trajectories
+            value, next_value = (
+                policy.learn_mode.value(obs.flatten(0, 1)).view_as(rollout.reward)
+                for obs in (rollout.obs, rollout.next_obs)
+            )
+            rollout.adv = gae(rollout.reward, value, next_value, rollout.terminated, rollout.truncated, 0.98, 0.8)
+            rollout.ret = torch.add(rollout.adv, value)
+            ctx.train_data = rollout.flatten(0, 1)
+
+        steps[1] = own_gae
+
+    alone = train(short("ppo"), edit)
+    assert alone["train_iter"] == 30
+    assert outcome(Parallel.runner(4)(train, short("ppo"), edit)[0]) == outcome(alone)

@@ -1,0 +1,39 @@
+"""The examples' pipeline, with room for a test's own parts."""
+
+from ding_like.config import compile_config
+from ding_like.data import ReplayBuffer
+from ding_like.envs import make_envs
+from ding_like.framework import OnlineRLContext, task
+from ding_like.framework import middleware as stock
+from ding_like.policy import DQNPolicy, PPOPolicy
+
+
+def build_policy(config, **parts):
+    cfg = compile_config(config)
+    return (PPOPolicy if cfg.algo == "ppo" else DQNPolicy)(cfg, make_envs(cfg)[0].spaces, **parts)
+
+
+def train(config, edit=None, model=None, env_fn=None, sinks=()):
+    """`edit(steps, policy)` may change the list of middleware."""
+    cfg = compile_config(config)
+    with task.start(ctx=OnlineRLContext()):
+        collector_env, evaluator_env = make_envs(cfg, env_fn)
+        policy = (PPOPolicy if cfg.algo == "ppo" else DQNPolicy)(cfg, collector_env.spaces, model=model and model())
+        steps = [stock.StepCollector(cfg, policy.collect_mode, collector_env)]
+        if policy.off_policy:
+            buffer = ReplayBuffer(cfg.replay.size)
+            learner = stock.OffPolicyLearner(cfg, policy.learn_mode, buffer)
+            steps = [stock.eps_greedy_handler(cfg), *steps, stock.data_pusher(cfg, buffer), learner]
+        else:
+            steps += [stock.gae_estimator(cfg, policy.learn_mode), stock.multistep_trainer(cfg, policy.learn_mode)]
+        steps += [
+            stock.interaction_evaluator(cfg, policy.eval_mode, evaluator_env),
+            stock.CkptSaver(cfg, policy),
+            stock.online_logger(cfg, sinks),
+            stock.termination_checker(cfg),
+        ]
+        if edit:
+            edit(steps, policy)
+        for step in steps:
+            task.use(step)
+        return task.run()

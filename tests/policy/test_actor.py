@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from ding_like.config import compile_config
+from ding_like.envs.spaces import Spaces
+from ding_like.errors import PipelineError
+from ding_like.policy import DQNPolicy, PPOPolicy
+from tests.pipelines import build_policy
+from tests.support import short
+from tests.toys import NormedNet
+
+
+@pytest.mark.parametrize("observation", [Box(-1, 1, (17,)), Box(0, 255, (3, 2), np.uint8), Discrete(5, start=2)])
+@pytest.mark.parametrize(
+    ("kind", "action", "model"),
+    [
+        (PPOPolicy, Discrete(11), {}),
+        (PPOPolicy, Box(-1, 1, (9,)), {"shared": True}),
+        (DQNPolicy, Discrete(11), {"hidden": [256, 256], "activation": "relu"}),
+        (DQNPolicy, Discrete(2), {"hidden": [], "dueling": False}),
+    ],
+)
+def test_the_numpy_actor_matches_torch_and_ignores_its_batch(kind, action, model, observation):
+    policy = kind(compile_config({"algo": "ppo", "model": model}), Spaces(observation, action))
+    policy.learn_mode.weights.flat.normal_(0, 0.1)
+    actor = policy.collect_mode
+    actor.load(policy.learn_mode.snapshot())
+    assert actor.row_by_row
+    observation.seed(0)
+    obs = np.array([observation.sample() for _ in range(37)])
+    noise = policy.noise(np.random.default_rng(0), len(obs))
+
+    def act(rows):
+        out = actor.forward(obs[rows])
+        return {**out, **policy.explore(out, noise[rows], eps=0.5)}
+
+    whole, in_torch = act(slice(None)), policy.model(torch.from_numpy(obs))
+    for name in whole.keys() & in_torch.keys():
+        np.testing.assert_allclose(whole[name], in_torch[name].detach(), atol=1e-5)
+    for rows in (slice(0, 1), slice(3, 6), slice(17, 37)):
+        for name, values in act(rows).items():
+            np.testing.assert_array_equal(values, whole[name][rows])
+
+
+def test_actors_change_only_by_snapshots_which_carry_buffers():
+    policy, obs = build_policy(short("ppo"), model=NormedNet()), np.ones((2, 4), np.float32)
+    before = policy.eval_mode.forward(obs)["logits"]
+    policy.learn_mode.weights.flat.add_(0.1)
+    policy.model(torch.randn(8, 4) + 5)
+    np.testing.assert_array_equal(policy.eval_mode.forward(obs)["logits"], before)
+    policy.eval_mode.load(policy.learn_mode.snapshot())
+    expected = policy.model.eval()(torch.from_numpy(obs))["logits"].detach()
+    np.testing.assert_allclose(policy.eval_mode.forward(obs)["logits"], expected, rtol=1e-6)
+
+
+def test_weights_that_are_never_published_are_an_error():
+    with pytest.raises(PipelineError, match=r"learn_mode\.snapshot"):
+        build_policy(short("ppo")).collect_mode.load(None)

@@ -1,0 +1,91 @@
+"""Ways to start runs and to read what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+import ding_like
+
+ROOT = Path(ding_like.__file__).parents[1]
+EXAMPLES = ROOT / "ding_like" / "example"
+DITASK = str(Path(sys.executable).with_name("ditask"))
+
+_SHORT = {
+    "ppo": {"collect": {"n_sample": 128}, "learn": {"batch_size": 48, "epochs": 2}},
+    "dqn": {"collect": {"n_sample": 64}, "learn": {"updates": 3, "target_update": 128}, "replay": {"warmup": 100}},
+}
+
+
+def short(algo, **changes):
+    """A config for a run of a few iterations, with sections changed key by key."""
+    config = {
+        "algo": algo,
+        "max_env_step": 640,
+        "env": {"id": "CartPole-v1"},
+        "model": {"hidden": [32, 32]},
+        "eval": {"every": 256, "episodes": 2, "stop_value": None},
+        **_SHORT[algo],
+    }
+    for key, value in changes.items():
+        config[key] = {**config.get(key, {}), **value} if isinstance(value, dict) else value
+    return config
+
+
+def write_config(config, path="short.json"):
+    Path(path).write_text(json.dumps(config))
+    return str(Path(path).absolute())
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def read_metrics(run_dir, having=None):
+    rows = [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+    return [row for row in rows if having is None or having in row]
+
+
+@contextmanager
+def started(*command, cwd=None, env=None):
+    """A process that must leave no other process and no temporary file behind."""
+    mark = uuid.uuid4().hex
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": scratch, "TEST_MARK": mark, **(env or {})}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(map(str, command), cwd=cwd, env=environment, start_new_session=True, **pipes) as process:
+            try:
+                yield process
+                if process.returncode == -9:  # its nodes need a moment to notice
+                    psutil.wait_procs(_marked(mark), timeout=10)
+                assert [left.cmdline() for left in _marked(mark)] == []
+                assert list(Path(scratch).iterdir()) == []
+            finally:
+                for left in _marked(mark):
+                    left.kill()
+
+
+def _marked(mark):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+def run(*command, code=0, **options):
+    with started(*command, **options) as process:
+        stdout, stderr = process.communicate(timeout=100)
+    assert process.returncode == code, stderr
+    return subprocess.CompletedProcess(command, code, stdout, stderr)
+
+
+def ditask(*flags, **options):
+    return run(DITASK, *flags, **options)

@@ -1,0 +1,75 @@
+"""Small envs and models whose right results are known."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import nn
+
+
+class Counting(gym.Env):
+    """Shows the step within the episode, and pays 1 a step."""
+
+    observation_space = Box(0, np.inf, (1,))
+    action_space = Discrete(2)
+
+    def __init__(self, length=3, terminated=True, truncated=False, fault=None):
+        self.length, self.flags, self.fault = length, (terminated, truncated), fault
+        self.obs = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.obs[0] = 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs[0] += 1
+        if self.obs[0] == 2 and self.fault:
+            obs, reward = {"nan": (self.obs * np.nan, 1), "inf": (self.obs, np.inf), "shape": (2.0, 1)}[self.fault]
+            return obs, reward, False, False, {}
+        flags = self.flags if self.obs[0] == self.length else (False, False)
+        return self.obs, 1.0, *flags, {}
+
+
+class Echo(gym.Env):
+    """Pays 1 for repeating the observation, in episodes of one step."""
+
+    observation_space = Discrete(3, start=-1)
+    action_space = Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = int(self.np_random.integers(-1, 2))
+        return self.shown, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.shown, float(action == self.shown), True, False, {}
+
+
+class Aim(gym.Env):
+    """Pays minus the distance of the action from 17, in episodes of one step."""
+
+    observation_space = Box(-1, 1, (2,), np.float64)
+    action_space = Box(10, 20, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.zeros(2), -abs(float(action[0]) - 17), True, False, {}
+
+
+class NormedNet(nn.Module):
+    """For CartPole, with buffers, dropout, a frozen part and a parameter that no output uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2))
+        self.frozen = nn.Linear(16, 16).requires_grad_(False)
+        self.head = nn.Linear(16, 3)
+        self.unused = nn.Parameter(torch.ones(2))
+
+    def forward(self, obs):
+        out = self.head(self.frozen(self.body(obs)))
+        return {"logits": out[:, :2], "q": out[:, :2], "value": out[:, 2]}
