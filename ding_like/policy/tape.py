@@ -26,7 +26,7 @@ class Tape(TorchDispatchMode):
     """Record in a `with` block. Afterwards `obstacle` names an operation that cannot be replayed, if there was one."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.obstacle: str | None = None
         self._calls: list[Callable[[], object]] = []
         self._constants: dict[int, Callable[[], object]] = {}
