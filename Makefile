@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint learn bench
+.PHONY: run test test-spawn lint learn bench soak fuzz
 
 run: .venv/installed
 	cd ding_like/example && $(BIN)/ditask --package . --main ppo.main --parallel-workers 4 --topology mesh
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3
+
+test-spawn: .venv/installed-all
+	DITASK_START_METHOD=spawn $(BIN)/pytest --numprocesses 2 tests/framework tests/entry
 
 lint: .venv/installed-all
 	$(BIN)/ruff check .
@@ -21,6 +24,14 @@ learn: .venv/installed
 
 bench: .venv/installed-all
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/events.py
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak.py
+
+fuzz: .venv/installed
+	$(PIP) --editable '.[fuzz]'
+	$(BIN)/python benchmarks/fuzz.py -max_total_time=120
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

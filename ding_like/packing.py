@@ -48,31 +48,40 @@ def pack(value: Any) -> tuple[Any, Arrays]:
 
 
 def unpack(skeleton: Any, arrays: Arrays) -> Any:
-    if type(skeleton) is not list:
+    try:
+        return _unpack(skeleton, arrays, 0)
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        raise PayloadError(f"a value's structure is malformed: {error!r}") from None
+
+
+def _unpack(skeleton: Any, arrays: Arrays, depth: int) -> Any:
+    if type(skeleton) in _SCALARS:
         return skeleton
+    if depth > 2 * MAX_DEPTH:  # a tree takes two levels here and one in `_pack`
+        raise ValueError("it is nested too deeply")
     kind, body = skeleton[0], skeleton[-1]
     match kind:
         case "dict":
-            return {key: unpack(item, arrays) for key, item in zip(skeleton[1], body, strict=True)}
+            return {key: _unpack(item, arrays, depth + 1) for key, item in zip(skeleton[1], body, strict=True)}
         case "tensor":
             return tensors.torch_module().from_numpy(arrays[body])
         case "array":
             return arrays[body]
         case "list":
-            return [unpack(item, arrays) for item in body]
+            return [_unpack(item, arrays, depth + 1) for item in body]
         case "tuple":
-            return tuple(unpack(item, arrays) for item in body)
+            return tuple(_unpack(item, arrays, depth + 1) for item in body)
         case "tree":
-            return tensors.to_tree(unpack(body, arrays))
+            return tensors.to_tree(_unpack(body, arrays, depth + 1))
         case "snapshot":
-            return Snapshot(skeleton[1], unpack(body, arrays))
+            return Snapshot(skeleton[1], _unpack(body, arrays, depth + 1))
         case "scalar":
             return arrays[body][()]
         case "bytes":
             return arrays[body].tobytes()
         case "bfloat16":
             return tensors.torch_module().from_numpy(arrays[body]).view(tensors.torch_module().bfloat16)
-    raise PayloadError(f"unknown kind of value {kind!r}")
+    raise ValueError(f"unknown kind of value {kind!r}")
 
 
 def clone(value: Any) -> Any:

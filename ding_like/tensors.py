@@ -38,15 +38,22 @@ def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, torch_module().Tensor)
 
 
+def has_array_form(value: Any) -> bool:
+    """Whether it is a torch.Tensor, and no subclass, whose values a numpy array can hold."""
+    if "torch" not in sys.modules or type(value) is not (torch := torch_module()).Tensor:
+        return False
+    return value.dtype in _array_dtypes() and value.layout is torch.strided and not value.is_meta
+
+
 def is_plain_tensor(value: Any) -> bool:
     """Whether it would come back from a numpy array as it is."""
-    plain = is_tensor(value) and value.is_cpu and value.dtype in _plain_dtypes() and not value.requires_grad
-    return plain and value.layout is torch_module().strided and value.is_contiguous()
+    return has_array_form(value) and value.is_cpu and not value.requires_grad and value.is_contiguous()
 
 
 @cache
-def _plain_dtypes() -> frozenset[Any]:
-    return frozenset(getattr(torch_module(), name) for name in ("float32", "int64", "uint8", "bool"))
+def _array_dtypes() -> frozenset[Any]:
+    names = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+    return frozenset(getattr(torch_module(), name) for name in names)
 
 
 def is_tensor_tree(value: object) -> bool:

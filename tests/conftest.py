@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DITASK_TOKEN", tmp_path.name)
 
 
 @pytest.fixture

@@ -2,11 +2,12 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -53,12 +54,17 @@ def read_metrics(run_dir, having=None):
 
 
 @contextmanager
-def started(*command, cwd=None, env=None):
+def started(*command, cwd=None, env=None, stdin=False):
     """A process that must leave no other process and no temporary file behind."""
     mark = uuid.uuid4().hex
     with tempfile.TemporaryDirectory() as scratch:
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": scratch, "TEST_MARK": mark, **(env or {})}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes = {
+            "stdin": subprocess.PIPE if stdin else subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+        }
         with subprocess.Popen(map(str, command), cwd=cwd, env=environment, start_new_session=True, **pipes) as process:
             try:
                 yield process
@@ -85,6 +91,11 @@ def run(*command, code=0, **options):
         stdout, stderr = process.communicate(timeout=100)
     assert process.returncode == code, stderr
     return subprocess.CompletedProcess(command, code, stdout, stderr)
+
+
+def free_ports(count):
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def ditask(*flags, **options):

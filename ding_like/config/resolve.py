@@ -92,8 +92,11 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         # A key in the wrong section is likelier than a misspelt one that happens to look alike.
         moved = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
-        hint = f" Did you mean {moved[0]!r}?" if len(moved) == 1 else suggest(key, moved or known_keys())
-        return f"unknown config key {key!r}.{hint or ' Keys of your own go under `user`.'}"
+        keys = [known for known in known_keys() if known.count(".") == key.count(".")]
+        hint = f" Did you mean {moved[0]!r}?" if len(moved) == 1 else suggest(key, moved or keys, cutoff=0.75)
+        section = key[: key.rfind(".") + 1]
+        beside = ", ".join(known.removeprefix(section) for known in keys if known.startswith(section)) or "start, end"
+        return f"unknown config key {key!r}.{hint or f' The keys there are {beside}. Your own go under `user`.'}"
     expected = {
         "model_type": "should hold keys with values",
         "string_pattern_mismatch": "should be auto, cpu, cuda or cuda:N",

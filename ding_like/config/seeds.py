@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 
 
-def generator(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
+def generator(seed: int, purpose: str, index: int = 0, run: int = 0) -> np.random.Generator:
     """It depends on its arguments alone, never on the node or on what was drawn before."""
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), index)))
+    key = (zlib.crc32(purpose.encode()), index, *[run] * bool(run))
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

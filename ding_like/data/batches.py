@@ -1,5 +1,6 @@
 """Moves trees of tensors to the learner's device, and cuts them into minibatches."""
 
+import itertools
 from collections.abc import Iterator
 from operator import itemgetter, methodcaller
 
@@ -49,13 +50,14 @@ def count_rows(batch: Tree) -> int:
 
 
 def slices(batch: Tree, size: int) -> Iterator[Tree]:
-    """Consecutive minibatches, as views. The last may be shorter."""
+    """Consecutive minibatches, as views. A last single row joins the one before: batch norm cannot train on it."""
     rows = count_rows(batch)
-    if rows <= size:
+    starts = range(0, max(rows - (size > 1), 1), size)
+    if len(starts) == 1:
         yield batch
         return
-    for start in range(0, rows, size):
-        yield map_leaves(itemgetter(slice(start, start + size)), batch)
+    for start, stop in itertools.pairwise([*starts, rows]):
+        yield map_leaves(itemgetter(slice(start, stop)), batch)
 
 
 def epochs(batch: Tree, size: int, count: int, rng: np.random.Generator, device: torch.device) -> Iterator[Tree]:

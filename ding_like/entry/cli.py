@@ -1,5 +1,7 @@
 """`ditask`'s flags. It imports nothing heavy, so that `--help` is quick."""
 
+import os
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,13 @@ from click.core import ParameterSource
 from ding_like import __version__
 
 _Command = Callable[..., Any]
+
+
+def _numbers(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise ValueError(f"{text!r} is no list of whole numbers with commas between them")
+    return [int(part) for part in text.split(",")]
+
 
 _SHARED = [
     click.option(
@@ -25,20 +34,45 @@ _SHARED = [
         metavar="N",
         help="How many processes share the roles.  [default: 1]",
     ),
+    click.option("--roles", metavar="LIST", help="Each node's roles, such as learner+evaluator,collector*3."),
     click.option(
         "--topology",
-        type=click.Choice(["mesh", "star"]),
+        type=click.Choice(["mesh", "star", "alone"]),
         default="mesh",
         show_default=True,
-        help="Which nodes are linked.",
+        help="Which nodes are linked: all, each to the first, or none.",
     ),
-    click.option("--roles", metavar="LIST", help="Each node's roles, such as learner+evaluator,collector*3."),
+    click.option(
+        "--protocol", type=click.Choice(["ipc", "tcp"]), help="[default: ipc, unless one of the next three is given]"
+    ),
+    click.option("--address", metavar="HOST", help="Where the nodes listen.  [default: 127.0.0.1]"),
+    click.option(
+        "--ports",
+        type=_numbers,
+        metavar="LIST",
+        help="A port for each node, or one to count up from.  [default: free ones]",
+    ),
+    click.option("--attach-to", metavar="LIST", help="Other launchers' nodes to link to, as tcp://HOST:PORT."),
+    click.option(
+        "--node-ids", type=_numbers, metavar="LIST", help="An id for each node, or one to count up from.  [default: 0]"
+    ),
+    click.option("--labels", metavar="LIST", help="Added to task.labels."),
+    click.option("--auto-recover", is_flag=True, help="Run an untagged pipeline's main again after an exception."),
+    click.option("--max-retries", type=click.IntRange(min=0), metavar="N", help="How often.  [default: no limit]"),
     click.option(
         "--start-timeout",
         type=float,
         metavar="SECONDS",
         help="How long nodes wait for one another to start.  [default: 120]",
     ),
+    click.option(
+        "--heartbeat-timeout", type=float, metavar="SECONDS", help="How long a node may be frozen.  [default: 30]"
+    ),
+    click.option("--no-timeouts", is_flag=True, help="Switch both time-outs off, for a debugger."),
+    # Taken so that DI-engine's command lines work, or are refused by name.
+    click.option("--mq-type", default="nng", hidden=True),
+    click.option("--redis-host", "--redis-port", "redis", hidden=True),
+    click.option("--startup-interval", "--local_rank", "unneeded", hidden=True, expose_value=False),
     click.option("--plan", is_flag=True, help="Print who would run what and what would travel, and run nothing."),
     click.option("--run-dir", metavar="DIR", help="Where the run is kept.  [default: a new folder under runs/]"),
     click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
@@ -74,6 +108,9 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
     ditask --package . --main ppo.main --parallel-workers 4    your own pipeline
     ditask train ppo --env CartPole-v1                         a stock pipeline
     """
+    # Until the run has its own handlers, click would turn Ctrl-C into exit code 1.
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda signum, frame: os._exit(128 + signum))
     if context.invoked_subcommand is not None:
         for parameter in context.command.params:
             if context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE:

@@ -3,8 +3,10 @@
 import faulthandler
 import inspect
 import logging
+import math
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,17 +16,21 @@ from ding_like.config.resolve import resolve
 from ding_like.config.sources import read_assignment, read_file
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
-from ding_like.framework.interrupts import Interrupted, handling_signals, raise_interrupted
-from ding_like.framework.parallel.launch import START_TIMEOUT_S, Launch
+from ding_like.framework.interrupts import Interrupted, asked_to_stop, handling_signals, raise_interrupted
+from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.recovery import run_with_retries
 from ding_like.framework.parallel.reports import explain
 from ding_like.framework.roles import parse_roles
 from ding_like.framework.tasks import PlanShown
+from ding_like.run.logs import logging_node
 from ding_like.run.options import RunOptions, using_options
 
 Flags = Mapping[str, Any]
 
 
 def run_main(name: str, flags: Flags) -> int:
+    name = name.replace(":", ".")  # as an env is named
+
     def prepare(options: RunOptions) -> Callable[[], object]:
         if "." not in name.strip(".") or name.endswith(".py"):
             stem = Path(name).stem or "ppo"
@@ -52,10 +58,9 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
         with handling_signals(raise_interrupted):
             launch = _launch_of(flags)
             main = partial(_in_package, str(Path(flags["package"]).resolve()), prepare(launch.options))
-            if flags["plan"] or launch.workers == 1:
+            if flags["plan"] or not launch.needs_nodes:
                 launch.options.plan_workers = launch.workers if flags["plan"] else None
-                with using_options(launch.options):
-                    main()
+                _run_here(main, launch.options)
                 if flags["plan"]:
                     raise UsageError("main returned without calling task.run(), so there is no plan to show")
             else:
@@ -67,9 +72,20 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
     except Interrupted as interrupt:
         return 128 + interrupt.signum
     except Exception as error:
+        if signum := asked_to_stop():  # an import can turn the interrupt into another error
+            return 128 + signum
         print(f"ditask: {explain(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
+
+
+def _run_here(main: Callable[[], object], options: RunOptions) -> None:
+    with using_options(options), logging_node() as log:
+        try:
+            run_with_retries(main)
+        except Exception as error:
+            log.note(f"failed: {explain(error)}")
+            raise
 
 
 def _launch_of(flags: Flags) -> Launch:
@@ -79,17 +95,22 @@ def _launch_of(flags: Flags) -> Launch:
     options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
     if flags["seed"] is not None:
         options.overrides.append(("--seed", {"seed": flags["seed"]}))
-    roles, timeout = flags["roles"], flags["start_timeout"]
-    workers = flags["parallel_workers"] or (1 if roles is None else len(parse_roles(roles)))
-    timeout = START_TIMEOUT_S if timeout is None else timeout
-    return Launch(workers, flags["topology"], roles, timeout, options, (*PRELOAD, __name__))
+    if flags["max_retries"] is not None and not flags["auto_recover"]:
+        raise UsageError("--max-retries limits --auto-recover, which is not given")
+    workers = flags["parallel_workers"] or (1 if flags["roles"] is None else len(parse_roles(flags["roles"])))
+    given = {field.name: flags[field.name] for field in fields(Launch) if flags.get(field.name) is not None}
+    if flags["no_timeouts"]:
+        given |= {"start_timeout": math.inf, "heartbeat_timeout": math.inf}
+    if flags["redis"] is not None:
+        given["mq_type"] = "redis"
+    return Launch(workers, options=options, preload=(*PRELOAD, __name__), **given)
 
 
 def _in_package(package: str, main: Callable[[], object]) -> None:
     """Runs in each node."""
     sys.path.insert(0, package)
     logger = logging.getLogger("ding_like")
-    logger.addHandler(logging.StreamHandler())
+    logger.handlers[:] = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
     main()

@@ -9,7 +9,7 @@ from ding_like.config.resolve import Source, compile_config, resolve
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.node import call_launcher
+from ding_like.framework.parallel.line import call_launcher
 
 PRELOAD = ("ding_like.framework.middleware", __name__)
 OnEval = Callable[[dict[str, Any]], object]

@@ -1,5 +1,7 @@
 """Several envs in this process, stepped together."""
 
+import inspect
+import random
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, partial
@@ -13,6 +15,8 @@ from ding_like.config.sources import plain
 from ding_like.envs.factory import Env, make_env
 from ding_like.envs.spaces import Spaces, action_adapter
 from ding_like.errors import ConfigError, RunError
+
+_AS_IN = ", as in Gymnasium"
 
 
 class Episode(NamedTuple):
@@ -51,7 +55,7 @@ class EnvBatch:
     """An env whose episode ends is reset within the same step, so no transition joins two episodes."""
 
     def __init__(self, make: Callable[[], Env], probe: Callable[[], Spaces], seed: int, name: str) -> None:
-        self._make, self._probe, self._seed, self._name = make, probe, seed, name
+        self._make, self._probe, self._seed, self.name = make, probe, seed, name
         self._envs: list[Env] = []
         self._closing = ExitStack()
 
@@ -62,6 +66,10 @@ class EnvBatch:
     def open(self, indices: Sequence[int]) -> None:
         """Build the envs that have these indices in the whole run."""
         self._indices = indices
+        # For envs that draw from a global generator: they differ between nodes, and repeat in the same layout.
+        shared = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
+        random.seed(shared)
+        np.random.seed(shared)
         self._adapt = action_adapter(self.spaces.action)
         self.obs = self.spaces.empty_observations(len(indices))
         """What each env shows now. Every step overwrites it."""
@@ -69,20 +77,20 @@ class EnvBatch:
             self._envs = [built.enter_context(closing(self._make())) for _ in indices]
             for own in map(_spaces_of, self._envs):
                 if own.action != self.spaces.action or own.observation.shape != self.spaces.observation.shape:
-                    raise ConfigError(f"a {self._name} env has {own}, but the policy was built for {self.spaces}")
+                    raise ConfigError(f"a {self.name} env has {own}, but the policy was built for {self.spaces}")
             self._closing = built.pop_all()
 
     def close(self) -> None:
         self._envs = []
         self._closing.close()
 
-    def reset(self) -> None:
+    def reset(self, run: int = 0) -> None:
         """Start each env from its seed, which depends on the run's seed and its index alone."""
         self._steps = 0
         self._scores, self._began = [0.0] * len(self._envs), [0] * len(self._envs)
         for row, index in enumerate(self._indices):
             try:
-                self._restart(row, int(generator(self._seed, f"{self._name} env", index).integers(2**31)))
+                self._restart(row, int(generator(self._seed, f"{self.name} env", index, run).integers(2**31)))
             except Exception as error:
                 error.add_note(f"Raised by {self._where(row, 0)}.")
                 raise
@@ -96,7 +104,9 @@ class EnvBatch:
         scores, shape, ended, row = self._scores, self.obs.shape[1:], [], 0
         try:
             for row, (env, action) in enumerate(zip(self._envs, self._adapt(actions), strict=True)):
-                obs, reward, terminated, truncated, _ = env.step(action)
+                if len(result := env.step(action)) != 5:
+                    raise ConfigError(f"an env's step() must return (obs, reward, terminated, truncated, info){_AS_IN}")
+                obs, reward, terminated, truncated, _ = result
                 if getattr(obs, "shape", None) != shape:
                     self._check_shape(row, obs)
                 next_obs[row] = obs
@@ -134,7 +144,7 @@ class EnvBatch:
         self._scores[row], self._began[row] = 0.0, self._steps
         result = self._envs[row].reset(seed=seed)
         if type(result) is not tuple or len(result) != 2:
-            raise RunError(f"{self._where(row, self._steps)}: reset() must return (observation, info), as in Gymnasium")
+            raise ConfigError(f"an env's reset() must return (obs, info){_AS_IN}")
         self._check_shape(row, result[0])
         self.obs[row] = result[0]
         return episode
@@ -148,8 +158,12 @@ class EnvBatch:
             )
 
     def _where(self, row: int, step: int) -> str:
-        return f"{self._name} env {self._indices[row]}, at its step {step}"
+        return f"{self.name} env {self._indices[row]}, at its step {step}"
 
 
 def _spaces_of(env: Env) -> Spaces:
+    try:
+        inspect.signature(env.unwrapped.reset).bind(seed=0)
+    except TypeError:
+        raise ConfigError(f"an env's reset() must take the keyword `seed`{_AS_IN}") from None
     return Spaces(getattr(env, "observation_space", None), getattr(env, "action_space", None))

@@ -1,6 +1,9 @@
 """From `env.id` to one env."""
 
+import traceback
 from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +20,8 @@ def make_env(env_id: str | None, kwargs: Mapping[str, Any], env_fn: Callable[...
     try:
         env = (env_fn or _maker(env_id, what))(**kwargs)
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, gym.error.DependencyNotInstalled) as error:
-        raise ConfigError(f"{what}: {error}") from None
+        hint = " For a function of your own, write module:callable." if "." in (env_id or "") else ""
+        raise ConfigError(f"{what}: {error}{hint}") from None
     except TypeError as error:
         if "unexpected keyword argument" not in str(error) and "required positional argument" not in str(error):
             raise
@@ -42,5 +46,16 @@ def _maker(env_id: str | None, what: str) -> Callable[..., Env]:
         gym.envs.registration.parse_env_id(name)
     except gym.error.Error:
         raise ConfigError(f"{what} is no Gymnasium id, such as 'CartPole-v1', and no 'module:callable'") from None
-    # Gymnasium's checker only warns, once for each env. EnvBatch raises errors instead.
-    return lambda **kwargs: gym.make(name, **{"disable_env_checker": True, **kwargs})
+    return partial(_make_registered, name, what)
+
+
+def _make_registered(name: str, what: str, /, **kwargs: Any) -> Env:
+    try:
+        # Gymnasium's checker only warns, once for each env. EnvBatch raises errors instead.
+        return gym.make(name, **{"disable_env_checker": True, **kwargs})
+    except (ImportError, LookupError, ValueError, AssertionError) as error:
+        # In Gymnasium's own envs these mean a retired id or a bad argument. In a user's, they need their traceback.
+        deepest = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if not deepest.is_relative_to(Path(gym.__file__).parent):
+            raise
+        raise ConfigError(f"{what} cannot be made with env.kwargs {kwargs}: {error!r}") from None

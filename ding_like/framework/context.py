@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from ding_like import tensors
+from ding_like.errors import PipelineError
+
+FINISH = "finish"
+"""Declared among a middleware's writes, it says that the middleware may end the run. The loop itself reads it."""
 
 Merge = Literal["sum", "list"] | Callable[[list[Any]], Any] | None
 
@@ -87,6 +91,51 @@ class OnlineRLContext(Context):
         "trajectories": tensors.collate,
     }
     _clock: ClassVar[tuple[str, ...]] = ("env_step", "train_iter")
+
+
+@dataclass
+class OfflineRLContext(Context):
+    """For training on stored data, with no envs to step."""
+
+    train_iter: int = 0
+    train_epoch: int = 0
+    last_eval_iter: int = -1
+    last_eval_value: float = -math.inf
+
+    train_data: Any = None
+    train_output: Any = None
+    eval_output: Any = None
+    eval_value: float = -math.inf
+
+    _kept = Context._kept | {"train_iter", "train_epoch", "last_eval_iter", "last_eval_value"}
+    _merges: ClassVar[Mapping[str, Merge]] = {"train_iter": "sum"}
+    _clock: ClassVar[tuple[str, ...]] = ("train_iter",)
+
+
+def declare(ctx: Context, name: str, field: Field) -> Field:
+    """Check a user's field, and give `ctx` its first value."""
+    if (
+        not isinstance(name, str)
+        or not name.isidentifier()
+        or name[0] == "_"
+        or name == FINISH
+        or hasattr(Context, name)
+    ):
+        raise PipelineError(f"{name!r} cannot name a field. Choose an identifier that the runtime does not use itself.")
+    if not (field.merge in (None, "sum", "list") or callable(field.merge)):
+        raise PipelineError(f"the field {name!r} has merge={field.merge!r}. Use 'sum', 'list', a function or None.")
+    setattr(ctx, name, field.fresh())
+    if field.keep:
+        ctx.keep(name)
+    return dataclasses.replace(field, merge=field.merge or ctx._merges.get(name))
+
+
+def renewed(ctx: Context, declared: Mapping[str, Field]) -> Context:
+    new = ctx.renew()
+    for name, field in declared.items():
+        if name not in new._kept:
+            setattr(new, name, field.fresh())
+    return new
 
 
 def fields_of(ctx: Context, declared: Mapping[str, Field]) -> dict[str, Field]:

@@ -4,6 +4,7 @@ When a reply is taken depends on the plan alone, never on when it arrives. That 
 number of workers.
 """
 
+import copy
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class Exchange:
             interrupts,
             deliver,
         )
-        self._lag = section.lag
+        self._lag, self._awaited = section.lag, f"the {section.role}'s reply"
         self._remote = [node for node in section.nodes if node != plan.lead_node]
         self._open: deque[Ticket] = deque()
         self._snapshots: dict[str, Snapshot] = {}
@@ -71,9 +72,9 @@ class Exchange:
     def visit(self, ctx: Context, due: Sequence[int]) -> None:
         """The section's turn in a walk."""
         if not self.section.awaited:
-            self._take_down_to(self._lag, ctx)
+            before = self._take_earlier(self._lag, ctx)
             if not self._finished:
-                self._issue(ctx, due)
+                self._issue(before, due)
             return
         always = [index for index in due if self.section.steps[index].due is None]
         if self._lag and always and not self._runs_ahead:
@@ -93,10 +94,17 @@ class Exchange:
         """After the last walk: close the open tickets, then run `due`."""
         while self._runs_ahead and self._open:  # they were meant for iterations that will not come
             self._receive(self._open.popleft())
-        self._take_down_to(0, ctx)
+        before = self._take_earlier(0, ctx)
         if due:
-            self._issue(ctx, due)
+            self._issue(before, due)
             self._take_down_to(0, ctx)
+
+    def _take_earlier(self, count: int, ctx: Context) -> Context:
+        """Gives the context for the next ticket: an earlier iteration's results go back only if they are kept."""
+        before = copy.copy(ctx)
+        self._take_down_to(count, ctx)
+        vars(before).update({name: value for name, value in vars(ctx).items() if name in ctx._kept})
+        return before
 
     def _issue(self, ctx: Context, due: Sequence[int]) -> None:
         key = tuple(due)
@@ -146,7 +154,7 @@ class Exchange:
         for node in self._remote:
             assert self._router is not None
             with self._interrupts.abandonable():
-                answers[node] = self._router.receive(node, replies(self.section), f"the {self.section.role}'s reply")
+                answers[node] = self._router.receive(node, replies(self.section), self._awaited)
         return [answers[node] for node in self.section.nodes]
 
 

@@ -27,4 +27,4 @@ def follow(plan: Plan, ctx: Context, router: Router, interrupts: Interrupts, cle
 
 
 def dismiss_followers(router: Router) -> None:
-    router.broadcast(TICKETS, None)
+    router.tell_members(TICKETS, None)

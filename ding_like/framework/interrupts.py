@@ -1,5 +1,6 @@
 """SIGINT and SIGTERM: the first stops a run where its state is whole, a second stops it at once."""
 
+import os
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any
 
 # `timeout` and `make` pass on a signal that the process group has had already.
 ECHO_S = 0.2
+STOPPING = "Stopping. Interrupt again to stop at once, without saving."
 
 
 class Interrupted(KeyboardInterrupt):
@@ -34,8 +36,17 @@ def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
             signal.signal(signum, previous)
 
 
+_asked: list[int] = []
+
+
 def raise_interrupted(signum: int, frame: object) -> None:
+    """For a process that is to end. It remembers, since an import or a `__del__` may swallow the exception."""
+    _asked.append(signum)
     raise Interrupted(signum)
+
+
+def asked_to_stop() -> int | None:
+    return _asked[0] if _asked else None
 
 
 class Interrupts:
@@ -52,6 +63,8 @@ class Interrupts:
     @contextmanager
     def deferring(self) -> Iterator[None]:
         """After an orderly stop, the signal goes to whoever handled it before, as if it had only now arrived."""
+        if signum := asked_to_stop():
+            raise Interrupted(signum)
         try:
             with handling_signals(self._handle):
                 yield
@@ -86,6 +99,8 @@ class Interrupts:
     def _handle(self, signum: int | None, frame: object) -> None:
         if self.signum is None:
             self.signum, self._first_at = signum, time.monotonic()
+            if self._cause is None:  # not through sys.stderr, whose lock the interrupted code may hold
+                os.write(2, f"{STOPPING}\n".encode())
         elif signum and self._cause is None and time.monotonic() - self._first_at > ECHO_S:
             raise Interrupted(signum, orderly=False)
         if self._open:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ding_like.framework.context import Context, Field, clock_of
+from ding_like.framework.context import Context, Field, clock_of, renewed
 from ding_like.framework.exchange import Delivery, Exchange
 from ding_like.framework.interrupts import Interrupted, Interrupts
 from ding_like.framework.parallel.router import Router
@@ -14,7 +14,7 @@ from ding_like.framework.scope import Measurements, Scope
 from ding_like.framework.section import SectionWorker
 from ding_like.framework.tags import Step, hooks
 from ding_like.framework.views import lead_view
-from ding_like.framework.walk import Walk, call, set_up
+from ding_like.framework.walk import call
 from ding_like.run.record import Record
 
 
@@ -33,7 +33,7 @@ class Lead:
         self._scope = scope
         self.plan, self.ctx, self.record = plan, ctx, record
         self.summary: dict[str, Any] = {}
-        self._fresh = {name: field for name, field in declared.items() if not plan.fields[name].keep}
+        self._declared = declared
         self._interrupts = interrupts
         self._failure: BaseException | None = None
         self._on_reply = hooks(plan.lead_steps, "_on_reply")
@@ -49,9 +49,10 @@ class Lead:
         }
 
     def set_up(self, cleanup: ExitStack) -> None:
+        cleanup.enter_context(self._scope.lifetimes)
         for stage in self.plan.stages:
             if isinstance(stage, Step):
-                set_up([stage], self.ctx, cleanup)
+                self._scope.lifetimes.set_up([stage], self.ctx)
             elif stage.role in self._workers:
                 self._workers[stage.role].set_up(cleanup)
 
@@ -64,7 +65,7 @@ class Lead:
                 for walks in itertools.takewhile(lambda done: done < max_step, itertools.count()):
                     self._interrupts.check()
                     if walks or renew_first:
-                        self._renew()
+                        self.ctx = renewed(self.ctx, self._declared)
                     self._walk(self._visit, lambda step, ctx: step.due is None or call(step, step.due, ctx))
                     if self._scope.finish:
                         break
@@ -87,20 +88,15 @@ class Lead:
     def _log(self, values: Measurements) -> None:
         self.record.add(clock_of(self.ctx), [values])
 
-    def _renew(self) -> None:
-        self.ctx = self.ctx.renew()
-        vars(self.ctx).update(
-            {name: field.fresh() for name, field in self._fresh.items() if name not in self.ctx._kept}
-        )
-
     def _walk(self, visit: Callable[[Section, list[int]], None], is_due: Callable[[Step, Any], Any]) -> None:
         ctx = self.ctx if self._view is None else self._view(vars(self.ctx))
-        with Walk() as walk:
+        self._scope.ctx = ctx
+        with self._scope.walk as walk:
             for stage in self.plan.stages:
                 if isinstance(stage, Section):
                     self._fatal(visit, stage, [index for index, step in enumerate(stage.steps) if is_due(step, ctx)])
                 elif is_due(stage, ctx):
-                    walk.run(stage, ctx)
+                    walk.start(stage, ctx)
         if self._failure is not None:
             raise self._failure
 

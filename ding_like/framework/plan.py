@@ -5,12 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ding_like.errors import PipelineError, suggest
-from ding_like.framework.context import Field
+from ding_like.framework.context import FINISH, Field, OnlineRLContext
 from ding_like.framework.roles import default_roles
 from ding_like.framework.tags import Role, Step
-
-FINISH = "finish"
-"""Declared among a middleware's writes, it says that the middleware may end the run. The loop itself reads it."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +31,14 @@ class Section:
 
 class Plan:
     def __init__(
-        self, steps: Sequence[Step], fields: Mapping[str, Field], workers: int, roles: list[list[str]] | None = None
+        self,
+        steps: Sequence[Step],
+        fields: Mapping[str, Field],
+        nodes: Sequence[int],
+        roles: list[list[str]] | None = None,
     ) -> None:
+        """`roles` has an entry for each of `nodes`."""
+        self.nodes = tuple(nodes)
         self.steps = tuple(steps)
         self.fields = {name: Field() for step in steps for name in (step.reads | step.writes) - {FINISH}} | dict(fields)
         named = list(dict.fromkeys(step.role for step in steps if step.role))
@@ -43,18 +46,22 @@ class Plan:
         self.lead_role = Role.LEARNER.value if Role.LEARNER in named or not named else named[0]
         others = [role for role in named if role != self.lead_role]
         if self.tagged:
-            self.node_roles = roles or default_roles(self.lead_role, others, workers)
+            self.node_roles = roles or default_roles(self.lead_role, others, len(nodes))
             self._check_roles(named)
         else:
-            self.node_roles = [[self.lead_role]]
+            self.node_roles = [[self.lead_role] for _ in nodes]
         self.lead_node = self.nodes_of(self.lead_role)[0]
         self.stages = self._group()
         self.sections = [stage for stage in self.stages if isinstance(stage, Section)]
         self.lead_steps = [stage for stage in self.stages if isinstance(stage, Step)]
         self._check_reads()
+        self._check_lags()
 
     def nodes_of(self, role: str) -> tuple[int, ...]:
-        return tuple(node for node, roles in enumerate(self.node_roles) if role in roles)
+        return tuple(node for node, roles in zip(self.nodes, self.node_roles, strict=True) if role in roles)
+
+    def roles_of(self, node: int) -> list[str]:
+        return self.node_roles[self.nodes.index(node)] if self.tagged else []
 
     def ticket_fields(self, steps: Iterable[Step]) -> list[str]:
         """What a ticket must hold for these middleware of one section to run in order."""
@@ -75,7 +82,7 @@ class Plan:
     def describe(self) -> str:
         if not self.tagged:
             return "\n".join(["No middleware has a role, so every node runs:", *(f"  {s.name}" for s in self.steps)])
-        lines = [f"node {node}: {' + '.join(roles) or 'idle'}" for node, roles in enumerate(self.node_roles)]
+        lines = [f"node {node}: {' + '.join(self.roles_of(node)) or 'idle'}" for node in self.nodes]
         lines += ["", "Each iteration:"]
         for stage in self.stages:
             if isinstance(stage, Step):
@@ -127,9 +134,22 @@ class Plan:
                 )
         for step in self.steps:
             if step.role and not self.nodes_of(step.role):
-                raise PipelineError(f"{step.name} has the role {step.role!r}, which no node holds. Add it to --roles.")
+                raise PipelineError(
+                    f"{step.name} has the role {step.role!r}, which no node holds. "
+                    "Add it to --roles, or claim it with task.add_role."
+                )
         if len(self.nodes_of(self.lead_role)) > 1:
             raise PipelineError(f"the role {self.lead_role!r} leads the run, so give it to one node only in --roles")
+
+    def _check_lags(self) -> None:
+        for section in self.sections:
+            for name in sorted(section.writes.intersection(self.ticket_fields(section.steps))):
+                if section.lag and self.fields[name].keep and self.fields[name].merge != "sum":
+                    writer = next(step for step in section.steps if name in step.writes)
+                    raise PipelineError(
+                        f"{writer.name} updates the kept field ctx.{name}, but with a lag its tickets hold old values, "
+                        "so updates would be lost. Declare it with merge='sum', or keep the state in the middleware."
+                    )
 
     def _check_reads(self) -> None:
         for place, step in enumerate(self.steps):
@@ -137,6 +157,11 @@ class Plan:
                 suppliers = self.steps if self.fields[name].keep else self.steps[:place]
                 if any(other.role is None or name in other.writes for other in suppliers):
                     continue
+                if name in OnlineRLContext._kept and not self.fields[name].keep:
+                    raise PipelineError(
+                        f"{step.name} reads ctx.{name}, which this context does not keep. "
+                        "Start the task with task.start(ctx=OnlineRLContext())."
+                    )
                 writer = next((other for other in self.steps if name in other.writes), None)
                 if writer is None:
                     raise PipelineError(

@@ -37,6 +37,13 @@ def default_roles(lead: str, others: Sequence[str], workers: int) -> list[list[s
     return nodes
 
 
+def roles_before_the_plan(rank: int, workers: int, given: list[list[str]] | None, claimed: Sequence[str]) -> set[str]:
+    """A node's roles by `--roles` and its own claims. Without either, those that it would have in a stock pipeline."""
+    if given is None and not claimed:
+        given = default_roles(Role.LEARNER, [Role.COLLECTOR, Role.EVALUATOR], workers)
+    return {*(given[rank] if given else ()), *claimed}
+
+
 def parse_roles(text: str) -> list[list[str]]:
     """Each node's roles, from a text such as `learner+evaluator,collector*3`."""
     nodes: list[list[str]] = []

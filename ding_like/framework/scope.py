@@ -5,11 +5,12 @@ A section has a scope of its own in one process too, so what it does reaches the
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ding_like.errors import PipelineError, UsageError
 from ding_like.framework.roles import Seat
+from ding_like.framework.walk import Lifetimes, Walk
 from ding_like.run.record import Record
 
 Measurements = dict[str, int | float]
@@ -34,13 +35,20 @@ class Scope:
     log: Callable[[Measurements], None] = _refuse_log
     finish: bool = False
     seat: Seat = _ALONE
+    section: str | None = None
+    """The role of the section that is running, if one is."""
     idle: bool = False
     """Set by a middleware whose share of the work is empty. Its whole section then runs nothing on this node."""
     lead: Lead | None = None
     """There for the lead's own middleware."""
+    walk: Walk = field(default_factory=Walk)
+    """The walk in progress, with its context. `task.forward` and `task.wrap` add to it."""
+    ctx: Any = None
+    lifetimes: Lifetimes = field(default_factory=Lifetimes)
 
     def release(self) -> None:
-        self.log, self.lead = _refuse_log, None
+        """After a run."""
+        self.log, self.lead, self.ctx = _refuse_log, None, None
 
 
 running_scope: ContextVar[Scope] = ContextVar("running_scope")

@@ -13,7 +13,6 @@ from ding_like.framework.plan import Plan, Section
 from ding_like.framework.roles import Seat
 from ding_like.framework.scope import Measurements, Scope, running_scope
 from ding_like.framework.views import section_view
-from ding_like.framework.walk import Walk, set_up
 from ding_like.packing import Snapshot
 
 Message = dict[str, Any]
@@ -21,16 +20,17 @@ Message = dict[str, Any]
 
 class SectionWorker:
     def __init__(self, plan: Plan, section: Section, node: int, ctx: Context) -> None:
-        self._scope = Scope(self._log, seat=Seat(section.nodes.index(node), len(section.nodes)))
+        self._scope = Scope(self._log, seat=Seat(section.nodes.index(node), len(section.nodes)), section=section.role)
         self._section = section
-        self._writes = sorted(section.writes)
         self._view = section_view(ctx, plan.fields, section.writes)
         self._initial = read_fields(ctx, ["total_step", *plan.ticket_fields(section.steps)])
         self._snapshots: dict[str, Snapshot] = {}
         self._logged: list[Measurements] = []
 
     def set_up(self, cleanup: ExitStack) -> None:
-        self._in_scope(set_up, self._section.steps, self._view(self._initial), cleanup)
+        self._in_scope(
+            cleanup.enter_context(self._scope.lifetimes).set_up, self._section.steps, self._view(self._initial)
+        )
 
     def serve(self, ticket: Message) -> Message:
         fields = ticket["ctx"]
@@ -38,16 +38,18 @@ class SectionWorker:
         fields.update({name: self._snapshots[name] for name in ticket["unchanged"]})
         self._in_scope(self._walk, [] if self._scope.idle else ticket["due"], self._view(fields))
         logged, self._logged = self._logged, []
-        written = {name: fields[name] for name in self._writes if name in fields}
+        steps = self._section.steps
+        written = {name: fields[name] for index in ticket["due"] for name in steps[index].writes if name in fields}
         return {"ctx": written, "logged": logged, "finish": self._scope.finish}
 
     def _log(self, values: Measurements) -> None:
         self._logged.append(values)
 
     def _walk(self, due: list[int], ctx: Any) -> None:
-        with Walk() as walk:
+        self._scope.ctx = ctx
+        with self._scope.walk as walk:
             for index in due:
-                walk.run(self._section.steps[index], ctx)
+                walk.start(self._section.steps[index], ctx)
 
     def _in_scope(self, fn: Callable[..., None], *args: Any) -> None:
         token = running_scope.set(self._scope)

@@ -10,6 +10,8 @@ from threadpoolctl import threadpool_limits
 from ding_like import tensors
 
 _UNCHANGED = nullcontext()
+_VARIABLES = {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}
+_for_good = ExitStack()
 
 
 @contextmanager
@@ -23,7 +25,19 @@ def single_threaded() -> Iterator[None]:
             if "torch" in sys.modules:
                 stack.enter_context(torch_threads(1))
             stack.enter_context(threadpool_limits(1))
+            # For libraries that are loaded later, by an env say, and for child processes.
+            for name in _VARIABLES - os.environ.keys():
+                os.environ[name] = "1"
+                stack.callback(os.environ.pop, name, None)
         yield
+
+
+def cap_node(learns: bool) -> None:
+    """For a node's life. The learner's torch is free until its task runs, to build a model as one process does."""
+    if not learns:
+        _for_good.enter_context(single_threaded())
+    elif "OMP_NUM_THREADS" not in os.environ:
+        threadpool_limits(1, user_api="blas")
 
 
 def torch_threads(count: int) -> AbstractContextManager[None]:

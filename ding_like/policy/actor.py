@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from ding_like.policy.base import Policy
 
 
+class Shard:
+    """Envs that share a forward pass, and the random numbers that a model may draw in it."""
+
+    def __init__(self, rows: slice, rng: np.random.Generator) -> None:
+        self.rows = rows
+        self.rng_state = torch.Generator().manual_seed(int(rng.integers(2**63))).get_state()
+
+
 class Actor:
     def __init__(self, policy: "Policy") -> None:
         self.policy = policy
@@ -44,13 +52,20 @@ class Actor:
             self._weights.load(weights.data)
             self._version = weights.version
 
-    def forward(self, obs: Array, shards: Sequence[slice] = (slice(None),)) -> dict[str, Array]:
+    def forward(self, obs: Array, shards: Sequence[Shard]) -> dict[str, Array]:
         """The model's outputs. A torch model makes one pass for each shard."""
         if self._in_numpy is not None:
             return self._in_numpy(obs)
-        with torch.no_grad(), torch_threads(1):
-            # Copied, so that the model neither changes the envs' array nor sees it at another alignment.
-            parts = [self._rows(torch.tensor(obs[shard])) for shard in shards]
+        parts, theirs = [], torch.get_rng_state()
+        try:
+            with torch.no_grad(), torch_threads(1):
+                for shard in shards:
+                    torch.set_rng_state(shard.rng_state)
+                    # Copied, so that the model neither changes the envs' array nor sees it at another alignment.
+                    parts.append(self._rows(torch.tensor(obs[shard.rows])))
+                    shard.rng_state = torch.get_rng_state()
+        finally:
+            torch.set_rng_state(theirs)
         return {name: np.concatenate([part[name] for part in parts]) for name in self.policy.outputs}
 
     def _rows(self, obs: torch.Tensor) -> dict[str, Array]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ding_like.config.presets import ALGORITHMS
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import ConfigError
 from ding_like.framework.threads import torch_threads
@@ -23,6 +24,8 @@ _PROBE_ROWS = 3
 class Policy(ABC):
     """An algorithm. `model` replaces its whole network, and `encoder` the part before the stock heads."""
 
+    name: ClassVar[str | None] = None
+    """The config's `algo`, for a stock algorithm."""
     off_policy: ClassVar[bool] = False
     """Whether it learns from replay. `ditask train` chooses the pipeline by it."""
     needs_eps: ClassVar[bool] = False
@@ -37,6 +40,11 @@ class Policy(ABC):
         for given in (model, encoder):
             if not isinstance(given, nn.Module | None):
                 raise ConfigError(f"a model or encoder must be an instance of nn.Module, not {given!r}")
+        if self.name and cfg.algo in ALGORITHMS and cfg.algo != self.name:
+            raise ConfigError(
+                f"the pipeline builds {type(self).__name__}, but the config's algo is {cfg.algo!r}, whose defaults "
+                f"it has. Set algo to {self.name!r}, or use `ditask train {cfg.algo}`."
+            )
         self.cfg, self.spaces = cfg, spaces
         self.outputs = self.output_shapes()
         with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count

@@ -20,6 +20,7 @@ from ding_like.tree import Tree
 
 
 class DQNPolicy(Policy):
+    name = "dqn"
     off_policy = True
     needs_eps = True
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ding_like.config.schedule import scheduled
-from ding_like.errors import ConfigError, RunError
+from ding_like.config.sources import plain
+from ding_like.errors import ConfigError, PipelineError, RunError
+from ding_like.framework.scope import running_scope
 from ding_like.framework.threads import torch_threads
 from ding_like.model.networks import is_stock
 from ding_like.packing import Snapshot
@@ -29,13 +31,23 @@ class Learner:
     def __init__(self, policy: "Policy") -> None:
         self.policy, self._cfg = policy, policy.cfg
         self._versions = 0
+        self._settings = plain(self._cfg.learn)
 
     @cached_property
     def device(self) -> torch.device:
         return choose_device(self._cfg.learn.device)
 
-    @cached_property
+    @property
     def weights(self) -> FlatWeights:
+        if (scope := running_scope.get(None)) and scope.section:
+            raise PipelineError(
+                f"a middleware with the role {scope.section!r} uses policy.learn_mode, but only the lead's model is "
+                "trained: on another node it would see the first weights. Give it the role Role.LEARNER."
+            )
+        return self._weights
+
+    @cached_property
+    def _weights(self) -> FlatWeights:
         weights = FlatWeights(self.policy.model.to(self.device))
         self.policy.start_learning(weights)
         return weights
@@ -55,7 +67,10 @@ class Learner:
 
     def update(self, batches: Iterable[Tree], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
+        self.weights.gather()
         step, learn = self._step, self._cfg.learn
+        if learn != self._settings:  # a middleware has changed them, and a recording holds the old ones
+            self._settings, step.capture, step.max_grad_norm = plain(learn), False, learn.max_grad_norm
         # Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one.
         progress = min(max((env_step - self._cfg.collect.n_sample) / self._cfg.max_env_step, 0.0), 1.0)
         self._progress.fill_(progress)

@@ -20,6 +20,7 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class PPOPolicy(Policy):
+    name = "ppo"
     adam_eps = 1e-5
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -30,6 +31,18 @@ class Tape(TorchDispatchMode):
         self.obstacle: str | None = None
         self._calls: list[Callable[[], object]] = []
         self._constants: dict[int, Callable[[], object]] = {}
+        self._reads = _ValueReads(self)
+
+    def __enter__(self) -> "Tape":
+        self._reads.__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        self._reads.__exit__(*error)  # type: ignore[no-untyped-call]
+        # A constant needs no replay unless something writes into it.
+        self._calls = [call for call in self._calls if call not in self._constants.values()]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -42,19 +55,18 @@ class Tape(TorchDispatchMode):
         if _DEPENDS_ON_VALUES.intersection(op.tags) or any(value.layout != torch.strided for value in made):
             self.obstacle = self.obstacle or str(op)
         elif op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...)
-            self._constants[_address(result)] = partial(result.detach().copy_, result.clone())
+            self._calls.append(partial(result.detach().copy_, result.clone()))
+            self._constants[_address(result)] = self._calls[-1]
         elif torch.Tag.inplace_view not in op.tags:
             # Detached, so that the tape holds the memory and the present shape, but not the autograd graph.
             args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, made))
             read = set(map(_address, given))
-            is_new = not read.issuperset(map(_address, made))  # else a view, which follows its base, or in place
             if op._schema.is_mutable:
-                # A constant needs no replay unless something writes into it.
-                self._calls += [self._constants.pop(address) for address in read & self._constants.keys()]
-            if is_new and op.overloadpacket in _CONSTANT:
-                self._constants[_address(result)] = _writing_into(outputs, op, args, kwargs)
-            elif is_new:
+                self._constants = {address: call for address, call in self._constants.items() if address not in read}
+            if not read.issuperset(map(_address, made)):  # else a view, which follows its base, or in place
                 self._calls.append(_writing_into(outputs, op, args, kwargs))
+                if op.overloadpacket in _CONSTANT:
+                    self._constants[_address(result)] = self._calls[-1]
             elif op._schema.is_mutable:
                 self._calls.append(partial(op._op, *args, **kwargs))
         return result
@@ -63,6 +75,19 @@ class Tape(TorchDispatchMode):
         with torch.inference_mode():
             for call in self._calls:
                 call()
+
+
+class _ValueReads(TorchFunctionMode):
+    """These hand a tensor's values to Python without an operation that the tape would see."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
+            self._tape.obstacle = self._tape.obstacle or f"Tensor.{func.__name__}"
+        return func(*args, **(kwargs or {}))
 
 
 def _address(tensor: Tensor) -> int:

@@ -32,8 +32,9 @@ class UpdateStep:
         self.names: list[str] = []
         """What each step measures."""
         self.steps = 0
-        self._loss, self._parameters, self._capture = loss, weights.trainable, capture
-        self._max_grad_norm, self._eps = max_grad_norm, eps
+        self._loss, self._parameters, self.capture = loss, weights.trainable, capture
+        self.max_grad_norm, self._eps = max_grad_norm, eps
+        self._weights = weights
         self._flat = weights.flat[: sum(parameter.numel() for parameter in self._parameters)]
         self._grad, self._mean, self._square = (torch.zeros_like(self._flat) for _ in range(3))
         self._count, self._excess = self._flat.new_zeros(()), self._flat.new_ones(())
@@ -41,7 +42,7 @@ class UpdateStep:
 
     def __call__(self, batch: Tree, learning_rate: float) -> Tensor:
         """Take one step, and return its measurements in the order of `names`."""
-        measured = self._replayed(batch) if self._capture else self._gradient(batch)
+        measured = self._replayed(batch) if self.capture else self._gradient(batch)
         self.steps += 1
         # torch.optim's own kernel. Building its Adam would import torch._dynamo, which takes two seconds.
         torch._fused_adam_(
@@ -70,9 +71,10 @@ class UpdateStep:
             loss, measured = self._loss(batch)
             grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         with torch.no_grad():
+            self._weights.gather()
             norm = torch.linalg.vector_norm(torch.cat([part.reshape(-1) for part in grads], out=self._grad))
-            if self._max_grad_norm is not None:
-                torch.clamp(norm / self._max_grad_norm, min=1, out=self._excess)
+            if self.max_grad_norm is not None:
+                torch.clamp(norm / self.max_grad_norm, min=1, out=self._excess)
             self._count += 1
             self.names = ["loss", "grad_norm", *measured]
             return torch.stack([loss, norm, *measured.values()])
@@ -94,5 +96,5 @@ class UpdateStep:
             self._recordings[layout] = _Recording(tape, [leaf for _, leaf in leaves(inputs)], measured)
         else:
             logger.warning("The update cannot be captured, because it calls %s. It runs eagerly.", tape.obstacle)
-            self._capture = False
+            self.capture = False
         return measured.clone()

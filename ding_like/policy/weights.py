@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ding_like.errors import ConfigError
+from ding_like.errors import ConfigError, PipelineError
 
 
 class FlatWeights:
@@ -31,10 +31,27 @@ class FlatWeights:
             self._places[name] = (slice(start, start + parameter.numel()), tuple(parameter.shape))
             parameter.data = self.flat[self._places[name][0]].view(parameter.shape)
             start += parameter.numel()
+        self._homes = [
+            (module.get_submodule(owner)._parameters, key, parameter, parameter.data)
+            for name, parameter in ordered
+            for owner, _, key in [name.rpartition(".")]
+        ]
         self._has_buffers = any(True for _ in module.buffers())
+
+    def gather(self) -> None:
+        """Take back a parameter that has moved out of the buffer, as `weight.data = ...` and cuDNN's RNNs make it."""
+        for owner, key, parameter, home in self._homes:
+            if owner.get(key) is not parameter:
+                raise PipelineError(
+                    f"the model's parameter {key!r} was replaced, so the new one would never be trained. "
+                    "Change it in place instead, under torch.no_grad()."
+                )
+            if parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
 
     def dump(self) -> dict[str, Any]:
         """A copy on the host."""
+        self.gather()
         return {
             "flat": _on_host(self.flat),
             "buffers": {name: _on_host(buffer) for name, buffer in self._buffers()},
@@ -42,6 +59,7 @@ class FlatWeights:
 
     def load(self, dumped: dict[str, Any]) -> None:
         """For a module on the CPU."""
+        self.gather()
         flat = self.flat.numpy()
         if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")

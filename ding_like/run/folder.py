@@ -16,7 +16,7 @@ from ding_like.run.files import write_atomically
 from ding_like.run.yaml_text import Dumper
 
 _METRICS, _SUMMARY = "metrics.jsonl", "summary.json"
-_ENTRIES = ("config.yaml", _METRICS, "nodes.json", _SUMMARY, "ckpt")
+_ENTRIES = ("config.yaml", _METRICS, "nodes.json", _SUMMARY, "ckpt", "logs")
 _encode_row = json.JSONEncoder(allow_nan=False).encode
 
 

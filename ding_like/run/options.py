@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ding_like.run.folder import RunFolder
+
 
 @dataclass
 class RunOptions:
@@ -15,6 +17,12 @@ class RunOptions:
     """If set, `task.run()` shows the plan for so many workers instead of running."""
     roles: list[list[str]] | None = None
     """Each node's roles. None deals them out by default."""
+    labels: frozenset[str] = frozenset()
+    retries: float = 0
+    """How often `main` may run again after an exception."""
+    restarts: int = 0
+    folder: RunFolder | None = None
+    """The run folder, once this node has made it."""
     speaks: bool = True
     """Every node compiles the same config; only one of them comments on it."""
     compiled: list[Mapping[str, Any]] = field(default_factory=list)

@@ -36,6 +36,7 @@ def test_it_seeds_torch_and_writes_nothing(tmp_path):
     ("config", "message"),
     [
         ({"learn": {"lerning_rate": 1}}, "'learn.lerning_rate'. Did you mean 'learn.learning_rate'"),
+        ({"learn": {"lr": 1}}, "The keys there are device, .*learning_rate"),
         ({"batch_size": 1}, "Did you mean 'learn.batch_size'"),
         ({"algo": "PPO"}, "Did you mean 'ppo'"),
         ({"algo": None}, "algo should be a valid string"),

@@ -64,6 +64,8 @@ def test_help_loads_nothing_heavy():
         (["-m", "own.main", "--seed", "1"], "this pipeline has none"),
         (["-m", "own.main", "--roles", "a,b", "--parallel-workers", "3"], "are for 2 workers"),
         (["-m", "own.main", "--run-dir", "own.py"], "cannot make the run folder"),
+        (["-m", "own.main", "--mq-type", "redis"], "'redis' is not built"),
+        (["-m", "own.main", "--ports", "50515;50516"], "no list of whole numbers"),
         (["--seed", "1", *CARTPOLE], "put it after the command"),
         (["train", "ppo"], "name the env with --env"),
         (["train", "pop", "--env", "CartPole-v1"], "Choose ppo, dqn"),
@@ -119,6 +121,7 @@ def test_flags_win_over_the_file_and_the_stored_config_repeats_the_run():
         (4, "group", signal.SIGINT, 130, "interrupted"),
         (4, "launcher", signal.SIGTERM, 143, "interrupted"),
         (4, "launcher", signal.SIGKILL, -9, "failed"),
+        (4, 2, signal.SIGINT, 130, "interrupted"),
         (4, 0, signal.SIGKILL, 1, "failed"),
         (4, 3, signal.SIGSEGV, 1, "failed"),
     ],
@@ -136,7 +139,7 @@ def test_a_signal_ends_the_run_and_leaves_nothing(workers, target, signum, code,
     if status == "interrupted":
         assert read_checkpoint("run/ckpt/latest.safetensors")["env_step"] == summary["env_step"] > 0
     elif code == 1:
-        assert f"node {target} was killed by {signum.name}" in stderr
+        assert re.search(rf"node {target} \(\w+\) was killed by {signum.name}", stderr)
 
 
 def test_a_terminal_gets_a_bar():

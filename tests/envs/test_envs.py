@@ -34,6 +34,8 @@ def test_the_ways_to_name_an_env(name):
         ({"id": "tests.toys:Countin"}, "Did you mean 'Counting'"),
         ({"id": "builtins:dict"}, "gave a dict"),
         ({"id": "CartPole-v1", "kwargs": {"colour": 1}}, "does not take env.kwargs.*colour"),
+        ({"id": "FrozenLake-v1", "kwargs": {"map_name": "5x5"}}, "cannot be made with env.kwargs.*5x5"),
+        ({"id": "own.make"}, "write module:callable"),
         ({"id": "Blackjack-v1"}, "Tuple.* is not supported"),
     ],
 )
@@ -93,3 +95,25 @@ def test_every_env_that_is_built_is_closed():
     train(short("ppo"), env_fn=Tracked)
     assert len(built) == 1 + 8 + 2
     assert sorted(map(id, closed)) == sorted(map(id, built))
+
+
+@pytest.mark.parametrize(
+    ("method", "old", "message"),
+    [
+        ("step", lambda self, action: (self.obs, 0, False, {}), "terminated, truncated"),
+        ("reset", lambda self, seed=None: self.obs, r"return \(obs, info\)"),
+        ("reset", lambda self: (self.obs, {}), "the keyword `seed`"),
+    ],
+)
+def test_an_env_in_gyms_old_form_is_told_the_new_one(method, old, message):
+    with pytest.raises(ConfigError, match=message):
+        train(short("ppo"), env_fn=type("Old", (Counting,), {method: old}))
+
+
+def test_an_env_on_the_global_generator_repeats_with_its_seed():
+    class Global(Counting):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, np.random.random(), *rest
+
+    assert len({train(short("ppo", seed=seed), env_fn=Global)["eval_return"] for seed in (0, 0, 1)}) == 2

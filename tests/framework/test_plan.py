@@ -30,11 +30,11 @@ STOCK = [step("collect", Role.COLLECTOR), step("learn", Role.LEARNER), step("sco
     ],
 )
 def test_default_roles(workers, roles):
-    assert Plan(STOCK, {}, workers).node_roles == parse_roles(roles)
+    assert Plan(STOCK, {}, range(workers)).node_roles == parse_roles(roles)
 
 
 def test_the_first_role_leads_without_a_learner_and_spare_nodes_idle():
-    assert Plan([step("a", "x"), step("b", "y")], {}, 3).node_roles == [["x"], ["y"], []]
+    assert Plan([step("a", "x"), step("b", "y")], {}, range(3)).node_roles == [["x"], ["y"], []]
 
 
 @pytest.mark.parametrize(
@@ -51,18 +51,26 @@ def test_the_first_role_leads_without_a_learner_and_spare_nodes_idle():
 )
 def test_refusals_name_the_middleware_and_the_fix(steps, roles, message):
     with pytest.raises(PipelineError, match=message):
-        Plan(steps, {}, 2, roles and parse_roles(roles))
+        Plan(steps, {}, range(2), roles and parse_roles(roles))
+
+
+def test_a_lagging_section_cannot_update_a_kept_field():
+    steps = [step("a", "x"), step("b", "y", reads=["f"], writes=["f"])]
+    steps[1].lag = 1
+    assert Plan(steps, {"f": Field(keep=True, merge="sum")}, range(2)).sections[0].lag == 1
+    with pytest.raises(PipelineError, match="updates would be lost"):
+        Plan(steps, {"f": Field(keep=True)}, range(2))
 
 
 def test_a_kept_field_may_be_read_before_its_writer():
-    plan = Plan([step("a", "x", reads=["f"]), step("b", "y", writes=["f"])], {"f": Field(keep=True)}, 2)
+    plan = Plan([step("a", "x", reads=["f"]), step("b", "y", writes=["f"])], {"f": Field(keep=True)}, range(2))
     assert plan.sections[0].awaited
 
 
 def test_an_untagged_middleware_may_supply_anything_and_makes_every_reply_awaited():
     steps = [step("a", "x"), step("b", "y", reads=["f"], writes=["g"])]
-    assert Plan([step("any"), *steps], {}, 2).sections[0].awaited
-    assert not Plan([step("w", "x", writes=["f"]), *steps], {}, 2).sections[0].awaited
+    assert Plan([step("any"), *steps], {}, range(2)).sections[0].awaited
+    assert not Plan([step("w", "x", writes=["f"]), *steps], {}, range(2)).sections[0].awaited
 
 
 @given(st.integers(0, 200), st.integers(1, 20))

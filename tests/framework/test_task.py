@@ -1,13 +1,14 @@
 import functools
 import os
 import signal
+import sys
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 import torch
 
-from ding_like.errors import PipelineError, UsageError
+from ding_like.errors import PipelineError, RunError, UsageError
 from ding_like.framework import Context, OnlineRLContext, Task, tag, task
 from ding_like.run.options import RunOptions, using_options
 from tests.support import read_json, read_metrics
@@ -80,7 +81,13 @@ async def asynchronous(ctx): ...
 
 @pytest.mark.parametrize(
     ("step", "message"),
-    [(twice, "yields twice"), (asynchronous, "async def"), (dict, "is a class"), (None, "is a callable of ctx")],
+    [
+        (twice, "yields twice"),
+        (asynchronous, "async def"),
+        (dict, "is a class"),
+        (None, "is a callable of ctx"),
+        (lambda: None, "takes one argument"),
+    ],
 )
 def test_what_would_never_run_is_refused(step, message):
     with pytest.raises(PipelineError, match=message):
@@ -201,3 +208,14 @@ def test_a_tagged_run_has_one_thread_and_gives_the_others_back(monkeypatch):
         assert (seen, torch.get_num_threads()) == ([1], 3)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_middleware_cannot_exit_the_process():
+    with pytest.raises(RunError, match=r"set task\.finish"):
+        run(lambda ctx: sys.exit(0))
+
+
+def test_a_forgotten_run_is_pointed_out(caplog):
+    with task.start():
+        task.use(print)
+    assert "never called" in caplog.text

@@ -53,9 +53,10 @@ def test_it_finds_a_toy_envs_optimum(algo, env, least):
     assert ding_like.train(config)["eval_return"] >= least
 
 
-def test_a_minibatch_of_one_keeps_the_weights_finite():
-    config = short("ppo", max_env_step=130, env={"num": 5}, collect={"n_sample": 65}, learn={"batch_size": 64})
-    assert train(config)["train_iter"] == 8
+@pytest.mark.parametrize(("size", "model", "updates"), [(64, NormedNet, 4), (1, None, 260)])
+def test_a_minibatch_of_one_keeps_the_weights_finite(size, model, updates):
+    config = short("ppo", max_env_step=130, env={"num": 5}, collect={"n_sample": 65}, learn={"batch_size": size})
+    assert train(config, model=model)["train_iter"] == updates
 
 
 def test_weights_that_diverge_end_the_run_before_a_save(tmp_path):
@@ -91,8 +92,8 @@ def test_a_users_module_trains_all_but_its_frozen_parts(algo):
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_a_users_encoder_gets_the_stock_heads(algo):
-    actor = build_policy(short(algo), encoder=nn.Linear(4, 7)).eval_mode
-    assert actor.policy.exploit(actor.forward(np.zeros((5, 4), np.float32))).shape == (5,)
+    policy = build_policy(short(algo), encoder=nn.Linear(4, 7))
+    assert {name: out.shape[1:] for name, out in policy.model(torch.zeros(5, 4)).items()} == policy.outputs
 
 
 class WideValue(NormedNet):
@@ -124,3 +125,9 @@ def test_a_users_algorithm_is_chosen_by_name_and_told_the_progress():
     summary = ding_like.train({**short("ppo", log={"every": 1}), "algo": "tests.policy.test_algorithms:Motionless"})
     rows = read_metrics(summary["run_dir"], "learn/progress")
     assert [row["learn/progress"] for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8])
+
+
+def test_a_policy_refuses_another_algorithms_config():
+    other = build_policy(short("dqn"))
+    with pytest.raises(ConfigError, match="builds PPOPolicy, but the config's algo is 'dqn'"):
+        PPOPolicy(other.cfg, other.spaces)

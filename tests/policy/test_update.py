@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from ding_like.errors import PipelineError
 from ding_like.policy.tape import Tape
 from ding_like.policy.update import UpdateStep
 from ding_like.policy.weights import FlatWeights
@@ -91,3 +92,50 @@ def test_a_constant_that_is_written_into_starts_afresh_on_replay():
 def test_training_does_not_import_the_compiler():
     code = f"import sys, ding_like; ding_like.train({short('ppo')}); assert 'torch._dynamo' not in sys.modules"
     assert "Finished" in run(sys.executable, "-c", code).stderr
+
+
+def test_a_setting_that_a_middleware_changes_takes_effect_under_capture():
+    def edit(steps, policy):
+        steps.append(lambda ctx: setattr(policy.cfg.learn, "entropy_weight", 0.1 * (ctx.total_step + 1)))
+
+    eager, captured = (train(short("ppo", learn={"compile": mode}), edit) for mode in (False, "auto"))
+    assert eager["weights_sha256"] == captured["weights_sha256"] != train(short("ppo"))["weights_sha256"]
+
+
+def test_a_constant_that_is_read_and_then_written_starts_afresh_too():
+    x = torch.ones(1)
+    with Tape() as tape:
+        total = torch.zeros_like(x)
+        total += x + total
+    tape.replay()
+    assert total.item() == 1
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.nonzero, bool])
+def test_every_way_to_read_a_value_is_an_obstacle(read):
+    with Tape() as tape:
+        read(torch.ones(1))
+    assert tape.obstacle
+
+
+@pytest.mark.parametrize("mode", [False, True])
+def test_a_parameter_whose_data_is_rebound_goes_on_training(mode):
+    def clamping(in_place):
+        def edit(steps, policy):
+            def clamp(ctx):
+                weight = policy.model.actor.weight
+                weight.data = weight.data.clamp_(-1e-3, 1e-3) if in_place else weight.data.clamp(-1e-3, 1e-3)
+
+            steps.append(clamp)
+
+        return train(short("ppo", learn={"compile": mode}), edit)["weights_sha256"]
+
+    assert clamping(in_place=False) == clamping(in_place=True)
+
+
+def test_a_replaced_parameter_is_an_error():
+    def edit(steps, policy):
+        steps.append(lambda ctx: setattr(policy.model.actor, "bias", nn.Parameter(torch.zeros(2))))
+
+    with pytest.raises(PipelineError, match="'bias' was replaced"):
+        train(short("ppo"), edit)

@@ -10,7 +10,7 @@ from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import Stock
 from ding_like.policy.learner import Learner
 from ding_like.policy.returns import gae
-from ding_like.tensors import to_dict, to_tree
+from ding_like.tensors import to_tree
 
 
 @tag(Role.LEARNER, reads=["trajectories"], writes=["train_data"])
@@ -26,7 +26,7 @@ class gae_estimator(Stock):
             )
 
     def __call__(self, ctx: Any) -> None:
-        rollout = to_dict(self._present(ctx, "trajectories"))
+        rollout = self._tensors(ctx, "trajectories")
         steps, envs = rollout["reward"].shape
         # Elsewhere a step's next observation is the next step's own, whose value is computed anyway.
         cut = rollout["truncated"].clone()

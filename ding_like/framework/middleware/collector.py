@@ -1,5 +1,6 @@
 """Collects one rollout an iteration."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +11,10 @@ from ding_like.config.seeds import generator
 from ding_like.data.rollout import Rollout
 from ding_like.envs.batch import EnvBatch, Episode, Outcome
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.stock import Stock, count_shards
+from ding_like.framework.middleware.stock import SetUpFirst, Stock, count_shards
 from ding_like.framework.roles import Seat
 from ding_like.framework.scope import running_scope
-from ding_like.policy.actor import Actor
+from ding_like.policy.actor import Actor, Shard
 
 logger = logging.getLogger("ding_like")
 
@@ -23,16 +24,19 @@ _STEPS_A_DRAW = 128
 class StepCollector(Stock):
     """Steps this node's share of the `env.num` envs, for `collect.n_sample` steps over all nodes."""
 
+    _rollout: Any = SetUpFirst()
+
     def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
         super().__init__(cfg)
         self._actor = self._expect(policy, Actor, "policy.collect_mode")
-        self._envs = self._expect(env, EnvBatch, "the first result of make_envs")
+        self._envs = self._expect_envs(env, "collector")
+        self._runs = itertools.count()
         self.lag = cfg.collect.max_policy_lag
         reads = ["weights", "collect_kwargs"] if policy.policy.needs_eps else ["weights"]
         tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
 
     def setup(self, ctx: Any) -> None:
-        seat, total = task.seat, self.cfg.env.num
+        seat, total, seed = task.seat, self.cfg.env.num, self.cfg.seed
         # A torch model's bits depend on its batch, so a node takes whole shards, and they are the same on any layout.
         count = total if self._actor.row_by_row else count_shards(self.cfg, seat.size)
         shards = [Seat(shard, count).share(total) for shard in seat.share(count)]
@@ -43,13 +47,21 @@ class StepCollector(Stock):
                 logger.warning("%s is %d, so %d of the %d collectors idle.", key, count, seat.size - count, seat.size)
             return
         indices = range(shards[0].start, shards[-1].stop)
-        self._shards = [slice(shard.start - indices.start, shard.stop - indices.start) for shard in shards]
-        self._noise = self._draw_noise(indices, self.cfg.collect.n_sample // total)
+        # A further task.run() must not repeat the first one's episodes.
+        run = next(self._runs)
+        self._shards = [
+            Shard(
+                slice(rows.start - indices.start, rows.stop - indices.start), generator(seed, "acting", rows.start, run)
+            )
+            for rows in shards
+        ]
+        rngs = [generator(seed, "exploration", index, run) for index in indices]
+        self._noise = self._draw_noise(rngs, self.cfg.collect.n_sample // total)
         self._rollout = Rollout(self._envs.spaces.empty_observations(self.cfg.collect.n_sample // total, len(indices)))
         columns = [self._rollout.arrays[name] for name in Outcome._fields]
         self._outcomes = [Outcome(*row) for row in zip(*columns, strict=True)]
         self._envs.open(indices)
-        self._envs.reset()
+        self._envs.reset(run)
 
     def close(self) -> None:
         self._envs.close()
@@ -76,9 +88,8 @@ class StepCollector(Stock):
         for episode in sorted(episodes, key=lambda episode: episode.env):
             task.log({"collect/return": episode.score, "collect/length": episode.length})
 
-    def _draw_noise(self, indices: range, steps: int) -> Iterator[Any]:
+    def _draw_noise(self, rngs: list[np.random.Generator], steps: int) -> Iterator[Any]:
         """Each rollout's `[T, N, ...]` noise. Short rollouts share a draw, which costs a call for each env."""
-        rngs = [generator(self.cfg.seed, "exploration", index) for index in indices]
         rollouts = -(-_STEPS_A_DRAW // steps)
         while True:
             drawn = np.stack([self._actor.policy.noise(rng, rollouts * steps) for rng in rngs], axis=1)

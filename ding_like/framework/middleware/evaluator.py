@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ding_like.config.schedule import Every
+from ding_like.config.seeds import generator
 from ding_like.envs.batch import EnvBatch, Episode, Outcome
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.stock import Stock
+from ding_like.framework.middleware.stock import SetUpFirst, Stock
 from ding_like.framework.roles import Seat
 from ding_like.framework.scope import running_scope
-from ding_like.policy.actor import Actor
+from ding_like.policy.actor import Actor, Shard
 
 logger = logging.getLogger("ding_like")
 
@@ -23,10 +24,12 @@ class interaction_evaluator(Stock):
     `eval.stop_value` ends the run.
     """
 
+    _count: Any = SetUpFirst()
+
     def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
         super().__init__(cfg)
         self._actor = self._expect(policy, Actor, "policy.eval_mode")
-        self._envs = self._expect(env, EnvBatch, "the second result of make_envs")
+        self._envs = self._expect_envs(env, "evaluator")
         self.lag = cfg.eval.lag
         self._is_due = Every(cfg.eval.every)
         self._evaluated: list[object] = []
@@ -48,7 +51,8 @@ class interaction_evaluator(Stock):
             if task.seat.rank == 1:
                 logger.warning("Only the first of the %d evaluators has work.", task.seat.size)
             return
-        self._envs.open(range(min(self.cfg.env.eval_num, self.cfg.eval.episodes)))
+        self._count = min(self.cfg.env.eval_num, self.cfg.eval.episodes)
+        self._envs.open(range(self._count))
 
     def close(self) -> None:
         self._envs.close()
@@ -67,16 +71,17 @@ class interaction_evaluator(Stock):
 
     def _play(self) -> list[Episode]:
         """Each env plays a fixed share. Taking the first episodes to end would favour the short ones."""
-        envs, cap, count = self._envs, self.cfg.eval.max_episode_steps, len(self._envs.obs)
+        envs, cap, count = self._envs, self.cfg.eval.max_episode_steps, self._count
         owed = [len(Seat(env, count).share(self.cfg.eval.episodes)) for env in range(count)]
         out = Outcome(
             np.zeros_like(envs.obs), np.zeros(count, np.float32), np.zeros(count, bool), np.zeros(count, bool)
         )
         played: list[Episode] = []
+        shards = [Shard(slice(None), generator(self.cfg.seed, "evaluating"))]
         envs.reset()
         while any(owed):
             obs = envs.obs.copy()
-            ended = envs.step(self._actor.policy.exploit(self._actor.forward(obs)), out)
+            ended = envs.step(self._actor.policy.exploit(self._actor.forward(obs, shards)), out)
             envs.check_finite(obs[None], out.next_obs[None], out.reward[None])
             for episode in ended + envs.cut_at(cap):
                 if owed[episode.env]:

@@ -1,5 +1,6 @@
 """Shows progress, and hands metric rows to users' sinks."""
 
+import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,6 +12,8 @@ from ding_like.framework.middleware.progress import Progress
 from ding_like.framework.middleware.stock import Stock
 from ding_like.framework.scope import current_lead
 from ding_like.run.record import Row
+
+logger = logging.getLogger("ding_like")
 
 _RECENT_EPISODES = 20
 
@@ -24,6 +27,7 @@ class online_logger(Stock):
         self._sinks = list(sinks)
         self._returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._eval_return: float | None = None
+        self._overshoots = 0
         self._progress = Progress(cfg.max_env_step, self._scores)
 
     def setup(self, ctx: Any) -> None:
@@ -31,6 +35,9 @@ class online_logger(Stock):
 
     def __call__(self, ctx: Any) -> None:
         self._progress.show(ctx.env_step)
+        self._overshoots += ctx.env_step >= self.cfg.max_env_step
+        if self._overshoots == 3:
+            logger.warning("The run goes on past max_env_step. termination_checker(cfg) would end it there.")
 
     def close(self) -> None:
         self._progress.close()

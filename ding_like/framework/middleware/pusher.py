@@ -16,4 +16,4 @@ class data_pusher(Stock):
         self._buffer = self._expect(buffer, ReplayBuffer, "a ReplayBuffer")
 
     def __call__(self, ctx: Any) -> None:
-        self._buffer.push(self._present(ctx, "trajectories"))
+        self._buffer.push(self._tensors(ctx, "trajectories"))

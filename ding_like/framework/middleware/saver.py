@@ -5,7 +5,7 @@ from typing import Any
 
 from ding_like.config.schedule import Every
 from ding_like.framework import Role, tag
-from ding_like.framework.middleware.stock import Stock
+from ding_like.framework.middleware.stock import SetUpFirst, Stock
 from ding_like.framework.plan import Plan
 from ding_like.framework.scope import current_lead
 from ding_like.policy import Policy
@@ -15,6 +15,8 @@ from ding_like.run.checkpoint import write_checkpoint
 @tag(Role.LEARNER, reads=["env_step", "train_iter"])
 class CkptSaver(Stock):
     """Saves `latest` every `checkpoint.every` env steps and at the end, and `best` when an evaluation sets a record."""
+
+    _lead: Any = SetUpFirst()
 
     def __init__(self, cfg: Any, policy: Policy) -> None:
         super().__init__(cfg)
@@ -26,9 +28,10 @@ class CkptSaver(Stock):
         self._lead = current_lead()
 
     def __call__(self, ctx: Any) -> Any:
+        lead = self._lead
         yield  # a checkpoint holds a whole iteration, wherever the saver stands
         if self._is_due(ctx.env_step):
-            self._lead.settle()
+            lead.settle()
             self._save_latest(ctx)
 
     def _run_config(self, plan: Plan) -> dict[str, Any]:

@@ -3,11 +3,28 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
+
 from ding_like.config.sources import plain
+from ding_like.envs.batch import EnvBatch
 from ding_like.errors import PipelineError
 from ding_like.framework.plan import Plan
+from ding_like.tensors import to_dict
+from ding_like.tree import Tree, map_leaves
 
 _Kind = TypeVar("_Kind")
+
+
+class SetUpFirst:
+    """Stands in for an attribute until `setup` assigns it."""
+
+    def __get__(self, middleware: object, kind: type) -> Any:
+        if middleware is None:
+            return self
+        raise PipelineError(
+            f"{kind.__name__} was called without its setup(). Pass it to task.use itself, not inside a function, "
+            "so that the task sees its role and hooks."
+        )
 
 
 class Stock:
@@ -28,11 +45,26 @@ class Stock:
             raise PipelineError(f"{type(self).__name__} takes {spelling}, but got a {type(value).__name__}")
         return value
 
-    def _present(self, ctx: Any, name: str) -> Any:
-        """The plan trusts an untagged middleware to supply any field, and here it turns out whether one did."""
+    def _expect_envs(self, envs: EnvBatch, name: str) -> EnvBatch:
+        if self._expect(envs, EnvBatch, f"the {name}'s envs from make_envs").name != name:
+            raise PipelineError(
+                f"{type(self).__name__} got the {envs.name}'s envs. make_envs returns (collector_env, evaluator_env)."
+            )
+        return envs
+
+    def _tensors(self, ctx: Any, name: str) -> Tree:
+        """A field that holds a tree, as a dict of tensors."""
+        # The plan trusts an untagged middleware to supply any field, and here it turns out whether one did.
         if (value := getattr(ctx, name, None)) is None:
             raise PipelineError(f"{type(self).__name__} reads ctx.{name}, but no middleware before it has set that")
-        return value
+        return map_leaves(_as_tensor, to_dict(value))
+
+
+def _as_tensor(leaf: Any) -> torch.Tensor:
+    if type(leaf) is torch.Tensor and leaf.dtype is not torch.float64:
+        return leaf
+    tensor = torch.as_tensor(leaf)  # a user's step may have put a numpy array there, and so a float64
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def count_shards(cfg: Any, collectors: int) -> int:

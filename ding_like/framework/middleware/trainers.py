@@ -13,7 +13,6 @@ from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.stock import Stock
 from ding_like.policy.learner import Learner
-from ding_like.tensors import to_dict
 from ding_like.tree import Tree
 
 _WRITES = ["weights", "train_iter", "train_output"]
@@ -49,7 +48,7 @@ class multistep_trainer(_Trainer):
     def __call__(self, ctx: Any) -> None:
         if not task.finish:
             learn, device = self.cfg.learn, self._learner.device
-            data = to_device(to_dict(self._present(ctx, "train_data")), device)
+            data = to_device(self._tensors(ctx, "train_data"), device)
             self._train(ctx, epochs(data, learn.batch_size, learn.epochs, self._rng, device))
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from multiprocessing import forkserver, resource_tracker, util
@@ -59,8 +59,11 @@ class NodeProcess(WorkerPool):
 class Starter:
     """Starts nodes from a fork server that has imported `preload`, where that is possible, and else afresh."""
 
-    def __init__(self, folder: Path, preload: Sequence[str], import_script: bool) -> None:
-        self._folder, self._preload, self._import_script = folder, list(preload), import_script
+    def __init__(
+        self, folder: Path, preload: Sequence[str], import_script: bool, on_server: Callable[[int], None]
+    ) -> None:
+        self._folder, self._preload, self._on_server = folder, list(preload), on_server
+        self._import_script = import_script and script_is_a_file()
         self._semaphores: list[Any] = []
         with _starting:
             _using_tracker.append(_using_tracker[0] if _using_tracker else _TRACKER._fd is None)
@@ -76,16 +79,22 @@ class Starter:
             stack.callback(self._note_semaphores, known)
             if sys.platform != "win32":
                 resource_tracker.ensure_running()  # first, because it unblocks signals
-                # Children inherit this, or Ctrl-C during their imports would print a traceback from each.
-                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+                # Children inherit this, so a signal during their imports waits until a node has its own handlers.
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
             if not self._import_script:
                 # A script under this name is not imported again by the children.
                 stack.enter_context(_replaced(vars(sys.modules["__main__"]), "__spec__", ModuleSpec("__main__", None)))
             if self._method == "forkserver":
                 stack.enter_context(_replaced(vars(_SERVER), "_preload_modules", self._preload))
                 config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-                with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
+                with (
+                    _replaced(config, "tempdir", str(self._folder)),  # for the server's socket
+                    # The server ignores this process's sys.path, and would import other copies of what it preloads.
+                    _replaced(os.environ, "PYTHONPATH", os.pathsep.join(str(entry) or "." for entry in sys.path)),
+                    _replaced(os.environ, "PYTHONSAFEPATH", "1"),
+                ):
                     forkserver.ensure_running()
+                self._on_server(_SERVER._forkserver_pid)
             node = NodeProcess(self._method, shared)
             node.start(fn, *args)
             return node
@@ -122,16 +131,21 @@ class Starter:
         ]
 
 
+def script_is_a_file() -> bool:
+    """A REPL or a notebook has none to import."""
+    return Path(getattr(sys.modules["__main__"], "__file__", None) or "").is_file()
+
+
 def refuse_launch_on_import() -> None:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise UsageError("each node imports the script again, so launch under `if __name__ == '__main__':`")
 
 
 @contextmanager
-def _replaced(namespace: dict[str, Any], key: str, value: object) -> Iterator[None]:
-    before = namespace.get(key)
+def _replaced(namespace: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
+    before = {key: namespace[key]} if key in namespace else {}
     namespace[key] = value
     try:
         yield
     finally:
-        namespace[key] = before
+        namespace.update(before) if before else namespace.pop(key)

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ding_like import errors
+from ding_like.framework.activity import Activity
 
 _RUNTIME = Path(__file__).parents[1]
+_NODE = str(_RUNTIME / "parallel" / "node.py")
 
 
 @dataclass(frozen=True)
@@ -19,22 +21,33 @@ class Failure:
     message: str
 
     @classmethod
-    def of(cls, error: BaseException, node: int) -> "Failure":
+    def of(cls, error: BaseException) -> "Failure":
         for kind in (errors.ConfigError, errors.PayloadError, errors.PipelineError, errors.UsageError, errors.PeerLost):
             if isinstance(error, kind):
                 return cls(kind, str(error))
-        return cls(errors.NodeError, f"node {node} failed: {explain(error)}")
+        return cls(errors.NodeError, f"failed: {explain(error)}")
 
 
-def explain_death(node: int, exit_code: int, dump: str) -> str:
+def name_node(node: int, roles: list[str]) -> str:
+    return f"node {node} ({' + '.join(roles)})" if roles else f"node {node}"
+
+
+def explain_death(exit_code: int, activity: Activity, dump: str) -> str:
     """`dump` is what faulthandler wrote, if anything."""
     how = f"exited with code {exit_code}"
     if -exit_code in set(signal.Signals):
         how = f"was killed by {signal.Signals(-exit_code).name}"
-    frames = [line for line in dump.splitlines() if line.startswith("  File ")]
-    in_main = itertools.takewhile(lambda line: str(_RUNTIME / "parallel" / "node.py") not in line, frames)
-    stack = [line for line in in_main if not _is_runtime(Path(line.split('"')[1]))]
-    return "\n".join([f"node {node} {how}.", *["Its stack, most recent call first:"][: len(stack)], *stack])
+    how += f" in {activity.running}." if activity.running else "."
+    if how.startswith("was killed by SIGKILL"):
+        how += " If nobody sent that, the system may have run out of memory."
+    threads = dump.split("\n\n")
+    # The thread that crashed, or the main one if that was none of Python's.
+    crashed = next((text for text in threads if text.startswith("Current thread")), None)
+    crashed = crashed or next((text for text in threads if _NODE in text), "")
+    frames = [line for line in crashed.splitlines() if line.startswith("  File ")]
+    in_main = list(itertools.takewhile(lambda line: _NODE not in line, frames))
+    stack = [line for line in in_main if not _is_runtime(Path(line.split('"')[1]))] or in_main
+    return "\n".join([how, *["Its stack, most recent call first:"][: len(stack)], *stack])
 
 
 def explain(error: BaseException) -> str:

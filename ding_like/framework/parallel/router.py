@@ -1,141 +1,237 @@
-"""Carries messages between the nodes of a run: each arrives once and in order, or the run fails.
+"""Carries messages between nodes: each arrives once and in order, or the run fails.
 
 Only the router knows the topology. A message's sequence number counts from its source to its destination, so a loss
-anywhere on the way, the star's hub included, is noticed.
+anywhere on the way, the star's hub included, is noticed. *Members* are the nodes of this node's own launcher. Any
+other peer has attached itself, or was attached to, and has a direct link.
 """
 
 import queue
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 from ding_like.errors import PeerLost, RunError
+from ding_like.framework.activity import board
 from ding_like.framework.interrupts import Interrupted
-from ding_like.framework.parallel.codec import Buffer, Encoded, aligned, decode
-from ding_like.framework.parallel.links import Inlet, LinkClosed, Outlet
+from ding_like.framework.parallel.codec import Encoded, aligned, decode
+from ding_like.framework.parallel.links import Frame, LinkClosed, Outlet
 from ding_like.framework.parallel.mailbox import Mailbox
+from ding_like.framework.parallel.switchboard import Switchboard, in_thread
 
 _ENVELOPE = struct.Struct("<IIQH")  # source, destination, sequence number, length of the channel's name
-_HELLO, _GOODBYE = "hello", "goodbye"
-_HUB = 0
+_READY, _GOODBYE, _FAREWELL = "ready", "goodbye", "farewell"
 
 
 class _Returned(Exception):
     """A peer's `main` has returned."""
 
 
-class Router:
-    def __init__(self, node_id: int, addresses: Sequence[str], topology: str, start_timeout: float) -> None:
-        self.node_id, self.size, self.start_timeout = node_id, len(addresses), start_timeout
-        self.failure: RunError | None = None
-        self._peers = [node for node in range(self.size) if node != node_id]
-        linked = [_HUB] if topology == "star" and node_id != _HUB else self._peers
-        self._inlet = Inlet(addresses[node_id])
-        self._outlets = {node: Outlet(addresses[node]) for node in linked}
-        self._locks = [threading.Lock() for _ in addresses]
-        self._sent, self._received = [0] * self.size, [0] * self.size
-        self._mailbox = Mailbox()
-        self._receiver = threading.Thread(target=self._receive_all, name="ding_like-router", daemon=True)
-        self._receiver.start()
+@dataclass(eq=False)
+class _Peer:
+    launch: bytes
+    outlet: Outlet | None = None
+    sent: int = 0
+    received: int = 0
+    left: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    mailbox: Mailbox = field(default_factory=Mailbox)
+    farewell: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
 
-    def shake_hands(self) -> None:
-        """Return once every other node has been heard from."""
-        deadline = time.monotonic() + self.start_timeout
-        # On a thread, because a send to a node that never listens would block past the deadline.
-        greeter = threading.Thread(target=self._tell_all, args=(_HELLO, None), name="ding_like-hello", daemon=True)
-        greeter.start()
-        for node in self._peers:
-            self.receive(node, _HELLO, "it to start", deadline)
-        greeter.join()
+    def count(self) -> None:
+        self.sent += 1
+
+
+class Router:
+    def __init__(self, switchboard: Switchboard, members: Sequence[int], topology: str, start_timeout: float) -> None:
+        self.node_id, self.members, self.topology = switchboard.node_id, list(members), topology
+        self.start_timeout = start_timeout
+        self.attached = False
+        self.failure: RunError | None = None
+        self.subscribers: dict[str, Callable[[int, memoryview], None]] = {}
+        """Each takes a channel's messages on the receive thread, so it must never block."""
+        self.on_leave: Callable[[int], None] = lambda node: None
+        self.on_failure: Callable[[RunError], None] = lambda failure: None
+        self._switchboard, self._hub = switchboard, members[0]
+        reachable = [] if topology == "alone" else members
+        self._peers = {node: _Peer(switchboard.launch) for node in reachable if node != self.node_id}
+
+    @property
+    def peers(self) -> list[int]:
+        """The nodes that can be reached, and whose `main` still runs."""
+        return [node for node, peer in list(self._peers.items()) if not peer.left]
+
+    @property
+    def deserted(self) -> bool:
+        return bool(self._peers) and not self.peers
+
+    def shake_hands(self, addresses: Mapping[int, str], attach_to: Sequence[str] = ()) -> None:
+        """Return once every member, and every node to attach to, can be sent to."""
+        deadline, rank = time.monotonic() + self.start_timeout, self.members.index(self.node_id)
+        self.attached = bool(attach_to)
+        self._switchboard.open(self)
+        earlier = {"mesh": self.members[:rank], "star": self.members[: min(rank, 1)], "alone": []}[self.topology]
+        called = [*(addresses[node] for node in earlier), *attach_to]
+        for address, answer in [(address, self._switchboard.call(address)) for address in called]:
+            board.wait(f"the node at {address} to answer")
+            try:
+                node = answer.result(max(deadline - time.monotonic(), 0))
+            except TimeoutError:
+                raise self._gave_up(f"the node at {address}", "it to answer") from None
+            if node not in self.members:  # from then on its events come here too
+                self.receive(node, _READY, "its answer", deadline)
+        board.wait(None)
+        # Callers report once linked. The hub then answers, which tells a star's leaves that it can relay to all.
+        for node in earlier:
+            self.send(node, _READY, None)
+        if self.topology == "mesh" or (self.topology == "star" and rank == 0):
+            for node in self.members[rank + 1 :]:
+                self.receive(node, _READY, "its start", deadline)
+        if self.topology == "star":
+            self.tell_members(_READY, None) if rank == 0 else self.receive(self._hub, _READY, "its start", deadline)
 
     def send(self, node: int, channel: str, value: Any) -> None:
-        self._send([node], channel, Encoded(value))
+        self.send_frame(node, channel, Encoded(value))
 
-    def broadcast(self, channel: str, value: Any) -> None:
-        self._send(self._peers, channel, Encoded(value))
+    def tell_members(self, channel: str, value: Any) -> None:
+        frame = Encoded(value)
+        for node in self.members:
+            if node in self._peers:
+                self.send_frame(node, channel, frame)
+
+    def send_frame(self, node: int, channel: str, frame: Frame) -> None:
+        """A send to a node that has left is no error."""
+        peer, (length, name) = self._peers[node], _padded(channel)
+        outlet = self._way_to(peer)
+        assert outlet is not None
+        try:
+            with peer.lock:
+                outlet.send(_ENVELOPE.pack(self.node_id, node, peer.sent, length) + name, frame, peer.count)
+        except LinkClosed:
+            if self.failure or not peer.left:
+                raise self.failure or self._lost(node) from None
 
     def receive(self, node: int, channel: str, awaited: str, deadline: float | None = None) -> Any:
         """The next value from `node`. The wait ends when that node does. `awaited` words the error."""
+        board.wait(f"node {node}: {awaited}")
         try:
-            item = self._mailbox.get(node, channel, deadline and max(0, deadline - time.monotonic()))
+            item = self._peers[node].mailbox.get(channel, deadline and max(0, deadline - time.monotonic()))
         except queue.Empty:
-            raise RunError(
-                f"node {self.node_id} gave up on node {node} after waiting {self.start_timeout:g} s for {awaited}. "
-                "Allow more with --start-timeout."
-            ) from None
+            raise self._gave_up(f"node {node}", awaited) from None
+        finally:
+            board.wait(None)
         if isinstance(item, _Returned):
             raise RunError(f"main returned on node {node} while node {self.node_id} was waiting for {awaited}")
         if isinstance(item, BaseException):
             raise item
         return decode(item)
 
-    def subscribe(self, channel: str, enqueue: Callable[[Buffer], None] | None) -> None:
-        """`enqueue` gets each encoded message on the receive thread, so it must never block."""
-        self._mailbox.subscribe(channel, enqueue)
-
     def say_goodbye(self, signum: int | None) -> None:
         """`main` has returned here, or was interrupted. The router goes on relaying until `close()`."""
-        self._tell_all(_GOODBYE, signum)
+        deadline = time.monotonic() + self.start_timeout
+        peers = [(node, peer) for node, peer in list(self._peers.items()) if self._way_to(peer)]
+        for node, _ in peers:
+            self._tell(node, _GOODBYE, signum)
+        # Closing a socket drops what it has not yet sent. Members stay open until the launcher has heard from all.
+        for _, peer in peers:
+            if peer.launch != self._switchboard.launch:
+                with suppress(queue.Empty):
+                    peer.farewell.get(timeout=max(deadline - time.monotonic(), 0))
 
     def close(self, failure: RunError) -> None:
         """End every wait and every later call with `failure`."""
         self.failure = self.failure or failure
-        for node in self._peers:
-            self._mailbox.end(node, self.failure)
-        for outlet in self._outlets.values():
-            outlet.close()
-        self._inlet.close()
-        if threading.current_thread() is not self._receiver:
-            self._receiver.join()
+        for node, peer in list(self._peers.items()):
+            peer.mailbox.end(self.failure)
+            peer.farewell.put(None)
+            self.on_leave(node)
+        self._switchboard.close()
 
-    def _tell_all(self, channel: str, value: Any) -> None:
-        with suppress(RunError):
-            self.broadcast(channel, value)
+    # What the switchboard calls, from its threads.
 
-    def _send(self, nodes: Sequence[int], channel: str, encoded: Encoded) -> None:
-        name = channel.encode()
-        start = aligned(_ENVELOPE.size + len(name))
-        for node in nodes:
+    def is_taken(self, node: int, launch: bytes) -> bool:
+        if node in self.members:
+            return launch != self._switchboard.launch
+        return node in self.peers and self._peers[node].launch != launch
 
-            def fill(buffer: Buffer, node: int = node) -> None:
-                head = _ENVELOPE.pack(self.node_id, node, self._sent[node], len(name)) + name
-                buffer.data[: len(head)] = head
-                encoded.write_into(buffer[start:])
-                self._sent[node] += 1
+    def linked(self, node: int, launch: bytes, outlet: Outlet) -> None:
+        if node not in self._peers or self._peers[node].launch != launch:
+            self._peers[node] = _Peer(launch, outlet)
+        self._peers[node].outlet = self._peers[node].outlet or outlet
+        if node not in self.members:
+            self._tell(node, _READY, None)
 
-            try:
-                with self._locks[node]:
-                    (self._outlets.get(node) or self._outlets[_HUB]).send(start + encoded.size, fill)
-            except LinkClosed:
-                raise self.failure or PeerLost(f"the link to node {node} is closed") from None
-
-    def _receive_all(self) -> None:
-        try:
-            while True:
-                self._route(self._inlet.receive())
-        except LinkClosed:
-            pass
-        except Exception as error:
-            self.close(RunError(f"node {self.node_id} got a bad message: {error}"))
-
-    def _route(self, message: Buffer) -> None:
-        source, destination, sequence, length = _ENVELOPE.unpack_from(message.data)
+    def received(self, message: memoryview) -> None:
+        source, destination, sequence, length = _ENVELOPE.unpack_from(message)
         if destination != self.node_id:
-            self._outlets[destination].send(len(message), lambda buffer: buffer.__setitem__(..., message))
+            if outlet := self._peers[destination].outlet:
+                with suppress(LinkClosed):  # the loss of that link is reported by itself
+                    outlet.send(message)
             return
-        if sequence != self._received[source]:
-            raise ValueError(f"number {sequence} came from node {source} where {self._received[source]} was due")
-        self._received[source] += 1
-        channel = message[_ENVELOPE.size : _ENVELOPE.size + length].tobytes().decode()
+        peer = self._peers[source]
+        if sequence != peer.received:
+            raise ValueError(f"number {sequence} came from node {source} where {peer.received} was due")
+        peer.received += 1
+        channel = str(message[_ENVELOPE.size : _ENVELOPE.size + length], "utf-8")
         body = message[aligned(_ENVELOPE.size + length) :]
-        if channel == _GOODBYE:
-            signum = decode(body)
-            self._mailbox.end(source, _Returned() if signum is None else Interrupted(signum))
+        if subscriber := self.subscribers.get(channel):
+            subscriber(source, body)
+        elif channel == _GOODBYE:
+            self._take_leave(source, peer, decode(body))
+        elif channel == _FAREWELL:
+            peer.farewell.put(None)
         else:
-            self._mailbox.put(source, channel, body)
+            peer.mailbox.put(channel, body)
+
+    def lost(self, node: int, launch: bytes) -> None:
+        if (peer := self._peers[node]).launch == launch:
+            peer.farewell.put(None)
+            if not peer.left:
+                self.fail(self._lost(node))
+
+    def fail(self, failure: RunError) -> None:
+        if self.failure is None:
+            self.close(failure)
+            self.on_failure(failure)
+
+    def _take_leave(self, node: int, peer: _Peer, signum: int | None) -> None:
+        member = node in self.members
+        if signum is not None and not member:
+            self.fail(RunError(f"node {node}, of another launcher, was interrupted"))
+            return
+        peer.left = True
+        peer.mailbox.end(_Returned() if signum is None else Interrupted(signum))
+        self.on_leave(node)
+        if not member:
+            in_thread("farewell", partial(self._tell, node, _FAREWELL, None))
+
+    def _way_to(self, peer: _Peer) -> Outlet | None:
+        """None only until the handshake is through."""
+        relayed = self.topology == "star" and self.node_id != self._hub
+        return peer.outlet or (self._peers[self._hub].outlet if relayed else None)
+
+    def _tell(self, node: int, channel: str, value: Any) -> None:
+        with suppress(RunError):
+            self.send(node, channel, value)
+
+    def _lost(self, node: int) -> PeerLost:
+        return PeerLost(f"node {self.node_id} lost its link to node {node}, which has failed or cannot be reached")
+
+    def _gave_up(self, whom: str, awaited: str) -> RunError:
+        return RunError(
+            f"node {self.node_id} gave up on {whom} after waiting {self.start_timeout:g} s for {awaited}. "
+            "Allow more with --start-timeout."
+        )
+
+
+@cache
+def _padded(channel: str) -> tuple[int, bytes]:
+    name = channel.encode()
+    return len(name), name.ljust(aligned(_ENVELOPE.size + len(name)) - _ENVELOPE.size, b"\0")
 
 
 _current: list[Router] = []

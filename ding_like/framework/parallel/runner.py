@@ -1,16 +1,28 @@
 """`Parallel`: the way to launch nodes from Python, and a node's view of its run."""
 
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
-from ding_like.framework.parallel.launch import START_TIMEOUT_S, Launch
+from ding_like.errors import UsageError
+from ding_like.framework.parallel.events import Events
+from ding_like.framework.parallel.launch import HEARTBEAT_TIMEOUT_S, START_TIMEOUT_S, Launch, Numbers
 from ding_like.framework.parallel.router import current_router
+from ding_like.run.options import current_options
 
 _WORTH_SHARING = ("torch", "gymnasium", "ding_like.framework.middleware")
 
 
+@cache
+def router_events() -> Events:
+    return Events("router")
+
+
 class Parallel:
+    """Every instance is a view of the same node."""
+
     @property
     def is_active(self) -> bool:
         """Whether this process is a node that a launcher started."""
@@ -22,22 +34,71 @@ class Parallel:
 
     @property
     def size(self) -> int:
-        """The number of nodes."""
-        return router.size if (router := current_router()) else 1
+        """The number of this launcher's nodes."""
+        return len(router.members) if (router := current_router()) else 1
+
+    @property
+    def labels(self) -> set[str]:
+        return set(current_options().labels)
+
+    def emit(self, event: str, /, *args: Any, **kwargs: Any) -> None:
+        """Call the event's router listeners on the other nodes. It needs no task."""
+        router_events().emit(event, args, kwargs, local=False, remote=True)
+
+    def on(self, event: str, fn: Callable[..., Any]) -> None:
+        router_events().on(event, fn)
+
+    def once(self, event: str, fn: Callable[..., Any]) -> None:
+        router_events().on(event, fn, once=True)
+
+    def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:
+        router_events().off(event, fn)
 
     @staticmethod
     def runner(
         n_parallel_workers: int,
-        *,
+        mq_type: str = "nng",
+        attach_to: Iterable[str] | None = None,
+        protocol: str | None = None,
+        address: str | None = None,
+        ports: Numbers = None,
         topology: str = "mesh",
+        labels: Iterable[str] | None = None,
+        node_ids: Numbers = None,
+        auto_recover: bool = False,
+        max_retries: float = math.inf,
+        redis_host: str | None = None,
+        redis_port: int | None = None,
+        startup_interval: float | None = None,
+        *,
         roles: str | None = None,
         start_timeout: float = START_TIMEOUT_S,
+        heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
     ) -> Callable[..., list[Any]]:
         """A function `(main, *args, **kwargs)` that runs `main` on every node and returns each one's result.
 
-        A node's exception or death ends all of them, and is raised in the caller.
+        A node's exception or death ends all of them, and is raised in the caller. The arguments mean what `ditask`'s
+        flags do. `startup_interval` has no effect, since nodes shake hands.
         """
-        launch = Launch(n_parallel_workers, topology, roles, start_timeout, script=True)
+        if redis_host is not None or redis_port is not None:
+            raise UsageError("the message queue 'redis' is not built. Leave its host and port out.")
+        launch = Launch(
+            n_parallel_workers,
+            topology=topology,
+            protocol=protocol,
+            address=address,
+            ports=ports,
+            node_ids=node_ids,
+            attach_to=attach_to,
+            labels=labels,
+            roles=roles,
+            mq_type=mq_type,
+            auto_recover=auto_recover,
+            max_retries=max_retries,
+            start_timeout=start_timeout,
+            heartbeat_timeout=heartbeat_timeout,
+            script=True,
+        )
 
         def run(main: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
             from ding_like.framework.parallel.supervisor import supervise  # mpire takes 0.2 s to import

@@ -1,47 +1,44 @@
-"""The launcher's side of a run: it starts the nodes, watches them, and leaves nothing behind."""
+"""The launcher's side of a run: it watches the nodes, and ends the run with the first cause."""
 
-import dataclasses
 import logging
-import multiprocessing
+import math
 import pickle
 import signal
 import socket
-import tempfile
+import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
+from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ding_like.errors import NodeError, PeerLost
-from ding_like.framework.interrupts import ECHO_S, handling_signals
+from ding_like.errors import DingLikeError, NodeError, PayloadError, PeerLost, RunError
+from ding_like.framework.activity import GRACE_S
+from ding_like.framework.interrupts import ECHO_S, STOPPING, handling_signals
+from ding_like.framework.parallel.crew import Crew, Node
+from ding_like.framework.parallel.health import Health
 from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.node import GRACE_S, LauncherLine, NodeSpec, run_node
 from ding_like.framework.parallel.pickling import dumps
-from ding_like.framework.parallel.processes import NodeProcess, Starter, refuse_launch_on_import
-from ding_like.framework.parallel.reports import explain_death
+from ding_like.framework.parallel.processes import refuse_launch_on_import, script_is_a_file
+from ding_like.framework.parallel.reports import Failure, explain_death, name_node
 from ding_like.run.folder import RunFolder
+from ding_like.run.logs import append_to_log
 
 logger = logging.getLogger("ding_like")
 
-_MAX_FOLDER_BYTES = 80  # a socket's path holds 107
+_CAUSE_S = 1.0
+"""How long a lost link waits for the news of what broke it."""
 
 
-@dataclass
-class _Node:
-    spec: NodeSpec
-    line: Connection
-    pool: NodeProcess
-    started: bool = False
-    end: str | None = None
-    result: bytes = field(default=b"", repr=False)
+class _Job(NamedTuple):
+    """Its field names begin the key path in an error."""
 
-    def tell(self, word: str) -> None:
-        with suppress(OSError):
-            self.line.send(word)
+    main: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
 
 
 def supervise(
@@ -53,105 +50,135 @@ def supervise(
 ) -> list[Any]:
     """Run `main` on every node, and return each one's result. `on_call` serves `call_launcher`."""
     refuse_launch_on_import()
-    job = dumps((main, args, kwargs or {}), "main, with its arguments and the globals that it uses,")
-    supervisor = _Supervisor(launch, job, on_call)
-    supervisor.run()
+    job, what = _Job(main, args, kwargs or {}), "main, with its arguments and the globals that it uses,"
+    try:
+        pickled = dumps(job, what)
+    except PayloadError:
+        # A script's function whose globals cannot travel: each node has its own, from importing the script.
+        name = getattr(main, "__name__", "")
+        if not (launch.script and script_is_a_file() and getattr(sys.modules["__main__"], name, None) is main):
+            raise
+        pickled = dumps(job._replace(main=partial(_call_in_script, name)), what)
+    supervisor = _Supervisor(launch, on_call)
+    nodes = supervisor.run(pickled)
     if supervisor.signum is not None:
         signal.raise_signal(supervisor.signum)  # to whoever handled it before
-    return [pickle.loads(node.result) if node.result else None for node in supervisor.nodes]
+    return [pickle.loads(node.result) if node.result else None for node in nodes]
+
+
+def _call_in_script(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(sys.modules["__main__"], name)(*args, **kwargs)
 
 
 class _Supervisor:
-    def __init__(self, launch: Launch, job: bytes, on_call: Callable[[Any], object] | None) -> None:
-        self.nodes: list[_Node] = []
+    def __init__(self, launch: Launch, on_call: Callable[[Any], object] | None) -> None:
         self.signum: int | None = None
-        self._launch, self._job, self._on_call = launch, job, on_call
+        self._launch, self._on_call = launch, on_call
         self._signalled_at = 0.0
-        self._at_once = False
+        self._at_once = self._started = False
         self._run_folder: RunFolder | None = None
+        self._health = Health(launch.heartbeat_timeout)
+        self._verdict: tuple[float, DingLikeError | None] = (math.inf, None)
+        """When the run fails, and why, unless something else happens first."""
         self._bell, self._ringer = socket.socketpair()
 
-    def run(self) -> None:
-        with self._bell, self._ringer, handling_signals(self._on_signal), ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ditask-", dir=_short_temp_dir())))
-            starter = Starter(folder, [__name__, *self._launch.preload], self._launch.script)
-            stack.callback(starter.close)
+    def run(self, job: bytes) -> list[Node]:
+        with self._bell, self._ringer, handling_signals(self._on_signal), ExitStack() as cleanup:
+            self._crew = crew = Crew(self._launch, job, cleanup)
             status = "failed"
             try:
-                self._start(starter, folder)
-                self._watch(starter)
+                start_by = time.monotonic() + self._launch.start_timeout
+                self._start()
+                self._watch(start_by)
                 status = "interrupted" if self._at_once else ""
             finally:
-                self._end_nodes()
+                crew.end(self._bell, lambda: self._at_once)
                 if status and self._run_folder is not None:
-                    self._run_folder.mark(status)
+                    with suppress(RunError):  # it must not hide why the run failed
+                        self._run_folder.mark(status)
+        return crew.nodes
 
     def _on_signal(self, signum: int, frame: object) -> None:
         if self.signum is None:
             self.signum, self._signalled_at = signum, time.monotonic()
+            self._at_once = not self._started  # no main has begun, so there is nothing to save
         elif time.monotonic() - self._signalled_at > ECHO_S:
             self._at_once = True
         self._ringer.send(b".")
 
-    def _start(self, starter: Starter, folder: Path) -> None:
-        def start_all() -> None:
-            for node_id in range(self._launch.workers):
-                if self.signum is not None:
-                    return
-                launch = self._launch
-                options = dataclasses.replace(launch.options, speaks=node_id == 0)
-                spec = NodeSpec(
-                    node_id, launch.workers, folder, launch.topology, launch.start_timeout, options, self._job
-                )
-                ours, theirs = multiprocessing.Pipe()
-                with theirs:
-                    self.nodes.append(_Node(spec, ours, starter.start(LauncherLine(theirs, folder), run_node, spec)))
-
+    def _start(self) -> None:
         with ThreadPoolExecutor(1) as thread:
-            starting: Future[None] = thread.submit(start_all)
+            starting = thread.submit(self._crew.start, lambda: self.signum is not None)
             starting.add_done_callback(lambda _: self._ringer.send(b"."))
             wait([self._bell], self._launch.start_timeout)
-            if not starting.done() and not self.nodes:
-                starter.stop_server()
+            if not starting.done() and not self._crew.nodes:
+                self._crew.starter.stop_server()
         if (error := starting.exception()) and self.signum is None:
-            raise NodeError(
-                f"node {len(self.nodes)} did not start: {error!r}. If it needs longer, raise --start-timeout."
-            ) from error
+            raise self._late(self._launch.ids[len(self._crew.nodes)], f" ({error!r})") from error
 
-    def _watch(self, starter: Starter) -> None:
+    def _watch(self, start_by: float) -> None:
         """Until every `main` has ended. The first failure is raised."""
-        interrupted = False
-        while (running := [node for node in self.nodes if node.end is None]) and not self._at_once:
+        nodes, interrupted = self._crew.nodes, False
+        while not self._at_once and ((running := [node for node in nodes if node.end is None]) or self._verdict[1]):
             if self.signum is not None and not interrupted:
                 interrupted = True
-                logger.warning("Stopping. Interrupt again to stop at once, without saving.")
+                logger.warning(STOPPING)
                 for node in running:
                     node.tell("interrupt")
-            # A node whose main has returned may still be the star's hub, so its death counts too.
-            sentinels = [node.pool.process.sentinel for node in self.nodes if node.end != "died"]
-            ready = wait([self._bell, *(node.line for node in running), *sentinels])
+            # A node whose main has returned may still relay, or call listeners, so its failure counts too.
+            watched: list[Any] = [
+                self._bell,
+                *(node.line for node in nodes),
+                *(node.pool.process.sentinel for node in nodes),
+            ]
+            ready = wait(watched, self._health.period_s if running else 0)
             if self._bell in ready:
                 self._bell.recv(64)
-            for node in self.nodes:
-                if node.end is None and node.line in ready:
+            for node in nodes:
+                if node.line in ready:
                     self._hear(node)
                 elif node.pool.process.sentinel in ready:
-                    self._bury(node)
-            if all(node.started for node in self.nodes):
-                starter.unlink_semaphores()
+                    raise self._bury(node)
+            self._check_deadlines(start_by, running)
 
-    def _hear(self, node: _Node) -> None:
+    def _check_deadlines(self, start_by: float, running: list[Node]) -> None:
+        now, nodes = time.monotonic(), self._crew.nodes
+        if self._verdict[1] and (now > self._verdict[0] or not running):
+            raise self._verdict[1]
+        if not self._started and now > start_by:
+            raise self._late(next(node.spec.node_id for node in nodes if node.address is None), "")
+        if (frozen := self._health.check([node.spec.node_id for node in running])) is not None:
+            node = nodes[self._launch.ids.index(frozen)]
+            node.pool.process.kill()
+            raise self._report(
+                node,
+                f"has shown no sign of life for {self._launch.heartbeat_timeout:g} s. It {node.activity}. "
+                "If it was only paused, raise --heartbeat-timeout, or use --no-timeouts under a debugger.",
+            )
+
+    def _hear(self, node: Node) -> None:
         try:
             kind, value = node.line.recv()
         except (EOFError, OSError):
             kind, value = "died", None
+        nodes = self._crew.nodes
         match kind:
             case "died":
-                self._bury(node)
-            case "started":
-                node.started = True
+                raise self._bury(node)
+            case "listening":
+                node.address = value
+                self._health.watch(node.spec.node_id, node.pool.process.pid, node.spec.activity_file)
+                if all(other.address for other in nodes):
+                    self._crew.starter.unlink_semaphores()
+                    self._started = True
+                    for other in nodes:
+                        other.tell("answer", {each.spec.node_id: each.address for each in nodes})
+            case "roles":
+                node.roles = value
             case "folder":
                 self._run_folder = RunFolder(Path(value))
+                for other in nodes:
+                    other.tell("folder", value)
             case "call":
                 assert self._on_call is not None
                 self._on_call(value)
@@ -160,52 +187,38 @@ class _Supervisor:
                 node.end, node.result = kind, value
             case "interrupted":
                 node.end = kind
-                self.signum = self.signum or signal.SIGTERM  # it may have gone to that node alone
+                if self.signum is None:  # it went to that node alone
+                    self._on_signal(value, None)
             case "failed":
-                node.end = kind
-                raise (NodeError if value.kind is PeerLost else value.kind)(value.message)
+                self._fail(node, value)
 
-    def _bury(self, node: _Node) -> None:
+    def _fail(self, node: Node, failure: Failure) -> None:
+        node.end = "failed"
+        if failure.kind is PeerLost:
+            self._verdict = min(
+                self._verdict, (time.monotonic() + _CAUSE_S, NodeError(failure.message)), key=lambda v: v[0]
+            )
+        elif failure.kind is NodeError:
+            raise NodeError(f"{name_node(node.spec.node_id, node.roles)} {failure.message}")
+        else:
+            raise failure.kind(failure.message)
+
+    def _bury(self, node: Node) -> NodeError:
         node.end = "died"
         node.pool.process.join(GRACE_S)
-        if self.signum is not None and not node.started:
-            return
         crash = node.spec.crash_file
         dump = crash.read_text(errors="replace") if crash.exists() else ""
-        raise NodeError(explain_death(node.spec.node_id, node.pool.process.exitcode, dump))
+        return self._report(node, explain_death(node.pool.process.exitcode, node.activity, dump))
 
-    def _end_nodes(self) -> None:
-        for node in self.nodes:
-            node.tell("exit")
-        deadline = time.monotonic() + GRACE_S
-        living = {node.pool.process.sentinel: node for node in self.nodes if node.end != "died"}
-        lines: list[Any] = [node.line for node in self.nodes]
-        while living and not self._at_once and (left := deadline - time.monotonic()) > 0:
-            for ready in wait([self._bell, *living, *lines], left):
-                if ready is self._bell:
-                    self._bell.recv(64)
-                elif isinstance(ready, int):
-                    del living[ready]
-                elif not _drain(ready):  # a node that is sending a large result cannot exit until that is read
-                    lines.remove(ready)
-        for node in self.nodes:
-            if node.pool.process.is_alive():
-                node.pool.process.kill()
-        for node in self.nodes:
-            node.pool.process.join()
-            node.pool.process.close()
-            node.pool.release()
-            node.line.close()
+    def _report(self, node: Node, what: str) -> NodeError:
+        """For a node that can no longer write its own log."""
+        message = f"{name_node(node.spec.node_id, node.roles)} {what}"
+        if self._run_folder is not None:
+            append_to_log(self._run_folder.path, node.spec.node_id, message)
+        return NodeError(message)
 
-
-def _drain(line: Any) -> bool:
-    try:
-        line.recv_bytes()
-    except (EOFError, OSError):
-        return False
-    return True
-
-
-def _short_temp_dir() -> str:
-    usual = tempfile.gettempdir()
-    return usual if len(usual.encode()) + len("/ditask-12345678") <= _MAX_FOLDER_BYTES else "/tmp"
+    def _late(self, node: int, detail: str) -> NodeError:
+        return NodeError(
+            f"node {node} did not start{detail}. If it needs more than {self._launch.start_timeout:g} s, "
+            "raise --start-timeout."
+        )

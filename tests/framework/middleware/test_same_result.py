@@ -34,9 +34,14 @@ def test_the_seed_and_the_lag_change_the_weights():
     assert len({train(config)["weights_sha256"] for config in configs}) == len(configs)
 
 
+class NoisyNet(NormedNet):
+    def forward(self, obs):
+        return super().forward(obs + 0.1 * torch.randn_like(obs))
+
+
 def test_a_users_module_replays_from_the_stored_config_in_one_process():
-    summary = Parallel.runner(5)(train, short("ppo", learn={"threads": 2}), model=NormedNet)[0]
-    assert outcome(train(summary["run_dir"] + "/config.yaml", model=NormedNet)) == outcome(summary)
+    summary = Parallel.runner(5)(train, short("ppo", learn={"threads": 2}), model=NoisyNet)[0]
+    assert outcome(train(summary["run_dir"] + "/config.yaml", model=NoisyNet)) == outcome(summary)
 
 
 def test_a_collector_without_envs_idles_with_one_warning(capfd):

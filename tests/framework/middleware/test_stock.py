@@ -1,6 +1,8 @@
 import itertools
+import operator
 import re
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -171,3 +173,49 @@ def test_sinks_get_every_row_and_the_console_gets_plain_lines(capsys):
     console = capsys.readouterr().err
     assert re.search(r"^640/640 steps, [\d,]+ steps/s, return [\d.]+, eval [\d.]+$", console, re.MULTILINE)
     assert "\r" not in console
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda steps, policy: tag(Role.COLLECTOR, "trajectories", "train_data")(steps[1]), "uses policy.learn_mode"),
+        (lambda steps, policy: steps.insert(0, partial(operator.call, steps.pop(0))), "without its setup"),
+        (lambda steps, policy: type(steps[3])(policy.cfg, policy.eval_mode, steps[0]._envs), "the collector's envs"),
+        (lambda steps, policy: steps.append(tag("Learner")(print)), "Write Role.LEARNER"),
+        (lambda steps, policy: task.start(), r"ctx=OnlineRLContext\(\)"),
+    ],
+)
+def test_a_slip_in_the_pipeline_is_named(edit, message):
+    with pytest.raises(PipelineError, match=message):
+        train(short("ppo"), edit)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_users_step_may_put_a_numpy_array_into_the_rollout(algo):
+    def edit(steps, policy):
+        def to_numpy(ctx):
+            ctx.trajectories.reward = ctx.trajectories.reward.numpy().astype(float)
+
+        steps.insert(1 + policy.off_policy, to_numpy)
+
+    assert train(short(algo), edit)["weights_sha256"] == train(short(algo))["weights_sha256"]
+
+
+def test_a_step_behind_the_evaluator_sees_each_score_once():
+    def edit(steps, policy):
+        steps.insert(4, tag(Role.EVALUATOR, "eval_value")(lambda ctx: seen.append(ctx.eval_value)))
+
+    seen = []
+    train(short("ppo", eval={"every": 384}, max_env_step=768), edit, env_fn=Counting)
+    assert seen == [-np.inf, -np.inf, 3, -np.inf, -np.inf, 3]
+
+
+def test_a_further_run_collects_new_episodes_and_warns_past_the_budget(caplog):
+    def edit(steps, policy):
+        steps[-1] = lambda ctx: setattr(task, "finish", True) or seen.append(ctx.trajectories.obs[0, 0, 0].item())
+
+    seen = []
+    train(short("ppo", max_env_step=1), edit)
+    task.run(), task.run()
+    assert len(set(seen)) == 3
+    assert "termination_checker(cfg) would end it" in caplog.text

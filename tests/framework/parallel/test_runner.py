@@ -1,7 +1,9 @@
 import ctypes
 import json
+import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from threadpoolctl import threadpool_info
 
 from ding_like.errors import NodeError, PayloadError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, tag, task
@@ -16,11 +19,13 @@ from tests.support import run
 
 
 @pytest.fixture(autouse=True)
-def leaves_nothing(light_nodes):
-    me = psutil.Process()
-    before = me.children(recursive=True), set(Path("/dev/shm").iterdir()), signal.getsignal(signal.SIGINT)
+def leaves_nothing(light_nodes, monkeypatch):
+    prefix, handler = f"test{os.getpid()}", signal.getsignal(signal.SIGINT)
+    monkeypatch.setitem(multiprocessing.current_process()._config, "semprefix", f"/{prefix}")
     yield
-    assert (me.children(recursive=True), set(Path("/dev/shm").iterdir()), signal.getsignal(signal.SIGINT)) == before
+    assert psutil.Process().children(recursive=True) == []
+    assert list(Path("/dev/shm").glob(f"*{prefix}*")) == []
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
@@ -40,11 +45,11 @@ def test_each_node_gives_its_result(method, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("raise", r"(?s)node 1 failed: KeyError: 'oops'.*test_runner.py.*middleware work \(worker\)"),
-        ("unpicklable", "node 1 failed: ValueError: <unlocked"),
-        ("exit", "node 1 exited with code 3"),
-        ("kill", "node 1 was killed by SIGKILL"),
-        ("segfault", r"(?s)node 1 was killed by SIGSEGV.*test_runner.py.* in work"),
+        ("raise", r"(?s)node 1 \(worker\) failed: KeyError: 'oops'.*test_runner.py.*middleware work \(worker\)"),
+        ("unpicklable", r"node 1 \(worker\) failed: ValueError: <unlocked"),
+        ("exit", r"node 1 \(worker\) exited with code 3 in the middleware work"),
+        ("kill", r"node 1 \(worker\) was killed by SIGKILL in the middleware work"),
+        ("segfault", r"(?s)node 1 \(worker\) was killed by SIGSEGV in the middleware work.*test_runner.py.* in work"),
     ],
 )
 def test_a_node_that_fails_ends_the_run_with_the_cause(fault, message):
@@ -104,7 +109,7 @@ def test_a_node_that_skips_the_pipeline_is_named():
             with task.start():
                 task.use(tag("boss")(lambda ctx: None)).use(tag("worker")(lambda ctx: None)).run()
 
-    with pytest.raises(RunError, match="main returned on node 1 while node 0 was waiting for it to reach"):
+    with pytest.raises(RunError, match="main returned on node 1 while node 0 was waiting for its call of task"):
         Parallel.runner(2)(main)
 
 
@@ -130,10 +135,24 @@ def test_what_cannot_be_sent_is_refused():
 
 
 @pytest.mark.parametrize(
-    "options", [{"n_parallel_workers": 0}, {"topology": "ring"}, {"roles": "a,b,c"}, {"roles": "a,*"}]
+    ("options", "message"),
+    [
+        ({"n_parallel_workers": 0}, "number of workers"),
+        ({"topology": "ring"}, "no topology 'ring'"),
+        ({"roles": "a,b,c"}, "are for 3 workers"),
+        ({"roles": "a,*"}, "cannot read"),
+        ({"mq_type": "redis"}, "'redis' is not built"),
+        ({"redis_port": 1}, "'redis' is not built"),
+        ({"protocol": "ipc", "ports": 50515}, "--ports needs --protocol tcp"),
+        ({"ports": 65535}, "--ports takes"),
+        ({"node_ids": [1, 1]}, "--node-ids takes"),
+        ({"attach_to": ["127.0.0.1:50515"]}, "such as tcp://"),
+        ({"address": "127.0.0.1:50515"}, "without a port"),
+        ({"heartbeat_timeout": 0}, "above 0"),
+    ],
 )
-def test_bad_options_are_refused(options):
-    with pytest.raises(UsageError):
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(UsageError, match=message):
         Parallel.runner(**{"n_parallel_workers": 2, **options})
 
 
@@ -156,6 +175,93 @@ def test_a_script_without_a_guard_is_told_to_add_one():
     assert "if __name__ == '__main__'" in run(sys.executable, "script.py", code=1).stderr
 
 
+def test_a_scripts_function_may_use_globals_that_cannot_travel():
+    Path("script.py").write_text("""
+import threading
+from ding_like.framework import Parallel
+LOCK = threading.Lock()
+def main(word):
+    return word, LOCK.locked()
+if __name__ == "__main__":
+    print(Parallel.runner(1)(main, "hi"))
+""")
+    assert run(sys.executable, "script.py").stdout == "[('hi', False)]\n"
+
+
 def test_the_runtime_loads_without_torch():
     code = "import json, sys, ding_like.framework, ding_like.envs, ding_like.run; print(json.dumps(list(sys.modules)))"
     assert not {"torch", "treevalue"} & set(json.loads(run(sys.executable, "-c", code).stdout))
+
+
+def test_ids_labels_and_default_roles():
+    def main():
+        with task.start(labels=["own"]):
+            return task.router.node_id, task.labels, task.match_labels("node.[45]"), task.roles
+
+    assert Parallel.runner(3, node_ids=4, labels=["given"])(main) == [
+        (node, {"distributed", f"node.{node}", "own", "given"}, node < 6, {role})
+        for node, role in [(4, "learner"), (5, "evaluator"), (6, "collector")]
+    ]
+    assert Parallel.runner(1)(lambda: Parallel().is_active) == [True]
+    assert not Parallel().is_active
+
+
+def test_claimed_roles_replace_the_default_layout():
+    def main():
+        with task.start():
+            task.add_role(task.role.LEARNER if task.router.node_id == 12 else task.role.COLLECTOR)
+            task.field("who", merge="list")
+            task.use(tag("collector", writes="who")(lambda ctx: setattr(ctx, "who", task.router.node_id)))
+            task.use(tag("learner", reads="who")(lambda ctx: None)).run(1)
+            return task.has_role("learner"), task.ctx.who
+
+    assert Parallel.runner(3, node_ids=10, topology="star")(main) == [(False, None), (False, None), (True, [10, 11])]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"topology": "alone"}, "Use mesh"), ({"auto_recover": True}, "untagged")]
+)
+def test_a_launch_that_a_tagged_pipeline_cannot_use_is_refused(options, message):
+    def main():
+        with task.start():
+            task.use(tag("boss")(lambda ctx: None)).run(1)
+
+    with pytest.raises(PipelineError, match=message):
+        Parallel.runner(2, **options)(main)
+
+
+def test_auto_recover_runs_main_again_up_to_the_limit():
+    def main(tries):
+        tries.append(1)
+        with task.start():
+            if task.router.node_id == 0:
+                return task.wait_for("made it")[0]
+            if len(tries) < 3:
+                raise KeyError(f"try {len(tries)}")
+            task.emit("made it", len(tries))
+        return None
+
+    assert Parallel.runner(2, auto_recover=True, max_retries=2)(main, []) == [(3,), None]
+    with pytest.raises(NodeError, match="try 2"):
+        Parallel.runner(2, auto_recover=True, max_retries=1)(main, [])
+
+
+def test_a_port_in_use_is_a_prompt_error():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(NodeError, match="cannot listen on tcp://127"):
+        Parallel.runner(1, ports=taken.getsockname()[1])(print)
+
+
+def test_thread_pools_are_capped(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def main():
+        seen = []
+
+        def look(ctx):
+            seen.append(({pool["num_threads"] for pool in threadpool_info()}, os.environ["OMP_NUM_THREADS"]))
+
+        with task.start():
+            task.use(look).run(1)
+        return seen[0]
+
+    assert Parallel.runner(4)(main) == [({1}, "1")] * 4

@@ -1,0 +1,84 @@
+"""What a node is doing, in a small mapped file that its launcher can read even when the node is frozen or dead."""
+
+import mmap
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+TEXT_BYTES = 200
+_LAYOUT = struct.Struct(f"<QQ?{TEXT_BYTES}s{TEXT_BYTES}s")
+_BEATS, _MOVES, _CLOSING, _RUNNING, _WAITING = 0, 1, 16, 17, 17 + TEXT_BYTES
+_NOTHING = bytes(TEXT_BYTES)
+
+GRACE_S = 3.0
+"""How long a node may take to stop once it is told to."""
+CLOSING_GRACE_S = 60.0
+"""The same, while it is in its middleware's `close()`."""
+
+
+class Activity(NamedTuple):
+    beats: int = 0
+    moves: int = 0
+    closing: bool = False
+    running: str = ""
+    waiting: str = ""
+
+    @property
+    def grace_s(self) -> float:
+        return CLOSING_GRACE_S if self.closing else GRACE_S
+
+    def __str__(self) -> str:
+        if not self.waiting:
+            return f"is in {self.running or 'main, outside any middleware'}"
+        return f"waits for {self.waiting}" + (f", in {self.running}" if self.running else "")
+
+
+def read_activity(path: Path) -> Activity:
+    content = path.read_bytes() if path.exists() else b""
+    if len(content) != _LAYOUT.size:
+        return Activity()
+    beats, moves, closing, *texts = _LAYOUT.unpack(content)
+    return Activity(beats, moves, closing, *(text.rstrip(b"\0").decode(errors="ignore") for text in texts))
+
+
+def label(text: str) -> bytes:
+    return text.encode(errors="replace")[:TEXT_BYTES].ljust(TEXT_BYTES, b"\0")
+
+
+class _Board:
+    """This process's own activity. Until `publish`, nobody reads it."""
+
+    def __init__(self) -> None:
+        self._use(bytearray(_LAYOUT.size))
+
+    def publish(self, path: Path) -> None:
+        with path.open("w+b") as file:
+            file.truncate(_LAYOUT.size)
+            self._use(mmap.mmap(file.fileno(), _LAYOUT.size))
+
+    def _use(self, memory: bytearray | mmap.mmap) -> None:
+        self._bytes, self._running = memoryview(memory), _NOTHING
+        self._counts = self._bytes[:_CLOSING].cast("Q")
+
+    def beat(self) -> None:
+        self._counts[_BEATS] += 1
+
+    def move(self) -> None:
+        self._counts[_MOVES] += 1
+
+    def run(self, middleware: bytes) -> bytes:
+        """Returns the label that it replaces."""
+        before = self._running
+        self._bytes[_RUNNING:_WAITING] = self._running = middleware
+        self._counts[_MOVES] += 1
+        return before
+
+    def wait(self, awaited: str | None) -> None:
+        self._bytes[_WAITING:] = _NOTHING if awaited is None else label(awaited)
+        self._counts[_MOVES] += 1
+
+    def close(self, closing: bool) -> None:
+        self._bytes[_CLOSING] = closing
+
+
+board = _Board()

@@ -1,0 +1,145 @@
+"""Makes two-way links between nodes, and lets through only what comes from a holder of the token."""
+
+import logging
+import queue
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from ding_like.errors import RunError
+from ding_like.framework.parallel.greeting import NO_NONCE, Greeting
+from ding_like.framework.parallel.links import Inlet, LinkClosed, Outlet
+
+logger = logging.getLogger("ding_like")
+
+_MAX_WARNINGS = 3
+
+
+class Listener(Protocol):
+    def is_taken(self, node: int, launch: bytes) -> bool: ...
+    def linked(self, node: int, launch: bytes, outlet: Outlet) -> None: ...
+    def received(self, message: memoryview) -> None: ...
+    def lost(self, node: int, launch: bytes) -> None: ...
+    def fail(self, failure: RunError) -> None: ...
+
+
+@dataclass(eq=False)
+class _Call:
+    address: str
+    answered: Future[int] = field(default_factory=Future)
+    outlet: Outlet = field(init=False)
+    peer: tuple[int, bytes] | None = None
+
+    def fail(self, reason: str) -> None:
+        with suppress(InvalidStateError):
+            self.answered.set_exception(RunError(f"cannot join the node at {self.address}: {reason}"))
+
+
+class Switchboard:
+    def __init__(self, node_id: int, launch: bytes, address: str, token: bytes) -> None:
+        self.node_id, self.launch, self._token = node_id, launch, token
+        self._drops: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._inlet = Inlet(address, lambda pipe: self._drops.put(partial(self._pipe_dropped, pipe)))
+        self.address = self._inlet.address.replace("//0.0.0.0:", f"//{socket.gethostname()}:")
+        self._trusted: dict[int, tuple[int, bytes]] = {}
+        self._awaited: dict[bytes, _Call] = {}
+        self._calls: set[_Call] = set()
+        self._refusals = 0
+        self._closed = False
+
+    def open(self, listener: Listener) -> None:
+        self._listener = listener
+        in_thread("receive", self._receive_all)
+        in_thread("drops", self._handle_drops)
+
+    def call(self, address: str, echo: bytes = NO_NONCE, id_taken: bool = False) -> Future[int]:
+        """Dial until the peer listens, and greet it. The result is its node id."""
+        call, nonce = _Call(address), secrets.token_bytes(len(NO_NONCE))
+        call.outlet = Outlet(address, lambda: self._drops.put(partial(self._outlet_dropped, call)))
+        self._calls.add(call)
+        if not id_taken:
+            self._awaited[nonce] = call
+        in_thread("greeting", partial(self._greet, call, nonce, echo, id_taken))
+        if self._closed:
+            self.close()
+        return call.answered
+
+    def close(self) -> None:
+        self._closed = True
+        self._drops.put(None)
+        for call in list(self._calls):
+            call.fail("the run has ended")
+            call.outlet.close()
+        self._inlet.close()
+
+    def _greet(self, call: _Call, nonce: bytes, echo: bytes, id_taken: bool = False) -> None:
+        with suppress(LinkClosed):
+            call.outlet.send(Greeting(self.node_id, self.launch, nonce, echo, id_taken, self.address).seal(self._token))
+
+    def _receive_all(self) -> None:
+        try:
+            while True:
+                pipe, message = self._inlet.receive()
+                if pipe in self._trusted:
+                    self._listener.received(message)
+                else:
+                    self._admit(pipe, message)
+                del message  # or a large one would stay in memory until the next comes
+        except LinkClosed:
+            pass
+        except Exception as error:
+            self._listener.fail(RunError(f"node {self.node_id} got a bad message: {error}"))
+
+    def _admit(self, pipe: int, message: memoryview) -> None:
+        greeting = Greeting.open(message, self._token)
+        if greeting is None or (greeting.echo != NO_NONCE and greeting.echo not in self._awaited):
+            self._refuse(pipe)
+            return
+        taken = self._listener.is_taken(greeting.node, greeting.launch)
+        if greeting.echo == NO_NONCE:
+            self.call(greeting.address, greeting.nonce, taken)
+            return
+        call = self._awaited.pop(greeting.echo)
+        if greeting.id_taken or taken:
+            twice = self.node_id if greeting.id_taken else greeting.node
+            call.fail(f"two nodes have the id {twice}. Give each launcher its own --node-ids.")
+            return
+        if greeting.nonce != NO_NONCE:
+            self._greet(call, NO_NONCE, greeting.nonce)
+        self._trusted[pipe] = call.peer = greeting.node, greeting.launch
+        self._listener.linked(*call.peer, call.outlet)
+        with suppress(InvalidStateError):
+            call.answered.set_result(greeting.node)
+
+    def _refuse(self, pipe: int) -> None:
+        self._inlet.drop(pipe)
+        self._refusals += 1
+        if self._refusals <= _MAX_WARNINGS:
+            more = " Further refusals are not reported." if self._refusals == _MAX_WARNINGS else ""
+            logger.warning("Refused a peer that did not prove that it holds the token.%s", more)
+
+    def _handle_drops(self) -> None:
+        while (handle := self._drops.get()) and not self._closed:
+            handle()
+
+    def _pipe_dropped(self, pipe: int) -> None:
+        if peer := self._trusted.pop(pipe, None):
+            self._listener.lost(*peer)
+
+    def _outlet_dropped(self, call: _Call) -> None:
+        # Never dialled again: what was on its way is lost, and whoever listens there next has proved nothing.
+        call.fail("it hung up. Both sides need the same token (DITASK_TOKEN) and the same version of ding_like.")
+        if call.peer:
+            self._listener.lost(*call.peer)
+        call.outlet.close()
+        self._calls.discard(call)
+
+
+def in_thread(name: str, fn: Callable[[], object]) -> None:
+    threading.Thread(target=fn, name=f"ding_like-{name}", daemon=True).start()
