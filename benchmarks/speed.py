@@ -24,7 +24,10 @@ LAYOUTS = {
 
 def measure(side, **arguments):
     command = [sys.executable, Path(__file__).with_name("workloads.py"), side, json.dumps(arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    with tempfile.TemporaryDirectory() as scratch:  # Stable-Baselines3 leaves a folder for its logs
+        done = subprocess.run(
+            command, env={**os.environ, "TMPDIR": scratch}, capture_output=True, text=True, timeout=600
+        )
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout)

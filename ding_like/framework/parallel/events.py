@@ -3,11 +3,12 @@
 import fnmatch
 import logging
 import math
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ding_like.errors import UsageError
@@ -136,3 +137,19 @@ class Events:
         if not isinstance(event, str):
             raise UsageError(f"an event's name is a string, not {event!r}")
         return self._space + event
+
+
+@cache
+def router_events() -> Events:
+    return Events("router")
+
+
+def _forget_bus() -> None:
+    """A forked child has the bus but not its thread."""
+    global _bus
+    _bus = None
+    router_events.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_bus)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ding_like.errors import UsageError
+from ding_like.framework.parallel.events import router_events
 from ding_like.framework.parallel.reports import explain
 from ding_like.framework.parallel.router import current_router
-from ding_like.framework.parallel.runner import router_events
 from ding_like.run.options import current_options
 
 logger = logging.getLogger("ding_like")

@@ -3,21 +3,15 @@
 import math
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any
 
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.events import Events
+from ding_like.framework.parallel.events import router_events
 from ding_like.framework.parallel.launch import HEARTBEAT_TIMEOUT_S, START_TIMEOUT_S, Launch, Numbers
 from ding_like.framework.parallel.router import current_router
 from ding_like.run.options import current_options
 
 _WORTH_SHARING = ("torch", "gymnasium", "ding_like.framework.middleware")
-
-
-@cache
-def router_events() -> Events:
-    return Events("router")
 
 
 class Parallel:

@@ -318,3 +318,17 @@ def test_a_second_launcher_joins_a_first_that_starts_later():
         out, err = second.communicate(timeout=60)
     assert second.returncode == 0, err
     assert sorted((first.stdout + out).splitlines()) == ["0 [2, 3]", "1 [2, 3]", "2 [0, 1]", "3 [0, 1]"]
+
+
+def test_events_work_in_a_child_that_the_user_forks():
+    Path("forks.py").write_text("""
+import os
+from ding_like.framework import task
+def talk():
+    with task.start():
+        task.on("e", print)
+        task.emit("e", "heard")
+talk()
+os.wait() if os.fork() else talk()
+""")
+    assert run(sys.executable, "-u", "forks.py").stdout == "heard\nheard\n"
