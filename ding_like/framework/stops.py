@@ -1,6 +1,7 @@
 """When one node leaves its untagged task, the others' tasks finish too."""
 
 import math
+from functools import partial
 
 from ding_like.framework.parallel.events import Events
 from ding_like.framework.parallel.router import Router
@@ -17,6 +18,7 @@ class Stops:
         self._reached: dict[int, float | None] = {}
         self._limit: float | None = None
         self._running = self._tagged = False
+        router.on_return = None
         self._events.on(self._name, self._peer_stopped)
 
     def run_begins(self, max_step: float, tagged: bool) -> None:
@@ -27,12 +29,16 @@ class Stops:
         self._running = False
 
     def close(self, tell: bool) -> None:
-        """After an error there is nothing to tell: the launcher ends the others, with the cause."""
+        """After an error the launcher ends the others, with the cause. They are told only if `main` then returns."""
         self._events.close(drain=False)
         Stops._ended += tell
-        if tell and not self._tagged:
-            reached = None if self._scope.finish or self._limit == math.inf else self._limit
-            self._events.emit(self._name, (self._router.node_id, reached), {}, local=False, remote=True)
+        if not self._tagged:
+            reached = None if not tell or self._scope.finish or self._limit == math.inf else self._limit
+            notice = partial(self._events.emit, self._name, (self._router.node_id, reached), {}, False, True)
+            if tell:
+                notice()
+            else:
+                self._router.on_return = notice
 
     def _peer_stopped(self, node: int, reached: float | None) -> None:
         self._reached[node] = reached

@@ -210,6 +210,8 @@ class Task:
     @finish.setter
     def finish(self, value: bool) -> None:
         self._here.finish = bool(value)
+        if value and self._events is not None:
+            self._events.wake()
 
     @property
     def seat(self) -> Seat:
@@ -292,11 +294,16 @@ class Task:
 
     def _bus(self) -> Events:
         if self._events is None:
-            self._events = Events("task", self._interrupts.fail, self._interrupts.abandonable)
+            self._events = Events("task", self._listener_failed, self._interrupts.abandonable)
         return self._events
+
+    def _listener_failed(self, error: BaseException) -> None:
+        self._interrupts.fail(error)
+        self._scope.finish = True  # for a middleware that waits in a loop of its own
 
     def _close(self, orderly: bool) -> None:
         with ExitStack() as closing:
+            closing.callback(setattr, self._scope, "finish", True)
             if self._stops is not None:
                 closing.push(lambda kind, *_, stops=self._stops: stops.close(tell=orderly and kind is None))
             if orderly:
@@ -321,7 +328,7 @@ class Task:
     @contextmanager
     def _side_by_side(self, count: int) -> Iterator[Threads]:
         with ThreadPoolExecutor(count, "ding_like-middleware") as pool:
-            yield Threads(pool, self._interrupts.abandonable, self._bus().ending_waits)
+            yield Threads(pool, self._interrupts.abandonable, self._bus().ending_waits, self._bus().keep_own)
 
     def _lock_for(self, lock: bool | Lock) -> Lock | None:
         if isinstance(lock, bool):

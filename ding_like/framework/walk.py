@@ -24,6 +24,7 @@ class Threads(NamedTuple):
     pool: Executor
     abandonable: Callable[[], AbstractContextManager[None]]
     ending_waits: Callable[[], AbstractContextManager[None]]
+    keep_own_events: Callable[[bool], None]
 
 
 class Walk:
@@ -43,6 +44,8 @@ class Walk:
     def start(self, step: Step, ctx: Any) -> None:
         """The same, on a thread if the walk has any."""
         if self._threads is not None:
+            if not self._running:
+                self._threads.keep_own_events(True)
             self._running.append(self._threads.pool.submit(contextvars.copy_context().run, _begin, step, ctx))
         elif paused := _begin(step, ctx):
             self._paused.append(paused)
@@ -61,6 +64,7 @@ class Walk:
                 wait([future for future in running if not future.cancel()])
             raise
         finally:
+            self._threads.keep_own_events(False)
             done = [future for future in running if future.done() and not future.cancelled()]
             self._paused += filter(None, [future.result() for future in done if future.exception() is None])
 

@@ -70,14 +70,18 @@ class Bus:
                 self._credits.take(node, cost(frame.size), None if self.in_listener else waiting)
                 self.router.send_frame(node, _EVENT, frame)
 
-    def deliver(self, name: str, owner: Owner, event: Pickled | Payload, waiting: Waiting) -> None:
-        """To the listeners that `owner` has now, in this process."""
+    def deliver(self, name: str, owner: Owner, event: Pickled | Payload, waiting: Waiting) -> bool:
+        """To the listeners that `owner` has now, in this process. Whether there were any."""
         if subscriptions := self._claim(name, owner):
             amount = cost(event.size if isinstance(event, Pickled) else 0)
             self._credits.take(None, amount, None if self.in_listener else waiting)
             payload = load(event.copied()) if isinstance(event, Pickled) else event
             self.later(partial(self._call, subscriptions, payload))
             self.later(partial(self._credits.give, None, amount))
+        return bool(subscriptions)
+
+    def holds(self, name: str) -> bool:
+        return name in self._held
 
     def subscribe(self, name: str, subscription: Subscription) -> None:
         with self._lock:

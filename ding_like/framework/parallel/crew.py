@@ -14,7 +14,7 @@ from typing import Any
 
 from ding_like.framework.activity import GRACE_S, Activity, read_activity
 from ding_like.framework.parallel.greeting import shared_token
-from ding_like.framework.parallel.janitor import Janitor
+from ding_like.framework.parallel.janitor import Janitor, kill_strays
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import LauncherLine
 from ding_like.framework.parallel.node import NodeSpec, run_node
@@ -102,6 +102,8 @@ class Crew:
             node.pool.process.close()
             node.pool.release()
             node.line.close()
+        if any(node.end != "returned" for node in self.nodes):
+            kill_strays(self._folder)
 
 
 def _drain(line: Any) -> bool:

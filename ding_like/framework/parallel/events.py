@@ -45,8 +45,9 @@ class Events:
         self._bus, self._space, self._waiting = current_bus(), f"{space}:", waiting
         self._on_error = on_error or self._bus.fail
         self._waits: set[queue.SimpleQueue[Payload | None]] = set()
-        self._endings = 0
-        self._bus.on_deserted.add(self._wake)
+        self._endings = self._keeping = 0
+        self._own: dict[str, Pickled | Payload] = {}
+        self._bus.on_deserted.add(self.wake)
 
     @property
     def ended(self) -> bool:
@@ -61,7 +62,17 @@ class Events:
         if frame is not None:
             self._bus.send(frame, self._waiting)
         if local:
-            self._bus.deliver(name, self, frame or (args, kwargs), self._waiting)
+            own = frame or (args, kwargs)
+            if self._keeping and not (self._bus.router and self._bus.router.peers):
+                self._own[name] = own
+            if self._bus.deliver(name, self, own, self._waiting):
+                self._own.pop(name, None)
+
+    def keep_own(self, keep: bool) -> None:
+        """Middleware that run side by side in a lone process may emit an event before another begins to wait for it."""
+        self._keeping += 1 if keep else -1
+        if not self._keeping:
+            self._own.clear()
 
     def on(self, event: str, fn: Callable[..., Any], once: bool = False) -> None:
         if not callable(fn):
@@ -83,8 +94,13 @@ class Events:
         subscription = Subscription(lambda *args, **kwargs: arrived.put((args, kwargs)), True, self, arrived.put)
         self._waits.add(arrived)
         self._bus.subscribe(name, subscription)
+        if (own := self._own.pop(name, None)) is not None:
+            self._bus.deliver(name, self, own, self._waiting)
         if self.ended:
-            self._wake()
+            self.wake()
+        elif timeout != math.inf and self._bus.holds(name):  # however short the time-out, it is here already
+            self._bus.later((released := threading.Event()).set)
+            released.wait()
         board.wait(f"the event {event!r}")
         payload = None
         try:
@@ -102,7 +118,7 @@ class Events:
     def end_waits(self) -> None:
         """From now on a wait gets an event that is here already, or None."""
         self._endings += 1
-        self._wake()
+        self.wake()
 
     @contextmanager
     def ending_waits(self) -> Iterator[None]:
@@ -126,10 +142,10 @@ class Events:
             drained.wait()
             board.wait(None)
         self._bus.unsubscribe(lambda _, it: it.owner is self)
-        self._bus.on_deserted.discard(self._wake)
+        self._bus.on_deserted.discard(self.wake)
 
-    def _wake(self) -> None:
-        # Behind the events that have arrived, so that a wait still gets one of those.
+    def wake(self) -> None:
+        """End the waits in progress, behind the events that have arrived, so that each may still get one of those."""
         for arrived in list(self._waits):
             self._bus.later(partial(arrived.put, None))
 

@@ -17,6 +17,9 @@ import psutil
 
 from ding_like.framework.activity import GRACE_S, read_activity
 
+MARK = "DITASK_LAUNCH"
+"""Set for the nodes, so that the processes which they start can be found after they have died."""
+
 # It imports nothing of ours unless the launcher dies, and so takes a few MB.
 _PROGRAM = f"""
 import json, sys
@@ -68,4 +71,13 @@ def clean_up(told: list[dict[str, Any]]) -> None:
             process.kill()
     for entry in told:
         if "folder" in entry:
+            kill_strays(Path(entry["folder"]))
             shutil.rmtree(entry["folder"], ignore_errors=True)
+
+
+def kill_strays(folder: Path) -> None:
+    """End what the nodes of the launch with this private folder have started."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(MARK) == folder.name:
+                process.kill()

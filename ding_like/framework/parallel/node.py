@@ -18,6 +18,7 @@ from ding_like.framework.activity import board
 from ding_like.framework.interrupts import Interrupted, asked_to_stop
 from ding_like.framework.parallel.bus import Bus
 from ding_like.framework.parallel.events import install_bus
+from ding_like.framework.parallel.janitor import MARK
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import Dismissed, LauncherLine, run_ended
 from ding_like.framework.parallel.pickling import dumps
@@ -108,7 +109,7 @@ def _prepare_process(spec: NodeSpec) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
     for name in ("PYTHONPATH", "PYTHONSAFEPATH"):  # the fork server has its own
         os.environ.pop(name, None)
-    os.environ.update(spec.environ)
+    os.environ.update({**spec.environ, MARK: spec.folder.name})
     board.publish(spec.activity_file)
     faulthandler.enable(os.open(spec.crash_file, os.O_WRONLY | os.O_CREAT), all_threads=True)
     # Beside a busy main thread, each message would wait for the default 5 ms.

@@ -55,6 +55,7 @@ class Router:
         self.subscribers: dict[str, Callable[[int, memoryview], None]] = {}
         """Each takes a channel's messages on the receive thread, so it must never block."""
         self.on_leave: Callable[[int], None] = lambda node: None
+        self.on_return: Callable[[], None] | None = None
         self.on_failure: Callable[[RunError], None] = lambda failure: None
         self._switchboard, self._hub = switchboard, members[0]
         reachable = [] if topology == "alone" else members
@@ -133,6 +134,9 @@ class Router:
     def say_goodbye(self, signum: int | None) -> None:
         """`main` has returned here, or was interrupted. The router goes on relaying until `close()`."""
         deadline = time.monotonic() + self.start_timeout
+        if self.on_return and signum is None:
+            with suppress(RunError):
+                self.on_return()
         peers = [(node, peer) for node, peer in list(self._peers.items()) if self._way_to(peer)]
         for node, _ in peers:
             self._tell(node, _GOODBYE, signum)

@@ -2,6 +2,7 @@ import queue
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -222,11 +223,13 @@ def test_events_that_nobody_wanted_are_dropped_past_the_limit_but_never_in_silen
         bus.HELD_BYTES = 10**6
         with task.start():
             if task.router.node_id == 0:
+                task.wait_for("limit lowered")
                 task.emit("small")
                 for _ in range(20):
                     task.emit("large", bytes(10**5))
                 task.emit("done")
             else:
+                task.emit("limit lowered")
                 assert task.wait_for("done") == task.wait_for("small") == ((), {})
                 task.wait_for("large")
 
@@ -332,3 +335,59 @@ talk()
 os.wait() if os.fork() else talk()
 """)
     assert run(sys.executable, "-u", "forks.py").stdout == "heard\nheard\n"
+
+
+def test_a_task_that_is_left_by_a_caught_exception_still_ends_the_others():
+    def main():
+        with suppress(ZeroDivisionError), task.start():
+            return task.use(lambda ctx: 1 / task.router.node_id).run()["status"]
+        return None
+
+    assert Parallel.runner(2)(main) == [None, "finished"]
+
+
+def test_finish_wakes_a_wait():
+    def step(ctx):
+        task.on("enough", lambda: setattr(task, "finish", True))
+        waiting = threading.Thread(target=task.wait_for, args=["never"])
+        waiting.start()
+        while waiting.is_alive():
+            task.emit("enough")
+            waiting.join(0.01)
+
+    with task.start():
+        assert task.use(step).run()["total_step"] == 0
+
+
+def test_a_listeners_exception_sets_finish_and_so_does_leaving_the_block():
+    def step(ctx):
+        task.on("a", lambda: {}["lost"])
+        task.emit("a")
+        while not task.finish:
+            time.sleep(0.001)
+
+    with pytest.raises(KeyError), task.start():
+        task.use(step).run()
+    with task.start():
+        assert not task.finish
+    assert task.finish
+
+
+def test_a_wait_of_no_time_gets_an_event_that_is_here():
+    def main():
+        with task.start():
+            task.emit("first", only_remote=True)
+            task.emit("second", only_remote=True)
+            task.wait_for("second")
+            return task.wait_for("first", 0)
+
+    assert Parallel.runner(2)(main) == [((), {})] * 2
+
+
+def test_async_middleware_in_one_process_may_emit_before_another_waits():
+    heard = []
+    with task.start(async_mode=True, n_async_workers=1):
+        task.use(lambda ctx: task.emit("e", ctx.total_step)).use(
+            lambda ctx: heard.append(task.wait_for("e")[0][0])
+        ).run(3)
+    assert heard == [0, 1, 2]

@@ -4,9 +4,11 @@ import ctypes
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -254,3 +256,19 @@ def test_a_jupyter_kernel_launches_many_times(monkeypatch, tmp_path):
             reply = client.execute_interactive(cell, timeout=100, output_hook=messages.append)
             assert reply["content"]["status"] == "ok", reply["content"]
     assert EXPECTED in "".join(message["content"].get("text", "") for message in messages)
+
+
+def test_a_program_that_a_node_started_does_not_outlive_a_failed_run():
+    def main():
+        child = subprocess.Popen(
+            [sys.executable, "-c", "print(flush=True); import time; time.sleep(100)"], stdout=subprocess.PIPE
+        )
+        child.stdout.readline()
+        Path("pid").write_text(str(child.pid))
+        os._exit(3)
+
+    with pytest.raises(NodeError):
+        Parallel.runner(1)(main)
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int(Path("pid").read_text()))
+        assert psutil.wait_procs([child], 5)[0] or child.status() == psutil.STATUS_ZOMBIE
