@@ -98,7 +98,7 @@ class Events:
             self._bus.deliver(name, self, own, self._waiting)
         if self.ended:
             self.wake()
-        elif timeout != math.inf and self._bus.holds(name):  # however short the time-out, it is here already
+        if timeout != math.inf and self._bus.holds(name):  # however short the time-out, it is here already
             self._bus.later((released := threading.Event()).set)
             released.wait()
         board.wait(f"the event {event!r}")
