@@ -1,19 +1,27 @@
 """Nested dicts of arrays."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 __all__: list[str] = []
 
 Tree = dict[str, Any]
+_Nest = TypeVar("_Nest")
+_NODES = (dict, tuple)
 
 
-def map_leaves(fn: Callable[[Any], Any], tree: Tree) -> Tree:
-    return {key: map_leaves(fn, value) if type(value) is dict else fn(value) for key, value in tree.items()}
+def map_leaves(fn: Callable[[Any], Any], tree: _Nest) -> _Nest:
+    """It also takes a single leaf, and the tuples that an observation may hold."""
+    node: Any = tree
+    if type(node) is dict:
+        node = {key: map_leaves(fn, value) if type(value) in _NODES else fn(value) for key, value in node.items()}
+    else:
+        node = tuple([map_leaves(fn, value) for value in node]) if type(node) is tuple else fn(node)
+    return node  # type: ignore[no-any-return]
 
 
 def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with its dotted path."""
+    """Each leaf with its dotted path. A key may hold dots itself, so two paths can be equal."""
     for key, value in tree.items():
         if type(value) is dict:
             yield from leaves(value, f"{prefix}{key}.")

@@ -1,5 +1,6 @@
-"""Each algorithm's defaults where they differ from the schema's, and settings known to work on particular envs."""
+"""Each algorithm's defaults where they differ from the schema's, and settings for particular envs."""
 
+import re
 from typing import Any
 
 ALGORITHMS: dict[str, dict[str, Any]] = {
@@ -11,9 +12,17 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     },
 }
 
-# They start from RL Baselines3 Zoo's tuned settings.
-PRESETS: dict[tuple[str, str], dict[str, Any]] = {
-    ("ppo", "CartPole-v1"): {
+_ATARI = r"ALE/\w+-v5|\w+NoFrameskip-v4"
+_MUJOCO = r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer|Walker2d)-v[45]"
+
+
+def _falling(start: float) -> dict[str, float]:
+    return {"start": start, "end": 0.0}
+
+
+# They start from RL Baselines3 Zoo's and CleanRL's settings. A key is a pattern of env ids.
+_PPO: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {
         "max_env_step": 100_000,
         "collect": {"n_sample": 256},
         "learn": {
@@ -21,16 +30,98 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
             "epochs": 20,
             "discount": 0.98,
             "gae_lambda": 0.8,
-            "learning_rate": {"start": 1e-3, "end": 0.0},
-            "clip_ratio": {"start": 0.2, "end": 0.0},
+            "learning_rate": _falling(1e-3),
+            "clip_ratio": _falling(0.2),
         },
         "eval": {"every": 2048, "stop_value": 475},
     },
-    ("dqn", "CartPole-v1"): {
+    "Acrobot-v1": {
+        "max_env_step": 1_000_000,
+        "env": {"num": 16, "normalize": True},
+        "collect": {"n_sample": 4096},
+        "learn": {"epochs": 4, "gae_lambda": 0.94},
+        "eval": {"every": 50_000},
+    },
+    "MountainCar-v0": {
+        "max_env_step": 1_000_000,
+        "env": {"num": 16, "normalize": True},
+        "collect": {"n_sample": 256},
+        "learn": {"epochs": 4, "gae_lambda": 0.98},
+        "eval": {"every": 50_000},
+    },
+    "Pendulum-v1": {
+        "env": {"num": 4},
+        "collect": {"n_sample": 4096},
+        "learn": {"discount": 0.9, "learning_rate": 1e-3},
+    },
+    "LunarLander(Continuous)?-v3": {
+        "max_env_step": 1_000_000,
+        "env": {"num": 16},
+        "collect": {"n_sample": 16_384},
+        "learn": {"epochs": 4, "discount": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
+        "eval": {"every": 50_000},
+    },
+    "BipedalWalker-v3": {
+        "max_env_step": 5_000_000,
+        "env": {"num": 32, "normalize": True},
+        "collect": {"n_sample": 65_536},
+        "learn": {"discount": 0.999, "clip_ratio": 0.18},
+        "eval": {"every": 250_000},
+    },
+    _MUJOCO: {
+        "max_env_step": 1_000_000,
+        "env": {"normalize": True},
+        "model": {"log_std": -1.0},
+        "learn": {"learning_rate": _falling(3e-4)},
+        "eval": {"every": 100_000},
+    },
+    _ATARI: {
+        "max_env_step": 10_000_000,
+        "env": {"clip_reward": 1.0},
+        "model": {"hidden": [], "shared": True},
+        "collect": {"n_sample": 1024},
+        "learn": {
+            "batch_size": 256,
+            "epochs": 4,
+            "learning_rate": _falling(2.5e-4),
+            "clip_ratio": 0.1,
+            "entropy_weight": 0.01,
+        },
+        "eval": {"every": 250_000, "episodes": 5},
+    },
+}
+
+_DQN: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {
         "max_env_step": 50_000,
         "model": {"hidden": [128, 128]},
         "collect": {"n_sample": 128, "eps": {"end": 0.04, "fraction": 0.16}},
         "learn": {"updates": 64, "learning_rate": 1e-3, "target_update": 128},
         "eval": {"every": 1024, "stop_value": 475},
     },
+    "Acrobot-v1|LunarLander-v3": {
+        "collect": {"n_sample": 8, "eps": {"end": 0.1, "fraction": 0.12}},
+        "learn": {"batch_size": 128, "updates": 8, "learning_rate": 6.3e-4, "target_update": 250},
+        "replay": {"size": 50_000, "warmup": 0},
+    },
+    "MountainCar-v0": {
+        "max_env_step": 120_000,
+        "collect": {"n_sample": 16, "eps": {"end": 0.07, "fraction": 0.2}},
+        "learn": {"batch_size": 128, "updates": 8, "learning_rate": 4e-3, "discount": 0.98, "target_update": 600},
+        "replay": {"size": 10_000},
+    },
+    _ATARI: {
+        "max_env_step": 10_000_000,
+        "env": {"clip_reward": 1.0},
+        "model": {"hidden": []},
+        "collect": {"n_sample": 8, "eps": {"end": 0.01}},
+        "learn": {"batch_size": 32, "updates": 2, "learning_rate": 1e-4},
+        "replay": {"warmup": 20_000},
+        "eval": {"every": 250_000, "episodes": 5},
+    },
 }
+
+
+def preset_for(algo: str, env_id: str) -> dict[str, Any]:
+    presets, name = {"ppo": _PPO, "dqn": _DQN}.get(algo, {}), env_id.rpartition(":")[2]
+    return next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name)), {})

@@ -10,7 +10,7 @@ from easydict import EasyDict
 from pydantic import ValidationError
 
 from ding_like import tensors
-from ding_like.config.presets import ALGORITHMS, PRESETS
+from ding_like.config.presets import ALGORITHMS, preset_for
 from ding_like.config.schema import SECTIONS, Config, known_keys
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, suggest
@@ -58,7 +58,7 @@ def resolve(config: Source, overrides: list[Mapping[str, Any]]) -> dict[str, Any
             f"there is no algorithm {algo!r}.{suggest(algo.lower(), ALGORITHMS)} "
             f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
         )
-    preset = PRESETS.get((str(algo), str(env.get("id") if isinstance(env, dict) else None)), {})
+    preset = preset_for(str(algo), str(env.get("id") if isinstance(env, dict) else None))
     try:
         checked = Config.model_validate(reduce(_overlay, [preset, *given], ALGORITHMS.get(str(algo), {})))
     except ValidationError as error:

@@ -11,10 +11,15 @@ def _no_bool(value: Any) -> Any:
     return value
 
 
-def _switch(value: Any) -> Any:
-    if value not in ("auto", True, False):
-        raise ValueError("Input should be auto, true or false")
-    return value
+def _switch(*words: str) -> BeforeValidator:
+    """One message for a key that is true, false or a word, in place of one for each."""
+
+    def check(value: Any) -> Any:
+        if value not in (*words, True, False):
+            raise ValueError(f"Input should be {', '.join(words)}, true or false")
+        return value
+
+    return BeforeValidator(check)
 
 
 _Int = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**63)]
@@ -23,6 +28,7 @@ Count = Annotated[_Int, Field(ge=1)]
 CountOrZero = Annotated[_Int, Field(ge=0)]
 NonNegative = Annotated[_Float, Field(ge=0)]
 Positive = Annotated[_Float, Field(gt=0)]
+Seconds = Annotated[Positive, Field(le=1e6)]
 Share = Annotated[_Float, Field(ge=0, le=1)]
 
 
@@ -50,6 +56,15 @@ class Env(_Section):
     num: Count = 8
     eval_num: Count = 5
     shards: Count | None = None
+    manager: Literal["auto", "base", "subprocess", "native"] = "auto"
+    per_worker: Count | None = None
+    start_timeout: Seconds | None = 300.0
+    reset_timeout: Seconds | None = 120.0
+    step_timeout: Seconds | None = 60.0
+    max_retry: CountOrZero = 3
+    normalize: Annotated[bool | Literal["obs", "reward"], _switch("obs", "reward")] = False
+    clip_reward: Positive | None = None
+    info_keys: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
 
 
 class Model(_Section):
@@ -57,6 +72,10 @@ class Model(_Section):
     activation: Literal["tanh", "relu"] = "tanh"
     shared: bool = False
     dueling: bool = True
+    encoder: Literal["auto", "mlp", "cnn", "lstm"] = "auto"
+    rnn: Literal["lstm", "gru"] | None = None
+    rnn_size: Count = 64
+    log_std: _Float = 0.0
 
 
 class Eps(_Section):
@@ -74,9 +93,10 @@ class Collect(_Section):
 class Learn(_Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     threads: Annotated[Count, Field(le=1024)] = 1
-    compile: Annotated[bool | Literal["auto"], BeforeValidator(_switch)] = "auto"
+    compile: Annotated[bool | Literal["auto"], _switch("auto")] = "auto"
     batch_size: Count = 64
     epochs: Count = 10
+    sequence_length: Count = 32
     updates: Count = 1
     learning_rate: Scheduled = 3e-4
     discount: Share = 0.99

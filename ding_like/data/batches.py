@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from operator import itemgetter, methodcaller
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,6 +50,10 @@ def count_rows(batch: Tree) -> int:
     return int(next(leaves(batch))[1].shape[0])
 
 
+def take_rows(batch: Any, rows: torch.Tensor) -> Any:
+    return map_leaves(methodcaller("index_select", 0, rows), batch)
+
+
 def slices(batch: Tree, size: int) -> Iterator[Tree]:
     """Consecutive minibatches, as views. A last single row joins the one before: batch norm cannot train on it."""
     rows = count_rows(batch)
@@ -69,4 +74,26 @@ def epochs(batch: Tree, size: int, count: int, rng: np.random.Generator, device:
     # Drawn on the host, so that every device sees the same minibatches, and sent before the first update.
     orders = torch.from_numpy(np.stack([rng.permutation(rows) for _ in range(count)]))
     for order in to_device({"orders": orders}, device)["orders"]:
-        yield from slices(map_leaves(methodcaller("index_select", 0, order), batch), size)
+        yield from slices(take_rows(batch, order), size)
+
+
+def sequences(
+    batch: Tree, size: int, length: int, count: int, rng: np.random.Generator, device: torch.device
+) -> Iterator[Tree]:
+    """The same for a recurrent model. A minibatch is `B` runs of `L` consecutive steps, each from one `env`.
+
+    Its leaves are `[L * B, ...]`, but `first` is `[L, B]` and `state` is each run's first.
+    """
+    steps = dict(batch)
+    envs = steps.pop("env").numpy(force=True)
+    steps = to_device(steps, device)
+    state = steps.pop("state")
+    by_env = [np.flatnonzero(envs == env) for env in np.unique(envs)]
+    length = min(length, size, *map(len, by_env))
+    # An env's last run overlaps the one before if the length does not divide its steps, so none needs padding.
+    runs = np.array([own[min(at, len(own) - length) :][:length] for own in by_env for at in range(0, len(own), length)])
+    orders = torch.from_numpy(np.stack([rng.permutation(runs).T for _ in range(count)]))
+    for order in to_device({"orders": orders}, device)["orders"]:
+        for rows in order.split(size // length, dim=1):
+            minibatch = take_rows(steps, rows.flatten())
+            yield {**minibatch, "first": minibatch["first"].view(rows.shape), "state": take_rows(state, rows[0])}

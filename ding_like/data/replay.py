@@ -28,23 +28,26 @@ class ReplayBuffer:
         return min(self._pushed, self.size)
 
     def push(self, trajectories: Any) -> None:
-        """Add a tree of `[T, N, ...]` tensors, earlier steps first."""
+        """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows that are not `valid` stay out."""
         tree = to_dict(trajectories)
+        valid = tree.pop("valid", None)
         if not self._tree:
             self._allocate(tree)
-        new = {name: leaf.numpy(force=True) for name, leaf in leaves(tree)}
-        steps, envs = next(iter(new.values())).shape[:2]
-        if [(name, values.shape) for name, values in new.items()] != [
+        named = [(name, leaf.numpy(force=True)) for name, leaf in leaves(tree)]
+        steps, envs = named[0][1].shape[:2]
+        if [(name, values.shape) for name, values in named] != [
             (name, (steps, envs, *shape)) for name, shape in self._shapes
         ]:
-            shapes = {name: values.shape for name, values in new.items()}
+            shapes = {name: values.shape for name, values in named}
             raise PipelineError(f"the replay holds steps of {dict(self._shapes)}, but got [T, N, ...] of {shapes}")
-        count, start = steps * envs, self._pushed % self.size
+        count, start, new = steps * envs, self._pushed % self.size, [values for _, values in named]
+        if valid is not None and (real := int(np.count_nonzero(valid := valid.numpy(force=True)))) < count:
+            count, new = real, [values[valid] for values in new]
         place: Any = slice(start, start + count)
         dropped = max(count - self.size, 0)
         if start + count > self.size:
             place = np.arange(start + dropped, start + count) % self.size
-        for array, values in zip(self._arrays, new.values(), strict=True):
+        for array, values in zip(self._arrays, new, strict=True):
             array[place] = values.reshape(count, *array.shape[1:])[dropped:]
         self._pushed += count
 

@@ -1,5 +1,6 @@
-"""One collector's `[T, N, ...]` arrays, allocated once and written in place."""
+"""`[T, N, ...]` arrays, allocated once and written in place."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,32 +8,45 @@ import torch
 from numpy.typing import NDArray
 
 from ding_like.tensors import to_tree, treetensor_module
+from ding_like.tree import Tree, leaves, map_leaves
 
 treetensor_module()  # now, so that the nodes share it and the first rollout does not wait for it
 
 
 class Rollout:
-    def __init__(self, observations: NDArray[Any]) -> None:
-        """`observations` is the empty `[T, N, ...]` array for them."""
-        self._lead = observations.shape[:2]
-        self.arrays: dict[str, NDArray[Any]] = {
-            "obs": observations,
-            "next_obs": np.zeros_like(observations),
-            "reward": np.zeros(self._lead, np.float32),
-            "terminated": np.zeros(self._lead, bool),
-            "truncated": np.zeros(self._lead, bool),
-        }
-        self._tensors = {name: torch.from_numpy(array) for name, array in self.arrays.items()}
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.arrays: Tree = {}
+        self._tensors: Tree = {}
+
+    def recorder(self, live: Tree) -> Callable[[int], None]:
+        """For `[N, ...]` arrays that change in place: a function that stores their present values as a given step."""
+        pairs = [(kept, now) for (_, kept), (_, now) in zip(leaves(self._allocate(live)), leaves(live), strict=True)]
+
+        def record(step: int) -> None:
+            for kept, now in pairs:
+                kept[step] = now
+
+        return record
 
     def put(self, step: int, values: dict[str, NDArray[Any]]) -> None:
         """Store one step's `[N, ...]` values. A name's first use allocates its array."""
         for name, value in values.items():
             if name not in self.arrays:
-                dtype = np.float32 if value.dtype.kind == "f" else value.dtype
-                self.arrays[name] = np.zeros((*self._lead, *value.shape[1:]), dtype)
-                self._tensors[name] = torch.from_numpy(self.arrays[name])
+                self._allocate({name: value})
             self.arrays[name][step] = value
+
+    def head(self, steps: int) -> Tree:
+        return map_leaves(lambda array: array[:steps], self.arrays)
 
     def tree(self) -> Any:
         """A treetensor tree over the same memory, valid until the next rollout begins."""
         return to_tree(self._tensors)
+
+    def _allocate(self, like: Tree) -> Tree:
+        new: Tree = map_leaves(
+            lambda leaf: np.zeros((self.steps, *leaf.shape), np.float32 if leaf.dtype.kind == "f" else leaf.dtype), like
+        )
+        self.arrays |= new
+        self._tensors |= map_leaves(torch.from_numpy, new)
+        return new

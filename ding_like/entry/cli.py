@@ -68,7 +68,7 @@ _SHARED = [
     click.option(
         "--heartbeat-timeout", type=float, metavar="SECONDS", help="How long a node may be frozen.  [default: 30]"
     ),
-    click.option("--no-timeouts", is_flag=True, help="Switch both time-outs off, for a debugger."),
+    click.option("--no-timeouts", is_flag=True, help="Switch all time-outs off, for a debugger."),
     # Taken so that DI-engine's command lines work, or are refused by name.
     click.option("--mq-type", default="nng", hidden=True),
     click.option("--redis-host", "--redis-port", "redis", hidden=True),

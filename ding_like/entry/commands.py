@@ -89,7 +89,7 @@ def _run_here(main: Callable[[], object], options: RunOptions) -> None:
 
 
 def _launch_of(flags: Flags) -> Launch:
-    options = RunOptions(run_dir=flags["run_dir"])
+    options = RunOptions(run_dir=flags["run_dir"], timeouts=not flags["no_timeouts"])
     if flags["config"] is not None:
         options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
     options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]

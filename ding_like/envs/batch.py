@@ -1,169 +1,244 @@
-"""Several envs in this process, stepped together."""
+"""A role's envs on one node, stepped together through whichever manager suits them."""
 
-import inspect
-import random
+import logging
+import os
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ding_like.config.seeds import generator
 from ding_like.config.sources import plain
-from ding_like.envs.factory import Env, make_env
-from ding_like.envs.spaces import Spaces, action_adapter
-from ding_like.errors import ConfigError, RunError
+from ding_like.envs.buffers import Buffers
+from ding_like.envs.choice import asking_for_workers, choose, timeouts_of
+from ding_like.envs.contract import find_illegal
+from ding_like.envs.factory import Recipe
+from ding_like.envs.group import Group
+from ding_like.envs.job import Episode, Event, Fault, Job, Manager, seed_globals
+from ding_like.envs.native import Native
+from ding_like.envs.probe import Findings, probe
+from ding_like.envs.spaces import MASK, Spaces
+from ding_like.errors import ConfigError, PipelineError, RunError
+from ding_like.framework.scope import running_scope
+from ding_like.run.options import current_options
+from ding_like.tree import Tree
 
-_AS_IN = ", as in Gymnasium"
-
-
-class Episode(NamedTuple):
-    env: int
-    score: float
-    length: int
-
-
-class Outcome(NamedTuple):
-    """Where a step's results go, a row for each env. `next_obs` is the true final observation at an episode's end."""
-
-    next_obs: NDArray[Any]
-    reward: NDArray[np.float32]
-    terminated: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
+logger = logging.getLogger("ding_like")
 
 
-def make_envs(cfg: Any, env_fn: Callable[..., Env] | None = None) -> tuple["EnvBatch", "EnvBatch"]:
+def make_envs(cfg: Any, env_fn: Callable[..., Any] | None = None) -> tuple["EnvBatch", "EnvBatch"]:
     """The collectors' envs and the evaluator's. They are built only on the nodes that step them.
 
     `env_fn(**cfg.env.kwargs)` takes the place of `cfg.env.id`.
     """
-    kwargs = plain(cfg.env.kwargs)
-    make = partial(make_env, cfg.env.id, kwargs, env_fn)
-    make_eval = partial(make_env, cfg.env.id, kwargs | plain(cfg.env.eval_kwargs), env_fn)
-
-    @cache
-    def probe() -> Spaces:
-        with closing(make()) as env:
-            return _spaces_of(env)
-
-    return EnvBatch(make, probe, cfg.seed, "collector"), EnvBatch(make_eval, probe, cfg.seed, "evaluator")
+    env = cfg.env
+    if env_fn is not None and not callable(env_fn):
+        raise ConfigError(
+            f"env_fn must be a function that builds an env, such as `lambda: MyEnv()`, not {env_fn!r:.80}"
+        )
+    if env.manager == "subprocess" and os.name != "posix":
+        raise ConfigError("env.manager subprocess needs Linux or macOS. Use base, and more collectors.")
+    name, kwargs = None if env_fn else env.id, plain(env.kwargs)
+    training = Recipe(name, kwargs, env_fn)
+    evaluation = Recipe(name, kwargs | plain(env.eval_kwargs), env_fn, training=False)
+    here = current_options().nodes == 1 and not (env.manager == "auto" and asking_for_workers(env))
+    find = cache(partial(probe, training, env.manager, timeouts_of(env), env.max_retry, here))
+    return EnvBatch(cfg, training, find, "collector"), EnvBatch(cfg, evaluation, find, "evaluator")
 
 
 class EnvBatch:
-    """An env whose episode ends is reset within the same step, so no transition joins two episodes."""
-
-    def __init__(self, make: Callable[[], Env], probe: Callable[[], Spaces], seed: int, name: str) -> None:
-        self._make, self._probe, self._seed, self.name = make, probe, seed, name
-        self._envs: list[Env] = []
-        self._closing = ExitStack()
+    def __init__(self, cfg: Any, recipe: Recipe, find: Callable[[], Findings], name: str) -> None:
+        self._settings, self._seed, self._recipe, self._find, self.name = cfg.env, cfg.seed, recipe, find, name
+        self._attributes: dict[str, Any] = {}
+        self._manager: Manager | None = None
+        self._scope: object = None
+        self._warned: set[str] = set()
 
     @property
     def spaces(self) -> Spaces:
-        return self._probe()
+        return self._find().spaces
 
-    def open(self, indices: Sequence[int]) -> None:
-        """Build the envs that have these indices in the whole run."""
-        self._indices = indices
-        # For envs that draw from a global generator: they differ between nodes, and repeat in the same layout.
-        shared = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
-        random.seed(shared)
-        np.random.seed(shared)
-        self._adapt = action_adapter(self.spaces.action)
-        self.obs = self.spaces.empty_observations(len(indices))
-        """What each env shows now. Every step overwrites it."""
-        with ExitStack() as built:
-            self._envs = [built.enter_context(closing(self._make())) for _ in indices]
-            for own in map(_spaces_of, self._envs):
-                if own.action != self.spaces.action or own.observation.shape != self.spaces.observation.shape:
-                    raise ConfigError(f"a {self.name} env has {own}, but the policy was built for {self.spaces}")
-            self._closing = built.pop_all()
+    @property
+    def fixed_count(self) -> int | None:
+        """How many envs there must be, if their function decides that."""
+        return self._find().fixed_count
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each env on this node, or read an attribute."""
+        self._check_role("call")
+        if self._manager is None:
+            raise PipelineError(
+                f"the {self.name}'s envs exist only while the task runs, from the setup() of the middleware that steps "
+                f"them. Use call() in a middleware with the role {self.name!r}."
+            )
+        return self._manager.call(name, args, kwargs)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute of each env on this node, and of any that is built later."""
+        self._check_role("set_attr")
+        if self._manager is not None and not all(self._manager.set_attr(name, value)):
+            self._warn_once(f"The {self.name}'s envs had no attribute {name!r} before set_attr.")
+        self._attributes[name] = value
+
+    def open(self, indices: range, nodes: int = 1) -> None:
+        """Prepare for the envs with these indices in the whole run. `reset` builds them."""
+        settings, spaces = self._settings, self.spaces
+        keys, timeouts = tuple(settings.info_keys), timeouts_of(settings)
+        self._job = job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
+        self._choice = choice = choose(settings, job, self._find(), nodes)
+        if choice.manager == "subprocess":
+            from ding_like.envs.pool import Pool  # its imports exist only on POSIX
+
+            self._manager = Pool(job, choice.workers)
+        else:
+            if key := asking_for_workers(settings):
+                self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
+            seed_globals(int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32)))
+            self._manager = Native(job) if choice.manager == "native" else Group(job, Buffers(spaces, len(indices)))
+        self._scope, self._told = running_scope.get(None), False
+        self._failures: Counter[int] = Counter()
+        self._buffers = buffers = self._manager.buffers
+        self._components = np.cumsum([0, *spaces.choices[:-1]])
+        self.seen: Tree = {"obs": spaces.stored(buffers.now)}
+        """What there is to act on. Every step overwrites it."""
+        self.outcome: Tree = {name: getattr(buffers, name) for name in ("reward", "terminated", "truncated", "valid")}
+        """What the last step led to. Where it is not `valid` no step took place, and a new episode follows."""
+        self.outcome["next_obs"] = spaces.stored(buffers.next)
+        if spaces.mask:
+            self.seen[MASK], self.outcome[f"next_{MASK}"] = buffers.now[-1], buffers.next[-1]
 
     def close(self) -> None:
-        self._envs = []
-        self._closing.close()
+        manager, self._manager = self._manager, None
+        if manager is not None:
+            manager.close()
 
-    def reset(self, run: int = 0) -> None:
-        """Start each env from its seed, which depends on the run's seed and its index alone."""
-        self._steps = 0
-        self._scores, self._began = [0.0] * len(self._envs), [0] * len(self._envs)
-        for row, index in enumerate(self._indices):
-            try:
-                self._restart(row, int(generator(self._seed, f"{self.name} env", index, run).integers(2**31)))
-            except Exception as error:
-                error.add_note(f"Raised by {self._where(row, 0)}.")
-                raise
+    def reset(self, run: int = 0, cap: int | None = None) -> None:
+        """Start each env from its seed, which depends on the run's seed, `run` and its index alone.
 
-    def step(self, actions: NDArray[Any], out: Outcome) -> list[Episode]:
-        """Step every env, and return the episodes that ended."""
-        self._steps += 1
-        next_obs, rewards, terminations, truncations = out
-        terminations.fill(False)
-        truncations.fill(False)
-        scores, shape, ended, row = self._scores, self.obs.shape[1:], [], 0
+        With a `cap` each owes only one episode, which is cut at that length.
+        """
+        self.steps, self._run, self._cap = 0, run, cap
+        self._seeds: dict[int, int] = {}
+        self._rebuilds: Counter[int] = Counter()
         try:
-            for row, (env, action) in enumerate(zip(self._envs, self._adapt(actions), strict=True)):
-                if len(result := env.step(action)) != 5:
-                    raise ConfigError(f"an env's step() must return (obs, reward, terminated, truncated, info){_AS_IN}")
-                obs, reward, terminated, truncated, _ = result
-                if getattr(obs, "shape", None) != shape:
-                    self._check_shape(row, obs)
-                next_obs[row] = obs
-                rewards[row] = reward = float(reward)
-                scores[row] += reward
-                if terminated or truncated:
-                    terminations[row], truncations[row] = terminated, truncated
-                    ended.append(row)
-            self.obs[:] = next_obs
-            episodes = []
-            for row in ended:
-                episodes.append(self._restart(row))
-        except Exception as error:
-            error.add_note(f"Raised by {self._where(row, self._steps)}.")
+            self._rebuild(self._start(self._job.indices))
+            self._check_masks()
+        except BaseException:
+            self.close()
             raise
-        return episodes
-
-    def cut_at(self, length: int) -> list[Episode]:
-        """End the episodes that have reached `length`."""
-        if self._steps < length:
-            return []
-        return [self._restart(row) for row, began in enumerate(self._began) if self._steps - began >= length]
-
-    def check_finite(self, obs: NDArray[Any], next_obs: NDArray[Any], reward: NDArray[Any]) -> None:
-        """Each is `[T, N, ...]`, from the last `T` steps."""
-        for name, values, shift in (("observation", next_obs, 1), ("observation", obs, 0), ("reward", reward, 1)):
-            if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
-                step, row = np.argwhere(~np.isfinite(values))[0][:2]
-                where = self._where(row, self._steps - len(values) + step + shift)
-                raise RunError(f"{where}: its {name} is {values[step, row]}, which is not finite")
-
-    def _restart(self, row: int, seed: int | None = None) -> Episode:
-        """End one env's episode, and begin its next."""
-        episode = Episode(self._indices[row], self._scores[row], self._steps - self._began[row])
-        self._scores[row], self._began[row] = 0.0, self._steps
-        result = self._envs[row].reset(seed=seed)
-        if type(result) is not tuple or len(result) != 2:
-            raise ConfigError(f"an env's reset() must return (obs, info){_AS_IN}")
-        self._check_shape(row, result[0])
-        self.obs[row] = result[0]
-        return episode
-
-    def _check_shape(self, row: int, obs: Any) -> None:
-        # numpy would broadcast a scalar over the row in silence.
-        if obs is None or np.shape(obs) != self.obs.shape[1:]:
-            raise RunError(
-                f"{self._where(row, self._steps)}: its observation is a {type(obs).__name__} of shape {np.shape(obs)}, "
-                f"but its space has the shape {self.obs.shape[1:]}"
+        if not self._told:
+            self._told, indices, choice = True, self._job.indices, self._choice
+            pids = getattr(self._manager, "pids", [os.getpid()])
+            logger.info(
+                "The %s's envs %d to %d have the %s manager, %s (%s %s).",
+                *(self.name, indices[0], indices[-1], choice.manager, choice.reason),
+                *("pids" if len(pids) > 1 else "pid", ", ".join(map(str, pids))),
             )
 
-    def _where(self, row: int, step: int) -> str:
-        return f"{self.name} env {self._indices[row]}, at its step {step}"
+    def step(self, actions: NDArray[Any]) -> list[Episode]:
+        """Step every env, and return the episodes that ended."""
+        assert self._manager is not None
+        self.steps += 1
+        self._buffers.action[:] = actions
+        self._buffers.valid.fill(True)
+        events = self._manager.step()
+        episodes = self._settle(events) if events else []
+        if self._job.spaces.mask:
+            self._check_masks()
+        return episodes
 
+    def check(self, steps: Tree, began: int) -> None:
+        """Refuse values that no env may give. `steps` has `seen` and `outcome` as `[T, N, ...]`, from step `began`."""
+        spaces = self._job.spaces
+        named = [
+            (leaf.name if leaf.path else "observation", leaf.space, values, shift)
+            for key, shift in (("next_obs", 1), ("obs", 0))
+            for leaf, values in zip(spaces.leaves, spaces.listed(steps[key]), strict=True)
+        ]
+        problems = []
+        for name, space, values, shift in [*named, ("reward", None, steps["reward"], 1)]:
+            if found := find_illegal(values, space):
+                (step, row, *place), problem = found
+                what = f"its {name} holds {values[found[0]]}{f' at {place}' if place else ''}, which {problem}"
+                problems.append((began + step + shift, self._job.indices[row], what))
+        if problems:
+            step, index, what = min(problems)
+            raise RunError(f"{self._job.where(index, step)}: {what}")
 
-def _spaces_of(env: Env) -> Spaces:
-    try:
-        inspect.signature(env.unwrapped.reset).bind(seed=0)
-    except TypeError:
-        raise ConfigError(f"an env's reset() must take the keyword `seed`{_AS_IN}") from None
-    return Spaces(getattr(env, "observation_space", None), getattr(env, "action_space", None))
+    def _start(self, indices: Sequence[int]) -> list[Event]:
+        assert self._manager is not None
+        for index in indices:
+            purpose = f"{self.name} env" + (f", rebuild {self._rebuilds[index]}" if self._rebuilds[index] else "")
+            self._seeds[index] = int(generator(self._seed, purpose, index, self._run).integers(2**31))
+        return self._manager.start({index: self._seeds[index] for index in indices}, self.steps, self._cap)
+
+    def _settle(self, events: list[Event]) -> list[Episode]:
+        episodes = [event for event in events if isinstance(event, Episode)]
+        for episode in episodes:
+            self._failures.pop(episode.env, None)
+            for key in self._job.info_keys:
+                if key not in episode.info:
+                    self._warn_once(f"env.info_keys names {key!r}, but a {self.name} episode ended without it in info.")
+        if len(episodes) < len(events):
+            faults = [event for event in events if isinstance(event, Fault)]
+            buffers, first = self._buffers, self._job.indices.start
+            # An env that went down with another's rebuild has made its step, but its episode ends there.
+            cut = [index - first for index in self._rebuild(faults)]
+            lost = [fault.env - first for fault in faults if not fault.stepped]
+            buffers.valid[lost], buffers.reward[lost], buffers.terminated[lost] = False, 0, False
+            buffers.truncated[cut] |= ~buffers.terminated[cut]
+            for now, following in zip(buffers.now, buffers.next, strict=True):
+                following[lost] = now[lost]
+        return episodes
+
+    def _rebuild(self, events: Sequence[Event]) -> set[int]:
+        """Returns the envs that have begun anew."""
+        rebuilt: set[int] = set()
+        while faults := [event for event in events if isinstance(event, Fault)]:
+            for fault in faults:
+                self._rebuilds[fault.env] += 1
+                if fault.reason:
+                    self._count(fault)
+            if others := [str(fault.env) for fault in faults if not fault.reason]:
+                logger.warning(
+                    "The %s's envs that went down with it are rebuilt too: %s.", self.name, ", ".join(others)
+                )
+            rebuilt.update(indices := [fault.env for fault in faults])
+            events = self._start(indices)
+        return rebuilt
+
+    def _count(self, fault: Fault) -> None:
+        self._failures[fault.env] += 1
+        failures, limit = self._failures[fault.env], self._settings.max_retry
+        what = f"{self._job.where(fault.env, self.steps)}, with the seed {self._seeds[fault.env]}, {fault.reason}"
+        if failures > limit:
+            again = f" It has failed {failures} times without finishing an episode, and env.max_retry is {limit}."
+            raise RunError(f"{what}.{again if limit else ''}\n{fault.trace}".rstrip())
+        trace = f"\n{fault.trace}" if fault.trace and fault.reason not in self._warned else ""
+        self._warned.add(str(fault.reason))
+        logger.warning("The %s. It is rebuilt (%d of env.max_retry's %d).%s", what, failures, limit, trace)
+
+    def _check_masks(self) -> None:
+        if MASK in self.seen and not (possible := np.logical_or.reduceat(self.seen[MASK], self._components, 1)).all():
+            row, component = np.argwhere(~possible)[0]
+            what = f"value of the action's component {component}" if possible.shape[1] > 1 else "action"
+            raise RunError(
+                f"{self._job.where(self._job.indices[row], self.steps)}: its {MASK} allows no {what}, "
+                "but its episode has not ended"
+            )
+
+    def _check_role(self, method: str) -> None:
+        scope = running_scope.get(None)
+        if scope is not None and scope is not self._scope and scope.section != self.name:
+            raise PipelineError(
+                f"a middleware uses {method}() of the {self.name}'s envs, but on several workers its node has none. "
+                f"Give it the role {self.name!r}, and pass it what it needs in a field."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)

@@ -1,61 +1,156 @@
-"""From `env.id` to one env."""
+"""From `env.id` to an env."""
 
+import copy
+import inspect
+import sys
 import traceback
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ding_like.config.names import find_callable, import_named
+from ding_like.envs.atari import make_game
+from ding_like.envs.legacy import LegacyEnv, is_legacy, legacy_spec
 from ding_like.errors import ConfigError
 
-Env = gym.Env[Any, Any]
+_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari", "namespace ale": "atari", "noframeskip": "atari"}
 
 
-def make_env(env_id: str | None, kwargs: Mapping[str, Any], env_fn: Callable[..., Env] | None) -> Env:
-    """`env_id` is a Gymnasium id, `module:Id` or `module:callable`. `env_fn` takes its place."""
-    what = "env_fn" if env_fn else f"env.id {env_id!r}"
-    try:
-        env = (env_fn or _maker(env_id, what))(**kwargs)
-    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, gym.error.DependencyNotInstalled) as error:
-        hint = " For a function of your own, write module:callable." if "." in (env_id or "") else ""
-        raise ConfigError(f"{what}: {error}{hint}") from None
-    except TypeError as error:
-        if "unexpected keyword argument" not in str(error) and "required positional argument" not in str(error):
-            raise
-        raise ConfigError(
-            f"{what} does not take env.kwargs {dict(kwargs)}: {str(error).split(' was raised')[0]}"
-        ) from None
-    if not isinstance(env, gym.Env):
-        raise ConfigError(f"{what} gave a {type(env).__name__}, but one gymnasium.Env is needed")
-    return env
+@dataclass(frozen=True)
+class Recipe:
+    """`env_id` is a Gymnasium or gym id, `module:Id` or `module:callable`. `source` takes its place."""
+
+    env_id: str | None
+    kwargs: dict[str, Any]
+    source: Callable[..., Any] | EnvSpec | None = None
+    training: bool = True
+
+    def make(self) -> Any:
+        if isinstance(env := self.make_any(), VectorEnv):
+            env.close()
+            raise ConfigError(f"{self._what} gave a vector env. Set env.manager to native or auto.")
+        return env
+
+    def make_any(self) -> Any:
+        """One env, unless the user's function gives a vector env."""
+        with self._explaining():
+            source, kwargs = self._resolve(), copy.deepcopy(self.kwargs)
+            if not isinstance(source, EnvSpec):
+                env = source(**kwargs)
+            elif source.entry_point is None:
+                env = gym.make_vec(source, 1, **kwargs)
+            elif _is_atari(source):
+                env = make_game(source, kwargs, self.training)
+            else:  # Gymnasium's checker only warns, once for each env. We raise errors instead.
+                env = gym.make(source, **{"disable_env_checker": True, **kwargs})
+        if is_legacy(env):
+            return LegacyEnv(env)
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise ConfigError(f"{self._what} gave a {type(env).__name__}, but a Gymnasium or gym env is needed")
+        return env
+
+    def make_vector(self, count: int) -> Any:
+        with self._explaining():
+            source, kwargs = self._resolve(), copy.deepcopy(self.kwargs)
+            if not isinstance(source, EnvSpec):
+                env = source(**kwargs | ({"num_envs": count} if self.takes_count() else {}))
+            elif _is_atari(source):
+                settings = {"reward_clipping": False, "autoreset_mode": AutoresetMode.SAME_STEP, **kwargs}
+                env = gym.make_vec(source, count, **settings)
+            elif source.vector_entry_point is None:
+                env = gym.vector.SyncVectorEnv([self.make] * count, autoreset_mode=AutoresetMode.SAME_STEP)
+            else:
+                env = gym.make_vec(source, count, **kwargs)
+        if not isinstance(env, VectorEnv):
+            raise ConfigError(
+                f"env.manager is native, so {self._what} must give a gymnasium.vector.VectorEnv, "
+                f"but it gave a {type(env).__name__}"
+            )
+        return env
+
+    def takes_count(self) -> bool:
+        """Whether it is a function that makes a vector env of any size."""
+        with self._explaining():
+            source = self._resolve()
+        with suppress(ValueError, TypeError):  # a built-in has no signature
+            return not isinstance(source, EnvSpec) and "num_envs" in inspect.signature(source).parameters
+        return False
+
+    def sets_count(self) -> bool:
+        """Whether `make_vector` gives the size that it is asked for."""
+        return isinstance(self._resolve(), EnvSpec) or self.takes_count()
+
+    def portable(self) -> "Recipe":
+        """For a fresh process, which knows neither this one's script nor what that has registered."""
+        module, _, name = (self.env_id or "").rpartition(":")
+        known = module == "__main__" or (not module and (name in gym.registry or "gym" in sys.modules))
+        if self.source is not None or not known:
+            return self
+        with self._explaining():
+            source = self._resolve()
+        if isinstance(source, EnvSpec) and str(source.entry_point).startswith("__main__:"):
+            creator: Any = load_env_creator(str(source.entry_point))
+            source = replace(source, entry_point=creator)
+        return replace(self, source=source)
+
+    @property
+    def _what(self) -> str:
+        return f"env.id {self.env_id!r}" if self.env_id else "env_fn"
+
+    def _resolve(self) -> Callable[..., Any] | EnvSpec:
+        if self.source is not None:
+            return self.source
+        if not self.env_id:
+            raise ConfigError("the config needs env.id, such as 'CartPole-v1' or 'module:callable'")
+        module_name, _, name = self.env_id.rpartition(":")
+        if module_name:
+            module = import_named(module_name, self._what)
+            if hasattr(module, name) or (name.isidentifier() and all(it.name != name for it in gym.registry.values())):
+                found: Callable[..., Any] = find_callable(module_name, name, self._what)
+                return found
+        try:
+            namespace, stem, version = parse_env_id(name)
+        except gym.error.Error:
+            raise ConfigError(
+                f"{self._what} is no Gymnasium id, such as 'CartPole-v1', and no 'module:callable'"
+            ) from None
+        if name not in gym.registry and find_spec("ale_py"):
+            import_module("ale_py")  # which registers the games
+        if version is None:
+            name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
+        return gym.registry.get(name) or legacy_spec(name) or gym.spec(name)  # the last raises, with a suggestion
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, gym.error.DependencyNotInstalled) as error:
+            extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
+            hint = " For a function of your own, write module:callable." if "." in (self.env_id or "") else ""
+            if extra and not (extra == "atari" and find_spec("ale_py") and find_spec("cv2")):
+                hint = f" Install ding_like's `{extra}` extra: in its clone, pip install '.[{extra}]'"
+            raise ConfigError(f"{self._what}: {str(error).rstrip('.')}.{hint}") from None
+        except TypeError as error:
+            if "unexpected keyword argument" not in str(error) and "required positional argument" not in str(error):
+                raise
+            raise ConfigError(
+                f"{self._what} does not take env.kwargs {self.kwargs}: {str(error).split(' was raised')[0]}"
+            ) from None
+        except (ImportError, LookupError, ValueError, AssertionError) as error:
+            # In Gymnasium's own envs these mean a retired id or a bad argument. In a user's, they need their traceback.
+            deepest = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+            if not deepest.is_relative_to(Path(gym.__file__).parent):
+                raise
+            raise ConfigError(f"{self._what} cannot be made with env.kwargs {self.kwargs}: {error!r}") from None
 
 
-def _maker(env_id: str | None, what: str) -> Callable[..., Env]:
-    if not env_id:
-        raise ConfigError("the config needs env.id, such as 'CartPole-v1' or 'module:callable'")
-    module_name, _, name = env_id.rpartition(":")
-    if module_name:
-        module = import_named(module_name, what)
-        if hasattr(module, name) or (name.isidentifier() and name not in {spec.name for spec in gym.registry.values()}):
-            found: Callable[..., Env] = find_callable(module_name, name, what)
-            return found
-    try:
-        gym.envs.registration.parse_env_id(name)
-    except gym.error.Error:
-        raise ConfigError(f"{what} is no Gymnasium id, such as 'CartPole-v1', and no 'module:callable'") from None
-    return partial(_make_registered, name, what)
-
-
-def _make_registered(name: str, what: str, /, **kwargs: Any) -> Env:
-    try:
-        # Gymnasium's checker only warns, once for each env. EnvBatch raises errors instead.
-        return gym.make(name, **{"disable_env_checker": True, **kwargs})
-    except (ImportError, LookupError, ValueError, AssertionError) as error:
-        # In Gymnasium's own envs these mean a retired id or a bad argument. In a user's, they need their traceback.
-        deepest = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if not deepest.is_relative_to(Path(gym.__file__).parent):
-            raise
-        raise ConfigError(f"{what} cannot be made with env.kwargs {kwargs}: {error!r}") from None
+def _is_atari(spec: EnvSpec) -> bool:
+    return str(spec.entry_point).startswith("ale_py.")

@@ -4,33 +4,34 @@
 has the same bits whichever envs share its batch, which a plain matrix product does not promise.
 """
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 Array = NDArray[Any]
-Twin = Callable[[Array], Array]
+Twin = Callable[[Any], Array]
 
-_ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Twin]] = {
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Twin]] = {
     "tanh": (torch.tanh_, lambda x: np.tanh(x, out=x)),
     "relu": (torch.relu_, lambda x: np.maximum(x, 0, out=x)),
 }
 
 
+def initialise(layer: Any, gain: float | None) -> None:
+    """With a `gain` the weights start orthogonal and the bias at zero."""
+    if gain is not None:
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+
+
 class Dense(nn.Linear):
     def __init__(self, inputs: int, outputs: int, gain: float | None = None) -> None:
-        """With a `gain` the weights start orthogonal and the bias at zero."""
         super().__init__(inputs, outputs)
-        if gain is not None:
-            nn.init.orthogonal_(self.weight, gain)
-            nn.init.zeros_(self.bias)
+        initialise(self, gain)
 
     def in_numpy(self) -> Twin:
         weight, bias = self.weight.detach().numpy().T, self.bias.detach().numpy()
@@ -43,43 +44,19 @@ class Dense(nn.Linear):
         return dense
 
 
-class MLPEncoder(nn.Module):
-    """Flattens a Box observation, or spreads a Discrete one into a one-hot vector, and applies the hidden layers."""
+class Core(nn.Module):
+    """An LSTM or GRU over env steps. Its state is one tensor, in which an LSTM has its cell behind its output."""
 
-    def __init__(self, space: Any, hidden: Sequence[int], activation: str, gain: float | None = None) -> None:
+    def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
-        self._classes = int(getattr(space, "n", 0))
-        self._first = int(getattr(space, "start", 0))
-        self._scale = 1 / 255 if space.dtype == np.uint8 and not self._classes and space.high.max() == 255 else 1.0
-        self._activation = activation
-        sizes = [self._classes or math.prod(space.shape), *hidden]
-        self.features = sizes[-1]
-        self.layers: Any = nn.ModuleList(Dense(inputs, outputs, gain) for inputs, outputs in itertools.pairwise(sizes))
+        self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(inputs, size)
+        self.state_size = 2 * size if kind == "lstm" else size
 
-    def forward(self, obs: Tensor) -> Tensor:
-        x = obs if obs.dim() == 2 else obs.reshape(len(obs), -1)
-        if self._classes:
-            x = x == torch.arange(self._first, self._first + self._classes, device=x.device)
-        if not x.is_floating_point():
-            x = x.float() * self._scale
-        activate = _ACTIVATIONS[self._activation][0]
-        for layer in self.layers:
-            x = activate(F.linear(x, layer.weight, layer.bias))
-        return x
-
-    def in_numpy(self) -> Twin:
-        layers = [layer.in_numpy() for layer in self.layers]
-        activate = _ACTIVATIONS[self._activation][1]
-        classes = np.arange(self._first, self._first + self._classes)
-
-        def encode(obs: Array) -> Array:
-            x = obs.reshape(len(obs), 1, -1)
-            if self._classes:
-                x = x == classes
-            if x.dtype.kind != "f":
-                x = x.astype(np.float32) * np.float32(self._scale)
-            for layer in layers:
-                x = activate(layer(x))
-            return x
-
-        return encode
+    def forward(self, features: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """From `features [T, B, F]`, `state [B, S]` and `first [T, B]`: each step's output, and the last state."""
+        parts, outputs = state.split(self.cell.hidden_size, -1), []
+        for x, keep in zip(features, (~first).unsqueeze(-1).to(state.dtype), strict=True):
+            kept = [part * keep for part in parts]
+            parts = self.cell(x, kept) if len(kept) == 2 else (self.cell(x, kept[0]),)
+            outputs.append(parts[0])
+        return torch.stack(outputs), torch.cat(parts, -1)

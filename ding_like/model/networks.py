@@ -1,43 +1,77 @@
 """An encoder with the stock heads. If that is stock too, `in_numpy()` gives what acting needs."""
 
 from collections.abc import Callable
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ding_like.model.layers import Array, Dense, MLPEncoder
+from ding_like.model.encoders import Encoder, Flat, OneHot
+from ding_like.model.layers import Array, Core, Dense
+from ding_like.tree import map_leaves
 
-NumpyForward = Callable[[Array], dict[str, Array]]
+NumpyForward = Callable[[Any], dict[str, Array]]
 
 
-class ActorCritic(nn.Module):
+class _Heads(nn.Module):
     def __init__(
-        self, encoder: nn.Module, critic_encoder: nn.Module | None, features: int, actions: int, continuous: bool
+        self, encoder: nn.Module, critic_encoder: nn.Module | None, features: int, actions: int, log_std: float | None
     ) -> None:
-        """Without a `critic_encoder` both heads share `encoder`."""
+        """Without a `critic_encoder` both heads share `encoder`. Continuous actions start with `log_std`."""
         super().__init__()
         self.encoder, self.critic_encoder = encoder, critic_encoder
         self.actor = Dense(features, actions, gain=0.01)
         self.critic = Dense(features, 1, gain=1.0)
-        self.log_std = nn.Parameter(torch.zeros(actions)) if continuous else None
+        self.log_std = None if log_std is None else nn.Parameter(torch.full((actions,), float(log_std)))
 
-    def forward(self, obs: Tensor) -> dict[str, Tensor]:
-        features = self.encoder(obs)
-        action = self.actor(features)
-        value = self.critic(features if self.critic_encoder is None else self.critic_encoder(obs)).squeeze(-1)
+    def _outputs(self, for_actor: Tensor, for_critic: Tensor) -> dict[str, Tensor]:
+        action, value = self.actor(for_actor), self.critic(for_critic).squeeze(-1)
         if self.log_std is None:
             return {"logits": action, "value": value}
         return {"mean": action, "log_std": self.log_std.expand_as(action), "value": value}
 
+
+class ActorCritic(_Heads):
+    def forward(self, obs: Any) -> dict[str, Tensor]:
+        features = self.encoder(obs)
+        return self._outputs(features, features if self.critic_encoder is None else self.critic_encoder(obs))
+
     def in_numpy(self) -> NumpyForward:
-        assert isinstance(self.encoder, MLPEncoder)
+        assert isinstance(self.encoder, Encoder)
         encode, actor = self.encoder.in_numpy(), self.actor.in_numpy()
         if self.log_std is None:
             return lambda obs: {"logits": actor(encode(obs))[:, 0]}
         log_std = self.log_std.detach().numpy()[None]
-        return lambda obs: {"mean": actor(encode(obs))[:, 0], "log_std": np.repeat(log_std, len(obs), axis=0)}
+        return lambda obs: {"mean": (mean := actor(encode(obs))[:, 0]), "log_std": log_std.repeat(len(mean), axis=0)}
+
+
+class RecurrentActorCritic(_Heads):
+    """Each encoder has a core of its own between it and the heads."""
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        critic_encoder: nn.Module | None,
+        features: int,
+        actions: int,
+        log_std: float | None,
+        kind: str,
+        size: int,
+    ) -> None:
+        super().__init__(encoder, critic_encoder, size, actions, log_std)
+        self.cores: Any = nn.ModuleList(Core(kind, features, size) for _ in range(1 if critic_encoder is None else 2))
+
+    def initial_state(self, count: int) -> list[Tensor]:
+        return [self.actor.weight.new_zeros(count, core.state_size) for core in self.cores]
+
+    def forward(self, obs: Any, state: list[Tensor], first: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+        flat, encoders = map_leaves(lambda leaf: leaf.flatten(0, 1), obs), (self.encoder, self.critic_encoder)
+        results = [
+            core(encoder(flat).unflatten(0, first.shape), own, first)
+            for encoder, core, own in zip(encoders, self.cores, state, strict=False)
+            if encoder is not None
+        ]
+        return self._outputs(results[0][0], results[-1][0]), [after for _, after in results]
 
 
 class QNetwork(nn.Module):
@@ -47,7 +81,7 @@ class QNetwork(nn.Module):
         self.action_value = Dense(features, actions)
         self.state_value = Dense(features, 1) if dueling else None
 
-    def forward(self, obs: Tensor) -> dict[str, Tensor]:
+    def forward(self, obs: Any) -> dict[str, Tensor]:
         features = self.encoder(obs)
         q = self.action_value(features)
         if self.state_value is not None:
@@ -55,11 +89,11 @@ class QNetwork(nn.Module):
         return {"q": q}
 
     def in_numpy(self) -> NumpyForward:
-        assert isinstance(self.encoder, MLPEncoder)
+        assert isinstance(self.encoder, Encoder)
         encode, action_value = self.encoder.in_numpy(), self.action_value.in_numpy()
         state_value = None if self.state_value is None else self.state_value.in_numpy()
 
-        def forward(obs: Array) -> dict[str, Array]:
+        def forward(obs: Any) -> dict[str, Array]:
             features = encode(obs)
             q = action_value(features)
             if state_value is not None:
@@ -69,9 +103,18 @@ class QNetwork(nn.Module):
         return forward
 
 
-def is_stock(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork]:
-    """Whether `model` computes just what this package wrote: no part is a user's, subclassed or hooked."""
-    ours = (ActorCritic, QNetwork, MLPEncoder, Dense, nn.ModuleList)
-    return type(model) in ours[:2] and all(
-        type(part) in ours and not part._forward_hooks and not part._forward_pre_hooks for part in model.modules()
-    )
+_WITH_TWINS = (ActorCritic, QNetwork, Encoder, Flat, OneHot, Dense, nn.ModuleList)
+
+
+def has_twin(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork]:
+    return type(model) in (ActorCritic, QNetwork) and _made_of(model, _WITH_TWINS)
+
+
+def is_worth_capturing(model: nn.Module) -> bool:
+    """Whether it is known to keep no state in Python, and is made of operations so small that Python dominates."""
+    return _made_of(model, (*_WITH_TWINS, RecurrentActorCritic, Core, nn.LSTMCell, nn.GRUCell))
+
+
+def _made_of(model: nn.Module, kinds: tuple[type, ...]) -> bool:
+    """No part is a user's, subclassed or hooked."""
+    return all(type(part) in kinds and not (part._forward_hooks or part._forward_pre_hooks) for part in model.modules())

@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from ding_like.envs.spaces import MASK
 from ding_like.errors import PipelineError
 from ding_like.framework.threads import torch_threads
 from ding_like.model.layers import Array
-from ding_like.model.networks import is_stock
+from ding_like.model.networks import has_twin
 from ding_like.packing import Snapshot
+from ding_like.policy.normalizer import Normalizer
 from ding_like.policy.weights import FlatWeights
+from ding_like.tree import Tree, map_leaves
 
 if TYPE_CHECKING:
     from ding_like.policy.base import Policy
@@ -31,8 +34,9 @@ class Actor:
         self.policy = policy
         self._model = copy.deepcopy(policy.model).eval()
         self._weights = FlatWeights(self._model)
+        self._normalizer = Normalizer(policy.cfg, policy.spaces)
         self._version: int | None = None
-        self._in_numpy = self._model.in_numpy() if is_stock(self._model) else None
+        self._in_numpy = self._model.in_numpy() if has_twin(self._model) else None
 
     @property
     def row_by_row(self) -> bool:
@@ -50,27 +54,47 @@ class Actor:
             )
         if weights.version != self._version:
             self._weights.load(weights.data)
+            if self._normalizer.learns:
+                self._normalizer.load(weights.data["normalizer"])
             self._version = weights.version
 
-    def forward(self, obs: Array, shards: Sequence[Shard]) -> dict[str, Array]:
-        """The model's outputs. A torch model makes one pass for each shard."""
-        if self._in_numpy is not None:
-            return self._in_numpy(obs)
+    def blank_memory(self, count: int) -> Tree:
+        """The further inputs of a recurrent model, for `count` envs at the start of their episodes."""
+        if self.policy.memory is None:
+            return {}
+        state = map_leaves(lambda leaf: leaf.numpy().copy(), self.policy.memory.initial(self._model, count))
+        return {"state": state, "first": np.ones(count, bool)}
+
+    def forward(self, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
+        """The model's outputs for `obs`, under `action_mask` if there is one. It moves `state` on, in place."""
+        obs = self._normalizer.observation(inputs["obs"])
+        out: dict[str, Array] = self._in_numpy(obs) if self._in_numpy else self._in_torch(obs, inputs, shards)
+        return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
+
+    def _in_torch(self, obs: Any, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
         parts, theirs = [], torch.get_rng_state()
         try:
             with torch.no_grad(), torch_threads(1):
                 for shard in shards:
                     torch.set_rng_state(shard.rng_state)
-                    # Copied, so that the model neither changes the envs' array nor sees it at another alignment.
-                    parts.append(self._rows(torch.tensor(obs[shard.rows])))
+                    parts.append(self._rows(obs, inputs, shard.rows))
                     shard.rng_state = torch.get_rng_state()
         finally:
             torch.set_rng_state(theirs)
         return {name: np.concatenate([part[name] for part in parts]) for name in self.policy.outputs}
 
-    def _rows(self, obs: torch.Tensor) -> dict[str, Array]:
-        out = self._model(obs)
+    def _rows(self, obs: Any, inputs: Tree, rows: slice) -> dict[str, Array]:
+        def take(leaf: Array) -> torch.Tensor:
+            # Copied, so that the model neither changes the envs' array nor sees it at another alignment.
+            return torch.from_numpy(leaf[rows]).clone()
+
+        if self.policy.memory is None:
+            out = self._model(map_leaves(take, obs))
+        else:
+            state, first = map_leaves(take, inputs["state"]), take(inputs["first"])[None]
+            out, state = self.policy.memory.unroll(self._model, map_leaves(take, obs), state, first)
+            for name, leaf in state.items():
+                inputs["state"][name][rows] = leaf.numpy(force=True)
+        count = len(self.policy.spaces.listed(inputs["obs"])[0][rows])
         # One `log_std` may serve the whole batch.
-        return {
-            name: out[name].expand(len(obs), *shape).numpy(force=True) for name, shape in self.policy.outputs.items()
-        }
+        return {name: out[name].expand(count, *shape).numpy(force=True) for name, shape in self.policy.outputs.items()}

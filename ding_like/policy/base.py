@@ -1,24 +1,29 @@
 """What an algorithm fills in, and the three modes that it gets for that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from gymnasium.spaces import MultiBinary
 from torch import Tensor, nn
 
 from ding_like.config.presets import ALGORITHMS
-from ding_like.envs.spaces import Spaces
+from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError
 from ding_like.framework.threads import torch_threads
-from ding_like.model.layers import Array, MLPEncoder
+from ding_like.model.encoders import Encoder
+from ding_like.model.layers import Array
+from ding_like.policy import trial
 from ding_like.policy.actor import Actor
 from ding_like.policy.learner import Learner
-from ding_like.policy.weights import FlatWeights, evaluating
+from ding_like.policy.memory import Memory
+from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree
 
-_PROBE_ROWS = 3
+_CERTAIN = 1e4
+"""The logit of a bit that the mask leaves no choice in. An infinite one would give NaN."""
 
 
 class Policy(ABC):
@@ -49,7 +54,8 @@ class Policy(ABC):
         self.outputs = self.output_shapes()
         with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count
             self.model = (self.build_model(encoder) if model is None else model).cpu()
-        self._check_outputs()
+        self.memory = Memory(self.model) if hasattr(self.model, "initial_state") else None
+        self._check_model()
         self.collect_mode, self.eval_mode, self.learn_mode = Actor(self), Actor(self), Learner(self)
 
     @abstractmethod
@@ -74,7 +80,7 @@ class Policy(ABC):
 
     @abstractmethod
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """A minibatch's loss under `self.model`, and scalars to log. `progress` goes from 0 to 1."""
+        """A minibatch's loss under `self.forward(batch)`, and scalars to log. `progress` goes from 0 to 1."""
 
     def start_learning(self, weights: FlatWeights) -> None:  # noqa: B027
         """Called once, on the node that learns, when the model is on its device."""
@@ -86,41 +92,45 @@ class Policy(ABC):
         """What a checkpoint should hold beside the model and the optimiser."""
         return {}
 
+    def forward(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> dict[str, Tensor]:
+        """The model's outputs for a minibatch, under its mask. With the prefix `next_`, for the next observations."""
+        model = self.model if model is None else model
+        if self.memory is None:
+            out: dict[str, Tensor] = model(batch[f"{prefix}obs"])
+        else:
+            out, _ = self.memory.unroll(model, batch["obs"], batch["state"], batch["first"])
+        return self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
+
+    def only_legal(self, out: dict[str, Any], mask: Any, where: Callable[..., Any]) -> dict[str, Any]:
+        """Illegal actions get `logits` and `q` of -inf. `where` is torch's or numpy's."""
+        names: list[str] = [name for name in ("logits", "q") if name in self.outputs and name in out]
+        if isinstance(self.spaces.action, MultiBinary):  # the mask has a pair for each bit: may it be 0, may it be 1
+            legal = {name: where(mask[:, 0::2], where(mask[:, 1::2], out[name], -_CERTAIN), _CERTAIN) for name in names}
+        else:
+            legal = {name: where(mask, out[name], -np.inf) for name in names}
+        return {**out, **legal}
+
     def encoder_with_size(self, encoder: nn.Module | None, gain: float | None = None) -> tuple[nn.Module, int]:
-        """`encoder`, or the stock MLP, and how many features it gives."""
-        if encoder is None:
-            stock = MLPEncoder(self.spaces.observation, self.cfg.model.hidden, self.cfg.model.activation, gain)
-            return stock, stock.features
-        features = self._probe(encoder.cpu())
-        if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != _PROBE_ROWS:
-            raise ConfigError(f"an encoder must return [B, F], but for B = {_PROBE_ROWS} it gave {_shape(features)}")
-        return encoder, features.shape[1]
+        """`encoder`, or the stock one, and how many features it gives."""
+        if encoder is not None:
+            return encoder, trial.count_features(encoder.cpu(), self.spaces)
+        # Without the mask, so that the result is the same wherever the env gives it.
+        leaves = [leaf for leaf in self.spaces.leaves if not (self.spaces.mask == "obs" and leaf.path == (MASK,))]
+        stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain)
+        return stock, stock.features
 
-    def _check_outputs(self) -> None:
-        out = self._probe(self.model)
-        expected = ", ".join(f"{name} {['B', *shape]}".replace("'", "") for name, shape in self.outputs.items())
-        need = f"{type(self).__name__} needs a model that returns a dict with {expected}"
-        if not isinstance(out, Mapping):
-            raise ConfigError(f"{need}, but it returned {_shape(out)}")
-        for name, shape in self.outputs.items():
-            if name not in out:
-                raise ConfigError(f"{need}, but its keys are {list(out)}")
-            allowed = [(_PROBE_ROWS, *shape), *[shape] * (name == "log_std")]
-            if not isinstance(out[name], Tensor) or out[name].shape not in allowed:
-                raise ConfigError(f"{need}, but for B = {_PROBE_ROWS} its {name} is {_shape(out[name])}")
-
-    def _probe(self, module: nn.Module) -> Any:
-        obs = self.spaces.empty_observations(_PROBE_ROWS)
-        obs += getattr(self.spaces.observation, "start", obs.dtype.type(0))
-        try:
-            with torch.no_grad(), evaluating(module):
-                return module(torch.from_numpy(obs))
-        except Exception as error:
-            error.add_note(
-                f"Raised by a trial of the model on observations of shape {obs.shape} and dtype {obs.dtype}."
+    def _check_model(self) -> None:
+        name = type(self).__name__
+        if self.off_policy and (self.memory or self.cfg.model.rnn):
+            raise ConfigError(
+                f"{name} learns from single transitions, so it cannot train a recurrent model. "
+                "Use PPO, or stack observations with gymnasium.wrappers.FrameStackObservation."
             )
-            raise
-
-
-def _shape(value: object) -> str:
-    return str(list(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        if self.cfg.model.rnn and self.memory is None:
+            raise ConfigError(f"model.rnn is set, but {name}'s model is not recurrent: it has no initial_state(n)")
+        if self.spaces.mask and not {"logits", "q"} & self.outputs.keys():
+            raise ConfigError(f"the env has an action mask, but {name} has no output `logits` or `q` to apply it to")
+        if self.memory is None:
+            trial.check_model(self.model, self.spaces, self.outputs, name)
+        else:
+            trial.check_recurrent_model(self.model, self.memory, self.spaces, self.outputs, name)

@@ -37,7 +37,11 @@ class DQNPolicy(Policy):
         return rng.random((steps, 2))
 
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
-        at_random = (noise[:, 1] * self._actions).astype(np.int64)
+        if self.spaces.mask:
+            legal_so_far = (out["q"] > -np.inf).cumsum(-1)
+            at_random = (legal_so_far > noise[:, 1:] * legal_so_far[:, -1:]).argmax(-1)
+        else:
+            at_random = (noise[:, 1] * self._actions).astype(np.int64)
         return {"action": np.where(noise[:, 0] < kwargs["eps"], at_random, self.exploit(out))}
 
     def exploit(self, out: dict[str, Array]) -> Array:
@@ -55,10 +59,13 @@ class DQNPolicy(Policy):
 
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         with torch.no_grad():
-            next_q = self._target(batch["next_obs"])["q"]
-            chooser = self.model(batch["next_obs"])["q"] if self.cfg.learn.double_q else None
-            target = q_target(batch["reward"], next_q, chooser, batch["terminated"], self.cfg.learn.discount)
-        q = self.model(batch["obs"])["q"].gather(-1, batch["action"].unsqueeze(-1)).squeeze(-1)
+            next_q = self.forward(batch, "next_", self._target)["q"]
+            chooser = self.forward(batch, "next_")["q"] if self.cfg.learn.double_q else None
+            final = batch["terminated"]
+            if self.spaces.mask:  # a time limit may leave no legal action to bootstrap from
+                final = final | ~batch["next_action_mask"].any(-1)
+            target = q_target(batch["reward"], next_q, chooser, final, self.cfg.learn.discount)
+        q = self.forward(batch)["q"].gather(-1, batch["action"].unsqueeze(-1)).squeeze(-1)
         return F.smooth_l1_loss(q, target), {"q": q.mean()}
 
     def state_dict(self) -> dict[str, Any]:

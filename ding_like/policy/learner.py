@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,16 +14,18 @@ from ding_like.config.sources import plain
 from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
 from ding_like.framework.threads import torch_threads
-from ding_like.model.networks import is_stock
+from ding_like.model.networks import is_worth_capturing
 from ding_like.packing import Snapshot
+from ding_like.policy.normalizer import Normalizer
 from ding_like.policy.update import UpdateStep
 from ding_like.policy.weights import FlatWeights, evaluating, sha256
-from ding_like.tree import Tree
+from ding_like.tensors import is_tensor_tree, to_dict
+from ding_like.tree import Tree, leaves, map_leaves
 
 if TYPE_CHECKING:
     from ding_like.policy.base import Policy
 
-_VALUE_ROWS = 4096
+_VALUE_ROWS, _VALUE_ELEMENTS = 4096, 2**22
 
 
 class Learner:
@@ -53,6 +56,10 @@ class Learner:
         return weights
 
     @cached_property
+    def normalizer(self) -> Normalizer:
+        return Normalizer(self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device))
+
+    @cached_property
     def _progress(self) -> Tensor:
         return torch.zeros((), device=self.device)
 
@@ -60,9 +67,13 @@ class Learner:
     def _step(self) -> UpdateStep:
         policy, learn = self.policy, self._cfg.learn
         # A replay skips Python, so `auto` captures only code that is known to keep no state there.
-        known = type(policy).__module__.startswith("ding_like.") and is_stock(policy.model)
+        known = type(policy).__module__.startswith("ding_like.") and is_worth_capturing(policy.model)
         capture = self.device.type == "cpu" and (known if learn.compile == "auto" else learn.compile)
-        loss = partial(policy.loss, progress=self._progress)
+        normalizer, progress = self.normalizer, self._progress
+
+        def loss(batch: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+            return policy.loss(normalizer.batch(batch), progress)
+
         return UpdateStep(loss, self.weights, learn.max_grad_norm, policy.adam_eps, capture)
 
     def update(self, batches: Iterable[Tree], env_step: int) -> dict[str, Tensor]:
@@ -80,11 +91,33 @@ class Learner:
             measured = [step(batch, learning_rate) for batch in batches]
         return dict(zip(step.names, torch.stack(measured, dim=1).unbind(), strict=True)) if measured else {}
 
-    def value(self, obs: Tensor) -> Tensor:
-        """The critic's estimates. Dropout is off and running statistics stay as they are."""
-        model = self.weights.module
+    def observe(self, trajectories: Any) -> None:
+        """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""
+        self.normalizer.update(map_leaves(lambda leaf: torch.as_tensor(leaf).numpy(force=True), to_dict(trajectories)))
+
+    def value(self, obs: Any) -> Tensor:
+        """The critic's estimates for raw `[B, ...]` observations."""
+        if self.policy.memory is not None:
+            raise PipelineError("a recurrent critic needs its state: use learn_mode.value_and_state")
+        return self.value_and_state({"obs": obs})[0]
+
+    def value_and_state(self, rows: Any) -> tuple[Tensor, Tree]:
+        """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
+        model, memory, spaces = self.weights.module, self.policy.memory, self.policy.spaces
+        given = {name: rows[name] for name in (("obs", "state", "first") if memory else ("obs",))}
+        given = map_leaves(lambda leaf: to_dict(leaf) if is_tensor_tree(leaf) else leaf, given)
+        elements = sum(math.prod(leaf.space.shape) for leaf in spaces.leaves)
+        size, values, states = min(_VALUE_ELEMENTS // elements + 1, _VALUE_ROWS), [], []
         with torch.no_grad(), evaluating(model), torch_threads(self._cfg.learn.threads):
-            return torch.cat([model(part)["value"] for part in obs.split(_VALUE_ROWS)])
+            for start in range(0, len(spaces.listed(given["obs"])[0]), size):
+                part = map_leaves(itemgetter(slice(start, start + size)), given)
+                obs = self.normalizer.observation(part["obs"])
+                out, state = (
+                    memory.unroll(model, obs, part["state"], part["first"][None]) if memory else (model(obs), {})
+                )
+                values.append(out["value"])
+                states.append(state)
+        return torch.cat(values), {name: torch.cat([state[name] for state in states]) for name in states[0]}
 
     def snapshot(self) -> Snapshot:
         """The present weights, for `ctx.weights`."""
@@ -95,18 +128,23 @@ class Learner:
                 "Lower learn.learning_rate, set learn.max_grad_norm, or scale the rewards."
             )
         self._versions += 1
-        return Snapshot(self._versions, dumped)
+        return Snapshot(self._versions, dumped | self._statistics())
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.weights.by_name(self.weights.dump()),
             "optimizer": self._step.state_dict(),
             "algorithm": self.policy.state_dict(),
+            **self._statistics(),
         }
 
     def facts(self) -> dict[str, Any]:
         """For the run's summary."""
-        return {"device": str(self.device), "weights_sha256": sha256(self.weights.by_name(self.weights.dump()))}
+        named = self.weights.by_name(self.weights.dump()) | dict(leaves(self._statistics(), "/"))
+        return {"device": str(self.device), "weights_sha256": sha256(named)}
+
+    def _statistics(self) -> Tree:
+        return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}
 
 
 def choose_device(name: str) -> torch.device:

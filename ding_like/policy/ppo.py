@@ -1,4 +1,4 @@
-"""Proximal policy optimisation (Schulman et al., 2017), for discrete and continuous actions."""
+"""Proximal policy optimisation (Schulman et al., 2017), for every kind of action, with or without memory."""
 
 import copy
 import math
@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ding_like.config.schedule import scheduled
 from ding_like.model.layers import Array
-from ding_like.model.networks import ActorCritic
+from ding_like.model.networks import ActorCritic, RecurrentActorCritic
 from ding_like.policy.base import Policy
+from ding_like.policy.distributions import distribution_for
 from ding_like.tree import Tree
-
-_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class PPOPolicy(Policy):
@@ -24,45 +22,31 @@ class PPOPolicy(Policy):
     adam_eps = 1e-5
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        space = self.spaces.action
-        self._discrete = isinstance(space, Discrete)
-        self._actions = int(space.n) if self._discrete else math.prod(space.shape)
-        names = ["logits"] if self._discrete else ["mean", "log_std"]
-        return {**dict.fromkeys(names, (self._actions,)), "value": ()}
+        self._actions = distribution_for(self.spaces)
+        return {**self._actions.outputs, "value": ()}
 
     def build_model(self, encoder: nn.Module | None) -> nn.Module:
+        model = self.cfg.model
         for_actor, features = self.encoder_with_size(encoder, gain=math.sqrt(2))
-        for_critic = None
-        if not self.cfg.model.shared:
-            for_critic, _ = self.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))
-        return ActorCritic(for_actor, for_critic, features, self._actions, continuous=not self._discrete)
+        for_critic = None if model.shared else self.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]
+        parts = for_actor, for_critic, features, self._actions.size, None if self.spaces.choices else model.log_std
+        return RecurrentActorCritic(*parts, model.rnn, model.rnn_size) if model.rnn else ActorCritic(*parts)
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
-        shape = (steps, self._actions)
-        return rng.gumbel(size=shape) if self._discrete else rng.standard_normal(shape, np.float32)
+        return self._actions.noise(rng, steps)
 
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
         # `logp` is the acting policy's, so the ratio stays right when the collectors lag behind the learner.
-        if self._discrete:
-            logits = out["logits"]
-            action = (logits + noise).argmax(-1)
-            logp = logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, -1)
-        else:
-            action = out["mean"] + np.exp(out["log_std"]) * noise
-            logp = -(0.5 * noise * noise + out["log_std"] + _HALF_LOG_2PI).sum(-1)
+        action, logp = self._actions.sample(out, noise)
         return {"action": action, "logp": logp}
 
     def exploit(self, out: dict[str, Array]) -> Array:
-        action: Array = out["logits"].argmax(-1) if self._discrete else out["mean"]
-        return action
+        return self._actions.mode(out)
 
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         learn = self.cfg.learn
-        out = self.model(batch["obs"])
-        if self._discrete:
-            logp, entropy = categorical(out["logits"], batch["action"])
-        else:
-            logp, entropy = gaussian(out["mean"], out["log_std"], batch["action"])
+        out = self.forward(batch)
+        logp, entropy = self._actions.score(out, batch["action"])
 
         adv = batch["adv"]
         if len(adv) > 1:
@@ -82,18 +66,3 @@ class PPOPolicy(Policy):
             "entropy": entropy,
             "approx_kl": (ratio - log_ratio).mean() - 1,
         }
-
-
-def categorical(logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-    """Each action's log-probability `[B]`, and the mean entropy, from `logits [B, A]` and `action [B]`."""
-    log_p = logits.log_softmax(-1)
-    # A model may rule an action out with -inf, and 0 * -inf is NaN.
-    entropy = (log_p.exp() * log_p.clamp(min=-1e4)).sum() / -len(logits)
-    return log_p.gather(-1, action.unsqueeze(-1)).squeeze(-1), entropy
-
-
-def gaussian(mean: Tensor, log_std: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-    """The same, from `mean` and `action [B, A]`, and `log_std [B, A]` or `[A]`."""
-    z = (action - mean) * (-log_std).exp()
-    normaliser = log_std.sum(-1) + mean.shape[-1] * _HALF_LOG_2PI
-    return -0.5 * (z * z).sum(-1) - normaliser, normaliser.mean() + 0.5 * mean.shape[-1]

@@ -17,6 +17,9 @@ class RunOptions:
     """If set, `task.run()` shows the plan for so many workers instead of running."""
     roles: list[list[str]] | None = None
     """Each node's roles. None deals them out by default."""
+    nodes: int = 1
+    timeouts: bool = True
+    """False under a debugger."""
     labels: frozenset[str] = frozenset()
     retries: float = 0
     """How often `main` may run again after an exception."""

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Discrete
 
 from ding_like.config import compile_config
 from ding_like.envs import make_envs
-from ding_like.envs.spaces import action_adapter
+from ding_like.envs.actions import action_adapter
 from ding_like.errors import ConfigError, RunError
 from tests.pipelines import train
 from tests.support import short

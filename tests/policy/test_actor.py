@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
@@ -17,12 +17,16 @@ def whole_batch():
     return [Shard(slice(None), np.random.default_rng(0))]
 
 
-@pytest.mark.parametrize("observation", [Box(-1, 1, (17,)), Box(0, 255, (3, 2), np.uint8), Discrete(5, start=2)])
+@pytest.mark.parametrize(
+    "observation",
+    [Box(-1, 1, (17,)), Box(0, 255, (3, 2), np.uint8), Discrete(5, start=2), MultiDiscrete([[2, 3], [4, 2]])],
+)
 @pytest.mark.parametrize(
     ("kind", "action", "model"),
     [
         (PPOPolicy, Discrete(11), {}),
         (PPOPolicy, Box(-1, 1, (9,)), {"shared": True}),
+        (PPOPolicy, MultiDiscrete([9, 2, 4] * 4), {}),
         (DQNPolicy, Discrete(11), {"hidden": [256, 256], "activation": "relu"}),
         (DQNPolicy, Discrete(2), {"hidden": [], "dueling": False}),
     ],
@@ -38,7 +42,7 @@ def test_the_numpy_actor_matches_torch_and_ignores_its_batch(kind, action, model
     noise = policy.noise(np.random.default_rng(0), len(obs))
 
     def act(rows):
-        out = actor.forward(obs[rows], whole_batch())
+        out = actor.forward({"obs": obs[rows]}, whole_batch())
         return {**out, **policy.explore(out, noise[rows], eps=0.5)}
 
     whole, in_torch = act(slice(None)), policy.model(torch.from_numpy(obs))
@@ -51,13 +55,13 @@ def test_the_numpy_actor_matches_torch_and_ignores_its_batch(kind, action, model
 
 def test_actors_change_only_by_snapshots_which_carry_buffers():
     policy, obs = build_policy(short("ppo"), model=NormedNet()), np.ones((2, 4), np.float32)
-    before = policy.eval_mode.forward(obs, whole_batch())["logits"]
+    before = policy.eval_mode.forward({"obs": obs}, whole_batch())["logits"]
     policy.learn_mode.weights.flat.add_(0.1)
     policy.model(torch.randn(8, 4) + 5)
-    np.testing.assert_array_equal(policy.eval_mode.forward(obs, whole_batch())["logits"], before)
+    np.testing.assert_array_equal(policy.eval_mode.forward({"obs": obs}, whole_batch())["logits"], before)
     policy.eval_mode.load(policy.learn_mode.snapshot())
     expected = policy.model.eval()(torch.from_numpy(obs))["logits"].detach()
-    np.testing.assert_allclose(policy.eval_mode.forward(obs, whole_batch())["logits"], expected, rtol=1e-6)
+    np.testing.assert_allclose(policy.eval_mode.forward({"obs": obs}, whole_batch())["logits"], expected, rtol=1e-6)
 
 
 def test_weights_that_are_never_published_are_an_error():

@@ -2,28 +2,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Categorical, Normal
 
 import ding_like
 from ding_like.errors import ConfigError, RunError
 from ding_like.policy import PPOPolicy
-from ding_like.policy.ppo import categorical, gaussian
 from ding_like.run import read_checkpoint
 from tests.pipelines import build_policy, train
 from tests.support import read_metrics, short
 from tests.toys import NormedNet
-
-
-def test_log_probabilities_and_entropies_match_torchs():
-    torch.manual_seed(0)
-    a, b, c = torch.randn(3, 5, 4)
-    a[0, 3], action = -torch.inf, torch.randint(3, (5,))
-    discrete = Categorical(logits=a)
-    torch.testing.assert_close(categorical(a, action), (discrete.log_prob(action), discrete.entropy().mean()))
-    for log_std in (c, c[0]):
-        normal = Normal(b, log_std.exp())
-        expected = normal.log_prob(b + c).sum(-1), normal.entropy().sum(-1).mean()
-        torch.testing.assert_close(gaussian(b, log_std, b + c), expected)
 
 
 def test_ppos_loss_by_hand():

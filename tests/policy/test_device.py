@@ -1,20 +1,18 @@
 """The learner's device. `meta` tensors hold no values, so reading one back, or mixing it with a CPU tensor, fails."""
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ding_like.data import ReplayBuffer
-from ding_like.data.batches import epochs, through_one_buffer
+from ding_like.data.batches import through_one_buffer
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Parallel, task
-from ding_like.framework.middleware import OffPolicyLearner, StepCollector, gae_estimator
+from ding_like.framework.middleware import OffPolicyLearner, StepCollector, gae_estimator, multistep_trainer
 from ding_like.policy import learner
 from ding_like.run import read_checkpoint
-from ding_like.tensors import to_dict
 from tests.pipelines import build_policy, train
 from tests.support import short
 from tests.toys import NormedNet
@@ -59,9 +57,9 @@ def training_batches(policy):
         if policy.off_policy:
             buffer = ReplayBuffer(1000)
             buffer.push(ctx.trajectories)
-            return list(OffPolicyLearner(cfg, mode, buffer)._batches())
+            return list(OffPolicyLearner(cfg, mode, buffer)._sampled())
         gae_estimator(cfg, mode)(ctx)
-        return list(epochs(to_dict(ctx.train_data), 48, 2, np.random.default_rng(0), mode.device))
+        return list(multistep_trainer(cfg, mode)._batches(ctx))
 
     return batches
 

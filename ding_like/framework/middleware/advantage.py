@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ding_like.data.batches import flatten_steps, to_device
+from ding_like.data.batches import flatten_steps, take_rows, to_device
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import Stock
@@ -15,7 +15,7 @@ from ding_like.tensors import to_tree
 
 @tag(Role.LEARNER, reads=["trajectories"], writes=["train_data"])
 class gae_estimator(Stock):
-    """Moves the rollout to the learner's device, adds `value`, `adv` and `ret`, and flattens it."""
+    """Moves the rollout to the learner's device, adds `value`, `adv` and `ret`, and keeps its valid rows, flat."""
 
     def __init__(self, cfg: Any, policy: Learner) -> None:
         super().__init__(cfg)
@@ -26,7 +26,7 @@ class gae_estimator(Stock):
             )
 
     def __call__(self, ctx: Any) -> None:
-        rollout = self._tensors(ctx, "trajectories")
+        learner, learn, rollout = self._learner, self.cfg.learn, self._tensors(ctx, "trajectories")
         steps, envs = rollout["reward"].shape
         # Elsewhere a step's next observation is the next step's own, whose value is computed anyway.
         cut = rollout["truncated"].clone()
@@ -34,22 +34,25 @@ class gae_estimator(Stock):
         rows = cut.flatten().nonzero().squeeze(1)
 
         data = flatten_steps(rollout)
-        final_obs = data.pop("next_obs")[rows]
-        moved = to_device({"data": data, "final_obs": final_obs, "rows": rows}, self._learner.device)
-        data = moved["data"]
-        values = self._learner.value(torch.cat([data["obs"], moved["final_obs"]]))
-        value = values[: steps * envs]
-        next_value = value.roll(-envs).index_copy_(0, moved["rows"], values[steps * envs :])
+        data.pop("next_action_mask", None)
+        staged = {"data": data, "rows": rows, "final_obs": take_rows(data.pop("next_obs"), rows)}
+        if (valid := data.pop("valid", None)) is not None and not valid.all():
+            staged["kept"] = valid.nonzero().squeeze(1)
+        moved = to_device(staged, learner.device)
+        data, rows = moved["data"], moved["rows"]
+        value, state = learner.value_and_state(data)
+        goes_on = torch.zeros_like(rows, dtype=torch.bool)
+        final, _ = learner.value_and_state(
+            {"obs": moved["final_obs"], "state": take_rows(state, rows), "first": goes_on}
+        )
+        next_value = value.roll(-envs).index_copy_(0, rows, final)
 
-        reward, terminated, truncated = (data[name].view(steps, envs) for name in ("reward", "terminated", "truncated"))
-        learn = self.cfg.learn
-        adv = gae(
-            reward,
-            value.view_as(reward),
-            next_value.view_as(reward),
-            terminated,
-            truncated,
-            learn.discount,
-            learn.gae_lambda,
-        ).flatten()
-        ctx.train_data = to_tree({**data, "value": value, "adv": adv, "ret": adv + value})
+        columns = learner.normalizer.reward(data["reward"]), value, next_value, data["terminated"], data["truncated"]
+        reward, now, then, terminated, truncated = (column.view(steps, envs) for column in columns)
+        adv = gae(reward, now, then, terminated, truncated, learn.discount, learn.gae_lambda).flatten()
+        data = {**data, "value": value, "adv": adv, "ret": adv + value}
+        if "kept" in moved:
+            data = take_rows(data, moved["kept"])
+        if learner.policy.memory is not None:  # it stays on the host, where the sequences are chosen
+            data["env"] = staged.get("kept", torch.arange(steps * envs)) % envs
+        ctx.train_data = to_tree(data)

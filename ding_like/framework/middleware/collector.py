@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ding_like.config.seeds import generator
-from ding_like.data.rollout import Rollout
-from ding_like.envs.batch import EnvBatch, Episode, Outcome
+from ding_like.envs.batch import EnvBatch
 from ding_like.framework import Role, tag, task
+from ding_like.framework.middleware.player import Player
 from ding_like.framework.middleware.stock import SetUpFirst, Stock, count_shards
 from ding_like.framework.roles import Seat
 from ding_like.framework.scope import running_scope
@@ -24,7 +24,7 @@ _STEPS_A_DRAW = 128
 class StepCollector(Stock):
     """Steps this node's share of the `env.num` envs, for `collect.n_sample` steps over all nodes."""
 
-    _rollout: Any = SetUpFirst()
+    _player: Any = SetUpFirst()
 
     def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
         super().__init__(cfg)
@@ -49,7 +49,7 @@ class StepCollector(Stock):
         indices = range(shards[0].start, shards[-1].stop)
         # A further task.run() must not repeat the first one's episodes.
         run = next(self._runs)
-        self._shards = [
+        own = [
             Shard(
                 slice(rows.start - indices.start, rows.stop - indices.start), generator(seed, "acting", rows.start, run)
             )
@@ -57,36 +57,31 @@ class StepCollector(Stock):
         ]
         rngs = [generator(seed, "exploration", index, run) for index in indices]
         self._noise = self._draw_noise(rngs, self.cfg.collect.n_sample // total)
-        self._rollout = Rollout(self._envs.spaces.empty_observations(self.cfg.collect.n_sample // total, len(indices)))
-        columns = [self._rollout.arrays[name] for name in Outcome._fields]
-        self._outcomes = [Outcome(*row) for row in zip(*columns, strict=True)]
-        self._envs.open(indices)
-        self._envs.reset(run)
+        self._envs.open(indices, seat.size)
+        self._player = Player(self._actor, self._envs, own, self.cfg.collect.n_sample // total)
+        self._player.reset(run)
 
     def close(self) -> None:
         self._envs.close()
 
     def __call__(self, ctx: Any) -> None:
-        actor, policy, envs, rollout = self._actor, self._actor.policy, self._envs, self._rollout
-        actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
+        player, policy = self._player, self._actor.policy
+        self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
         kwargs = ctx.collect_kwargs if policy.needs_eps else {}
         noise = next(self._noise)
+        episodes = player.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
 
-        episodes: list[Episode] = []
-        observations = rollout.arrays["obs"]
-        for step, outcome in enumerate(self._outcomes):
-            observations[step] = envs.obs
-            chosen = policy.explore(actor.forward(envs.obs, self._shards), noise[step], **kwargs)
-            rollout.put(step, chosen)
-            episodes += envs.step(chosen["action"], outcome)
-        envs.check_finite(rollout.arrays["obs"], rollout.arrays["next_obs"], rollout.arrays["reward"])
-
-        ctx.trajectories = rollout.tree()
-        ctx.env_step += rollout.arrays["reward"].size
+        arrays = player.rollout.arrays
+        if (steps := int(np.count_nonzero(arrays["valid"]))) < arrays["valid"].size:
+            # An episode that a failure has cut ends with its last whole step, as at a time limit.
+            arrays["truncated"][:-1] |= ~arrays["valid"][1:] & ~arrays["terminated"][:-1]
+        ctx.trajectories = player.rollout.tree()
+        ctx.env_step += steps
         ctx.env_episode += len(episodes)
         # By env, so that the rows come in one order however the envs are dealt out.
         for episode in sorted(episodes, key=lambda episode: episode.env):
-            task.log({"collect/return": episode.score, "collect/length": episode.length})
+            info = {f"collect/info/{key}": value for key, value in episode.info.items()}
+            task.log({"collect/return": episode.score, "collect/length": episode.length, **info})
 
     def _draw_noise(self, rngs: list[np.random.Generator], steps: int) -> Iterator[Any]:
         """Each rollout's `[T, N, ...]` noise. Short rollouts share a draw, which costs a call for each env."""

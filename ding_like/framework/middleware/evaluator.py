@@ -7,14 +7,17 @@ import numpy as np
 
 from ding_like.config.schedule import Every
 from ding_like.config.seeds import generator
-from ding_like.envs.batch import EnvBatch, Episode, Outcome
+from ding_like.envs.batch import EnvBatch
+from ding_like.envs.job import Episode
 from ding_like.framework import Role, tag, task
+from ding_like.framework.middleware.player import Player
 from ding_like.framework.middleware.stock import SetUpFirst, Stock
-from ding_like.framework.roles import Seat
 from ding_like.framework.scope import running_scope
 from ding_like.policy.actor import Actor, Shard
 
 logger = logging.getLogger("ding_like")
+
+_STEPS_A_CHECK = 16
 
 
 class interaction_evaluator(Stock):
@@ -51,8 +54,9 @@ class interaction_evaluator(Stock):
             if task.seat.rank == 1:
                 logger.warning("Only the first of the %d evaluators has work.", task.seat.size)
             return
-        self._count = min(self.cfg.env.eval_num, self.cfg.eval.episodes)
+        self._count = self._envs.fixed_count or min(self.cfg.env.eval_num, self.cfg.eval.episodes)
         self._envs.open(range(self._count))
+        self._envs.reset()  # now, so that envs which cannot be built end the run before it trains
 
     def close(self) -> None:
         self._envs.close()
@@ -65,28 +69,22 @@ class interaction_evaluator(Stock):
         ctx.eval_value = ctx.last_eval_value = mean = float(returns.mean())
         ctx.eval_output = {"returns": returns, "lengths": lengths}
         ctx.last_eval_iter = ctx.train_iter
-        task.log({"eval/return": mean, "eval/return_std": returns.std(), "eval/length": lengths.mean()})
+        row = {"eval/return": mean, "eval/return_std": returns.std(), "eval/length": lengths.mean()}
+        for key in self.cfg.env.info_keys:
+            if values := [episode.info[key] for episode in episodes if key in episode.info]:
+                row[f"eval/info/{key}"] = np.mean(values)
+        task.log(row)
         if self.cfg.eval.stop_value is not None and mean >= self.cfg.eval.stop_value:
             task.finish = True
 
     def _play(self) -> list[Episode]:
-        """Each env plays a fixed share. Taking the first episodes to end would favour the short ones."""
-        envs, cap, count = self._envs, self.cfg.eval.max_episode_steps, self._count
-        owed = [len(Seat(env, count).share(self.cfg.eval.episodes)) for env in range(count)]
-        out = Outcome(
-            np.zeros_like(envs.obs), np.zeros(count, np.float32), np.zeros(count, bool), np.zeros(count, bool)
-        )
-        played: list[Episode] = []
+        """In rounds of one episode an env. Taking the first episodes to end would favour the short ones."""
+        cap, wanted, exploit = self.cfg.eval.max_episode_steps, self.cfg.eval.episodes, self._actor.policy.exploit
         shards = [Shard(slice(None), generator(self.cfg.seed, "evaluating"))]
-        envs.reset()
-        while any(owed):
-            obs = envs.obs.copy()
-            ended = envs.step(self._actor.policy.exploit(self._actor.forward(obs, shards)), out)
-            envs.check_finite(obs[None], out.next_obs[None], out.reward[None])
-            for episode in ended + envs.cut_at(cap):
-                if owed[episode.env]:
-                    owed[episode.env] -= 1
-                    played.append(episode)
+        player, played = Player(self._actor, self._envs, shards, _STEPS_A_CHECK), []
+        for turn, done in enumerate(range(0, wanted, self._count)):
+            player.reset(turn, cap)
+            played += player.finish(range(min(self._count, wanted - done)), lambda out, step: {"action": exploit(out)})
         if cut := sum(episode.length >= cap for episode in played):
             logger.warning("%d evaluation episodes were cut at eval.max_episode_steps (%d).", cut, cap)
         return played

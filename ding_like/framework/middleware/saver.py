@@ -43,9 +43,11 @@ class CkptSaver(Stock):
         if score > self._best and sent.get("weights") is not None:
             self._best = score
             # The weights on the ticket: the learner may have trained on since.
-            model = self._policy.learn_mode.weights.by_name(sent["weights"].data)
+            data = sent["weights"].data
+            state = {"model": self._policy.learn_mode.weights.by_name(data)}
+            state |= {name: data[name] for name in ["normalizer"] if name in data}
             counters = {name: sent.get(name) for name in ("env_step", "train_iter")}
-            self._save("best", {**counters, "eval_return": score, "model": model})
+            self._save("best", {**counters, "eval_return": score, **state})
 
     def _on_end(self, ctx: Any) -> dict[str, Any]:
         self._save_latest(ctx)

@@ -56,6 +56,7 @@ class Launch:
         self.heartbeat_timeout = _seconds("--heartbeat-timeout", self.heartbeat_timeout)
         self.ids = self._each("--node-ids", 0 if self.node_ids is None else self.node_ids, range(2**31))
         self._check_network()
+        self.options.nodes = self.workers
         self.options.labels = frozenset(as_list(self.labels))
         self.options.retries = self.max_retries if self.auto_recover else 0
         if self.roles is not None:

@@ -1,0 +1,53 @@
+"""The way from a policy's actions to an env's.
+
+A policy's actions are flat. It counts discrete ones from 0, and its -1 to 1 spans each bounded component of a Box.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from numpy.typing import NDArray
+
+from ding_like.envs.spaces import first_values
+
+
+def action_layout(space: Any) -> tuple[tuple[int, ...], type]:
+    """The shape and dtype of one of the policy's actions."""
+    shape = () if isinstance(space, Discrete) else (math.prod(space.shape),)
+    return shape, np.float32 if isinstance(space, Box) else np.int64
+
+
+def batch_adapter(space: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    """Gives a new `[N, ...]` array of legal actions, with the space's shape and dtype."""
+    if not isinstance(space, Box):
+        start = first_values(space)
+        return lambda actions: (actions + start).astype(space.dtype).reshape(-1, *space.shape)
+    low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+    # Some envs write "unbounded" as the largest float, and an integer Box has the largest integer there.
+    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & space.bounded_below.ravel() & space.bounded_above.ravel()
+    first, last = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    middle, radius = (first + last) / 2, (last - first) / 2
+    whole = space.dtype.kind != "f"
+
+    def adapt(actions: NDArray[Any]) -> NDArray[Any]:
+        scaled: NDArray[Any] = np.minimum(np.maximum(middle + radius * actions, low), high)
+        return (scaled.round() if whole else scaled).astype(space.dtype).reshape(-1, *space.shape)
+
+    return adapt
+
+
+def action_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:
+    """The same as a list, with an action for each env."""
+    if isinstance(space, Discrete):
+        start = int(space.start)
+        return lambda actions: (actions + start if start else actions).tolist()
+    adapt = batch_adapter(space)
+
+    def each(actions: NDArray[Any]) -> list[Any]:
+        adapted = adapt(actions)
+        return [adapted[row, ...] for row in range(len(adapted))]  # the dots keep a shape of () an array
+
+    return each

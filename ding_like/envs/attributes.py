@@ -1,0 +1,41 @@
+"""An env's attributes, through its wrappers."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from ding_like.errors import UsageError, suggest
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env`, and whatever it wraps."""
+    yield env
+    while hasattr(inner := getattr(env, "__dict__", {}).get("env"), "step"):
+        yield (env := inner)
+
+
+def has_attribute(env: Any, name: str) -> bool:
+    return any(hasattr(layer, name) for layer in layers(env))
+
+
+def get_attribute(env: Any, name: str) -> Any:
+    for layer in layers(env):
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    known = [key for layer in layers(env) for key in dir(layer)]
+    raise UsageError(f"the env has no attribute {name!r}.{suggest(name, known)}")
+
+
+def set_attribute(env: Any, name: str, value: Any) -> bool:
+    """On the layer that has it, or else the innermost. Some wrappers only forward reads, so `hasattr` would mislead."""
+    every = list(layers(env))
+    owner = next((layer for layer in every if name in dir(layer)), None)
+    setattr(every[-1] if owner is None else owner, name, copy.deepcopy(value))
+    return owner is not None
+
+
+def call_attribute(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A method's result, or another attribute's value. Both ways go copies, as for an env in another process."""
+    found = get_attribute(env, name)
+    args, kwargs = copy.deepcopy((args, kwargs))
+    return copy.deepcopy(found(*args, **kwargs) if callable(found) else found)

@@ -1,0 +1,67 @@
+"""Which manager steps a node's envs."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+from ding_like.config.schema import Env as EnvSection
+from ding_like.envs.job import Job, Timeouts
+from ding_like.envs.probe import Findings
+from ding_like.errors import PayloadError
+from ding_like.framework.parallel.pickling import dumps
+from ding_like.run.options import current_options
+
+WORTH_WORKERS_S = 500e-6
+"""From this time for a step of all a node's envs, two workers save more than the round trip to them costs."""
+_TIMEOUT_KEYS = [f"{name}_timeout" for name in Timeouts._fields]
+
+
+class Choice(NamedTuple):
+    manager: str
+    workers: int
+    reason: str
+
+
+def timeouts_of(settings: Any) -> Timeouts:
+    return Timeouts(*((current_options().timeouts and settings[key]) or math.inf for key in _TIMEOUT_KEYS))
+
+
+def asking_for_workers(settings: Any) -> str | None:
+    """A key that the user has set, and that only the subprocess manager heeds."""
+    keys = [*_TIMEOUT_KEYS, "per_worker"]
+    changed = [key for key in keys if settings[key] not in (None, EnvSection.model_fields[key].default)]
+    return f"env.{changed[0]}" if changed else None
+
+
+def choose(settings: Any, job: Job, found: Findings, nodes: int) -> Choice:
+    """`settings` is the config's `env`. The machine's cores are shared among `nodes` that step such envs."""
+    count, cores = len(job.indices), max(count_cores() // nodes, 1)
+    workers = -(-count // settings.per_worker) if settings.per_worker else min(count, cores)
+    manager, reason = settings.manager, "as env.manager says"
+    if manager == "auto":
+        manager, reason = _choose_by(settings, found, count, workers)
+        if manager == "subprocess":
+            try:
+                dumps(job.recipe.portable(), "the env's function")
+            except PayloadError as error:
+                manager, reason = "base", f"because {error}"
+    return Choice(manager, workers, reason)
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _choose_by(settings: Any, found: Findings, count: int, workers: int) -> tuple[str, str]:
+    if found.vector:
+        return "native", "because it is a vector env"
+    if os.name != "posix":
+        return "base", "because workers need Linux or macOS"
+    if key := asking_for_workers(settings):
+        return "subprocess", f"because {key} is set"
+    if found.draws_globally:  # its results depend on the layout, so that must not depend on a timing
+        return "base", "because it draws from a global generator"
+    timing = f"because a step takes {found.step_s * 1e3:.2g} ms"
+    if count * found.step_s < WORTH_WORKERS_S:
+        return "base", timing
+    return ("subprocess", timing) if workers > 1 else ("base", "because workers would have only one core or env")

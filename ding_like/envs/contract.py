@@ -1,0 +1,136 @@
+"""Checks what an env returns against its spaces, and writes it into arrays."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete, MultiDiscrete
+from numpy.typing import NDArray
+
+from ding_like.envs.spaces import MASK, Leaf, Spaces
+from ding_like.errors import ConfigError
+
+_AS_IN = ", as in Gymnasium"
+_SOURCES = {"obs": f"observation[{MASK!r}]", "info": f"info[{MASK!r}]", "method": "action_masks()"}
+
+
+class Breach(Exception):
+    """An env broke its contract. Whoever catches it knows which env and step. Rebuilding the env would not help."""
+
+
+def spaces_of(env: Any) -> Spaces:
+    try:
+        inspect.signature(env.unwrapped.reset).bind(seed=0)
+    except TypeError:
+        raise ConfigError(f"an env's reset() must take the keyword `seed`{_AS_IN}") from None
+    single = "single_" * hasattr(env, "single_action_space")
+    return Spaces(getattr(env, f"{single}observation_space", None), getattr(env, f"{single}action_space", None))
+
+
+def check_spaces(env: Any, expected: Spaces, name: str) -> None:
+    if not (own := spaces_of(env)).fits(expected):
+        raise ConfigError(
+            f"a {name} env has the spaces {own.observation} and {own.action}, "
+            f"but the policy was built for {expected.observation} and {expected.action}"
+        )
+
+
+def reset_result(result: Any) -> tuple[Any, Any]:
+    if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], Mapping | None):
+        raise ConfigError(f"an env's reset() must return (obs, info){_AS_IN}")
+    return result[0], result[1] or {}
+
+
+def step_result(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 5 or not isinstance(result[4], Mapping | None):
+        raise ConfigError(f"an env's step() must return (obs, reward, terminated, truncated, info){_AS_IN}")
+    return result[0], result[1], result[2], result[3], result[4] or {}
+
+
+def number(value: Any, name: str) -> float:
+    array = _numeric(value, name)
+    if array.size != 1:
+        raise Breach(f"its {name} has the shape {array.shape}, but must be one number")
+    return float(array.item())
+
+
+def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
+    return {key: number(info[key], f"info[{key!r}]") for key in keys if info.get(key) is not None}
+
+
+def write_observation(arrays: Sequence[NDArray[Any]], at: int | slice, spaces: Spaces, obs: Any) -> None:
+    for array, leaf in zip(arrays, spaces.leaves, strict=False):
+        value = obs
+        for depth, key in enumerate(leaf.path):
+            try:
+                value = value[key]
+            except (LookupError, TypeError):
+                name = Leaf(leaf.path[:depth], None).name
+                raise Breach(f"its {name}, a {type(value).__name__}, lacks the key {key!r} of its space") from None
+        write(array[at, ...], value, leaf.name if leaf.path else "observation")
+
+
+def write(target: NDArray[Any], value: Any, name: str) -> None:
+    array = _numeric(value, name)
+    if array.shape != target.shape:  # numpy would broadcast it in silence
+        raise Breach(
+            f"its {name} is a {type(value).__name__} of shape {array.shape}, but must have the shape {target.shape}"
+        )
+    if array.dtype == target.dtype:
+        target[...] = array
+        return
+    with np.errstate(all="ignore"):
+        target[...] = array
+    if target.dtype.kind != "f" and np.count_nonzero(lost := target != array):
+        raise Breach(f"its {name} holds {array[lost].flat[0]}, which its space's dtype, {target.dtype}, cannot")
+
+
+def find_mask(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> Any:
+    """For a mask that comes with the observation or the info."""
+    holder = obs if spaces.mask == "obs" else info
+    if not isinstance(holder, Mapping) or MASK not in holder:
+        raise Breach(f"its {spaces.mask} lacks the key {MASK!r}, which it had after its first reset")
+    return holder[MASK]
+
+
+def write_mask(target: NDArray[np.bool_], mask: Any, spaces: Spaces) -> None:
+    """A mask is flat, or has a part for each of the action's components."""
+    name = f"action mask, {_SOURCES[spaces.mask or 'info']},"
+    if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) and target.ndim == 1:
+        mask = np.concatenate([_numeric(part, name).ravel() for part in mask])
+    array = _numeric(mask, name)
+    if array.size != target.size:
+        raise Breach(f"its {name} has the shape {array.shape}, but the actions need {target.shape}")
+    target[...] = array = array.reshape(target.shape)
+    if array.dtype.kind != "b" and np.count_nonzero(lost := target != array):
+        raise Breach(f"its {name} holds {array[lost][0]}, but must be true or 1 for a legal action, and else 0")
+
+
+def refuse_late_mask(spaces: Spaces, info: Mapping[str, Any]) -> None:
+    if spaces.choices and MASK in info:
+        raise Breach(f"its info has the key {MASK!r}, but had none after its first reset. Give the mask there too.")
+
+
+def find_illegal(values: NDArray[Any], space: Any) -> tuple[tuple[int, ...], str] | None:
+    """The index of the first value that is not finite or is no class of a discrete space, and which it is."""
+    if values.dtype.kind == "f":
+        legal, problem = np.isfinite(values), "is not finite"
+    elif isinstance(space, Discrete | MultiDiscrete):
+        first, count = space.start, space.n if isinstance(space, Discrete) else space.nvec
+        legal, problem = (values >= first) & (values - first < count), ""
+    else:
+        return None
+    if np.count_nonzero(legal) == legal.size:
+        return None
+    return tuple(np.argwhere(~legal)[0].tolist()), problem or f"is outside {space}"
+
+
+def _numeric(value: Any, name: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Breach(f"its {name} cannot be read as an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise Breach(f"its {name} is {value!r:.80}, but must be numeric")
+    return array

@@ -1,0 +1,187 @@
+"""Several plain envs in this process: the `base` manager, and what each worker of `subprocess` runs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ding_like.envs import contract
+from ding_like.envs.actions import action_adapter
+from ding_like.envs.atari import GAME_GOES_ON
+from ding_like.envs.attributes import call_attribute, get_attribute, set_attribute
+from ding_like.envs.buffers import Buffers
+from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
+from ding_like.envs.spaces import MASK
+from ding_like.errors import DingLikeError, RunError
+
+Announce = Callable[[int, Phase], None]
+"""Told which env is about to do what, so that another process can time it."""
+
+
+class Group:
+    """An env whose episode ends is reset within the same step, so no transition joins two episodes."""
+
+    def __init__(self, job: Job, buffers: Buffers, announce: Announce | None = None) -> None:
+        self.buffers, self._job, self._announce = buffers, job, announce
+        count = len(job.indices)
+        self._envs: list[Any] = [None] * count
+        self._playing: list[int] = []
+        self._scores, self._began = [0.0] * count, [0] * count
+        self._steps = 0
+        self._cap: int | None = None
+        self._phase = Phase.IDLE
+        self._adapt = action_adapter(job.spaces.action)
+        leaf = job.spaces.leaves[0]
+        # One array and no mask is the common case, and `step` has a short cut for it.
+        self._plain = (None if leaf.path or job.spaces.mask else leaf.space.shape), leaf.space.dtype
+
+    def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
+        self._steps, self._cap = steps, cap
+        faults: list[Event] = []
+        for index, seed in seeds.items():
+            row = index - self._job.indices.start
+            try:
+                if self._envs[row] is None:
+                    self._build(row)
+                self._scores[row], self._began[row] = 0.0, steps
+                self._reset(row, seed)
+            except ENV_FAILURES as error:
+                faults.append(self._lose(row, self._phase, error))
+        rows = {*self._playing, *(index - self._job.indices.start for index in seeds)}
+        self._playing = [row for row in sorted(rows) if self._envs[row] is not None]
+        return faults
+
+    def step(self) -> list[Event]:
+        self._steps += 1
+        buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce
+        first, rewards, (shape, dtype) = buffers.next[0], buffers.reward, self._plain
+        buffers.terminated.fill(False)
+        buffers.truncated.fill(False)
+        actions = self._adapt(buffers.action)
+        events: list[Event] = []
+        ended = []
+        for row in self._playing:
+            try:
+                if announce:
+                    announce(self._job.indices[row], Phase.STEP)
+                result = envs[row].step(actions[row])
+                if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+                    result = contract.step_result(result)
+                obs, reward, terminated, truncated, info = result
+                if type(terminated) is not bool or type(truncated) is not bool:
+                    terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
+                if type(obs) is np.ndarray and obs.shape == shape and obs.dtype == dtype and MASK not in info:
+                    first[row] = obs
+                else:
+                    self._write(buffers.next, row, obs, info, terminated or truncated)
+                if not isinstance(reward, float | int):
+                    reward = contract.number(reward, "reward")
+                rewards[row] = reward
+                scores[row] += reward
+                if terminated or truncated:
+                    buffers.terminated[row], buffers.truncated[row] = terminated, truncated
+                    # Read now, since envs may share one dict.
+                    ended.append((row, contract.chosen_info(info, self._job.info_keys), GAME_GOES_ON in info))
+            except ENV_FAILURES as error:
+                events.append(self._lose(row, Phase.STEP, error))
+        for now, following in zip(buffers.now, buffers.next, strict=True):
+            now[:] = following
+        if self._cap is not None and self._steps >= self._cap:
+            others = sorted(set(self._playing) - {row for row, *_ in ended})
+            ended += [(row, {}, False) for row in others if self._steps - self._began[row] >= self._cap]
+        for row, info, goes_on in ended:
+            events += self._end(row, info, goes_on)
+        return events
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self._each(lambda env: call_attribute(env, name, args, kwargs), name)
+
+    def set_attr(self, name: str, value: Any) -> list[bool]:
+        self._job.attributes[name] = value
+        return self._each(lambda env: set_attribute(env, name, value), name)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for row in reversed(range(len(self._envs))):
+                stack.callback(self._close, row)
+
+    def _build(self, row: int) -> None:
+        self._enter(row, Phase.BUILD)
+        self._envs[row] = env = self._job.recipe.make()
+        contract.check_spaces(env, self._job.spaces, self._job.name)
+        for name, value in self._job.attributes.items():
+            set_attribute(env, name, value)
+
+    def _reset(self, row: int, seed: int | None = None) -> None:
+        self._enter(row, Phase.RESET)
+        self._write(self.buffers.now, row, *contract.reset_result(self._envs[row].reset(seed=seed)))
+
+    def _end(self, row: int, info: dict[str, float], goes_on: bool) -> Iterator[Event]:
+        if not goes_on:
+            yield Episode(self._job.indices[row], float(self._scores[row]), self._steps - self._began[row], info)
+            self._scores[row], self._began[row] = 0.0, self._steps
+        if self._cap is not None:
+            self._playing.remove(row)
+            if self._job.spaces.mask:  # it is still asked for an action, which it will not get
+                self.buffers.now[-1][row] = self.buffers.next[-1][row] = True
+            return
+        try:
+            self._reset(row)
+        except ENV_FAILURES as error:
+            yield self._lose(row, Phase.RESET, error)._replace(stepped=True)
+
+    def _write(self, arrays: list[NDArray[Any]], row: int, obs: Any, info: Any, final: bool = False) -> None:
+        spaces = self._job.spaces
+        contract.write_observation(arrays, row, spaces, obs)
+        if spaces.mask == "method":
+            contract.write_mask(arrays[-1][row], get_attribute(self._envs[row], "action_masks")(), spaces)
+        elif spaces.mask == "info" and final and info.get(MASK) is None:
+            arrays[-1][row] = False
+        elif spaces.mask:
+            contract.write_mask(arrays[-1][row], contract.find_mask(spaces, obs, info), spaces)
+        else:
+            contract.refuse_late_mask(spaces, info)
+
+    def _lose(self, row: int, phase: Phase, error: BaseException) -> Fault:
+        index = self._job.indices[row]
+        if isinstance(error, contract.Breach):
+            raise RunError(f"{self._job.where(index, self._steps)}: {error}") from None
+        if isinstance(error, DingLikeError):
+            raise error
+        fault = Fault.of(index, phase, error, self._job.timeouts)
+        self._playing = [other for other in self._playing if other != row]
+        with suppress(*ENV_FAILURES):
+            self._close(row)
+        return fault
+
+    def _each(self, fn: Callable[[Any], Any], name: str) -> list[Any]:
+        results = []
+        for row, index in enumerate(self._job.indices):
+            try:
+                self._enter(row, Phase.CALL)
+                results.append(fn(self._envs[row]))
+            except DingLikeError:
+                raise
+            except ENV_FAILURES as error:
+                fault = Fault.of(index, Phase.CALL, error, self._job.timeouts)
+                raise RunError(
+                    f"{self._job.where(index, self._steps)}, {fault.reason} for {name!r}.\n{fault.trace}"
+                ) from None
+        return results
+
+    def _close(self, row: int) -> None:
+        env, self._envs[row] = self._envs[row], None
+        if env is not None:
+            self._enter(row, Phase.CLOSE)
+            env.close()
+
+    def _enter(self, row: int, phase: Phase) -> None:
+        self._phase = phase
+        if self._announce:
+            self._announce(self._job.indices[row], phase)
+
+
+def _flag(value: Any, name: str) -> bool:
+    return bool(value if type(value) is np.bool_ else contract.number(value, name))

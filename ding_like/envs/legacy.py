@@ -1,0 +1,90 @@
+"""Envs written for `gym` 0.21 to 0.26, in either form of `step` and `reset`, as Gymnasium envs."""
+
+import inspect
+import io
+from collections.abc import Mapping
+from contextlib import redirect_stderr
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from ding_like.envs.attributes import layers
+
+
+def is_legacy(env: object) -> bool:
+    """`gym` is not imported for this, and its envs often have no base class."""
+    needed = ("step", "reset", "observation_space", "action_space")
+    return not isinstance(env, type | gym.Env | gym.vector.VectorEnv) and all(hasattr(env, name) for name in needed)
+
+
+def legacy_spec(name: str) -> EnvSpec | None:
+    """What `gym` has registered under `name`. It bypasses `gym.make`, whose checker fails with numpy 2."""
+    if find_spec("gym") is None:
+        return None
+    with redirect_stderr(io.StringIO()):  # it says that it is unmaintained
+        registry = import_module("gym").envs.registry
+    if (old := (registry if isinstance(registry, dict) else registry.env_specs).get(name)) is None:
+        return None
+    kwargs = getattr(old, "kwargs", None) or getattr(old, "_kwargs", {})
+    creator = load_env_creator(old.entry_point) if isinstance(old.entry_point, str) else old.entry_point
+    return EnvSpec(name, partial(_create, creator), max_episode_steps=old.max_episode_steps, kwargs=dict(kwargs))
+
+
+def _create(creator: Any, /, **kwargs: Any) -> gym.Env[Any, Any]:
+    env = creator(**kwargs)
+    return env if isinstance(env, gym.Env) else LegacyEnv(env)
+
+
+class LegacyEnv(gym.Env[Any, Any]):
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space, self.action_space = _space(env.observation_space), _space(env.action_space)
+        self._takes_seed = "seed" in inspect.signature(list(layers(env))[-1].reset).parameters
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and not self._takes_seed and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        result = self.env.reset(seed=seed) if seed is not None and self._takes_seed else self.env.reset()
+        return result if self._has_info(result) else (result, {})
+
+    def step(self, action: Any) -> Any:
+        if len(result := self.env.step(action)) != 4:
+            return result
+        obs, reward, done, info = result
+        truncated = bool(done and info and info.get("TimeLimit.truncated"))
+        return obs, reward, bool(done) and not truncated, truncated, info
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            return False
+        # An observation may itself be a pair that ends in a dict.
+        space = self.observation_space
+        last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
+        return not (isinstance(last, spaces.Dict) and last.spaces.keys() <= result[1].keys())
+
+
+def _space(old: Any) -> Any:
+    """One that has no counterpart stays as it is, and is refused by name later."""
+    kinds = {kind.__name__ for kind in type(old).__mro__}
+    if isinstance(old, gym.Space):
+        return old
+    if "Box" in kinds:
+        return spaces.Box(old.low, old.high, old.shape, old.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(old.n, start=getattr(old, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(old.nvec, old.dtype)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(old.n)
+    if "Dict" in kinds:
+        return spaces.Dict([(key, _space(part)) for key, part in old.spaces.items()])
+    return spaces.Tuple(map(_space, old.spaces)) if "Tuple" in kinds else old

@@ -1,0 +1,202 @@
+"""An env worker process, seen from its parent. Every wait for it ends."""
+
+import gc
+import json
+import math
+import mmap
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from ding_like import tensors
+from ding_like.envs import worker
+from ding_like.envs.job import Fault, Phase, Timeouts
+from ding_like.framework.parallel.pickling import dumps
+
+GRACE_S = 1.0
+"""How long a worker has to react to an interrupt, and to exit."""
+# Not through multiprocessing, whose children import the user's script again, and with it torch.
+_PROGRAM = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {worker.__name__} import main; main()"
+_STACK = "Stack (most recent call first):\n"
+
+
+class Lost(Exception):
+    """The worker is gone. `fault.env` is -1 if no env was to blame."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def request(fn: Callable[..., Any], *args: Any, what: str = "a request to an env") -> bytes:
+    return dumps((fn, args), what)
+
+
+class WorkerProcess:
+    def __init__(
+        self, timeouts: Timeouts, memory: int | None = None, forked: Callable[[worker.Host], Any] | None = None
+    ) -> None:
+        """A fresh interpreter that has the file `memory` open. With `forked`, a copy of this one that answers that."""
+        self._timeouts, self._pending, self._asked_at = timeouts, forked is not None, time.monotonic()
+        self._exit_code: int | None = None
+        with ExitStack() as held, ExitStack() as theirs:
+            self._file = held.enter_context(tempfile.TemporaryFile(buffering=0))
+            self._file.write(struct.pack("4d", -1, Phase.IDLE, 0, 0))
+            self._status: Any = memoryview(mmap.mmap(self._file.fileno(), worker.STATUS_BYTES)).cast("d")
+            near, far = socket.socketpair()
+            theirs.enter_context(far)
+            if timeouts.start < math.inf:  # for a worker that freezes in the middle of a long message
+                for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                    near.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeouts.start), 0))
+            self._connection = held.enter_context(Connection(near.detach()))
+            lifeline, kept = os.pipe()
+            theirs.callback(os.close, lifeline)
+            held.callback(os.close, kept)
+            files = [far.fileno(), lifeline, self._file.fileno()]
+            if forked is None:
+                self.pid, self.memory = _spawn(files, memory)
+            else:
+                self.pid = _fork(files, [kept, self._connection.fileno()], forked)
+            self._process = psutil.Process(self.pid)
+            self._held: ExitStack | None = held.pop_all()
+        self._poll = select.poll()
+        self._poll.register(self._connection, select.POLLIN)
+
+    def send(self, message: bytes) -> None:
+        if self._pending:  # an exception has cut the last wait short, and a late reply must not answer this request
+            self.receive()
+        self._pending, self._asked_at = True, time.monotonic()
+        try:
+            self._connection.send_bytes(message)
+        except OSError:
+            self._end()  # `receive` says how
+        except BaseException:
+            self.kill()
+            raise
+
+    def receive(self) -> Any:
+        """The reply, which may be an error."""
+        condemned_at = wait = 0.0
+        while self._held is not None and not self._poll.poll(1000 * (wait or min(*self._timeouts, GRACE_S))):
+            if self._has_exited(0):
+                self._lose()
+            phase, began, now = Phase(int(self._status[worker.PHASE])), self._status[worker.BEGAN], time.monotonic()
+            left = max(began, self._asked_at) + self._timeouts.of(phase) - now
+            wait = min(left, *self._timeouts, GRACE_S) if left > 0 else GRACE_S / 10
+            if left <= 0 and (not condemned_at or self._status[worker.CONDEMNED] != began):
+                self._status[worker.CONDEMNED], condemned_at = began, now
+                self._interrupt()
+            elif left <= 0 and now > condemned_at + GRACE_S:
+                self._lose(overdue=True)
+        try:
+            reply = self._connection.recv_bytes()
+        except (EOFError, OSError):
+            self._lose()
+        except BaseException:  # half a message may be left
+            self.kill()
+            raise
+        self._pending = False
+        return pickle.loads(reply) if reply else []
+
+    def abandon(self) -> None:
+        """Stop the request in progress, if there is one."""
+        if self._pending and self._held is not None:
+            self._status[worker.CONDEMNED] = worker.EVERY_CALL
+            self._interrupt()
+            if not self._poll.poll(1000 * GRACE_S):
+                self.kill()
+            self._status[worker.CONDEMNED] = 0
+
+    def dismiss(self) -> None:
+        """Let it exit by itself, so that its `atexit` functions run. `stop` waits for that."""
+        self._connection.close()
+
+    def stop(self) -> None:
+        try:
+            self.dismiss()
+            self._has_exited(GRACE_S)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        """With whatever its envs have started."""
+        if self._held is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):  # a fork may not have made its group yet
+                self._process.kill()
+            self._has_exited(GRACE_S)
+            self._dump = os.pread(self._file.fileno(), 2**20, worker.STATUS_BYTES).decode(errors="replace")
+            held, self._held = self._held, None
+            held.close()
+
+    def _interrupt(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.send_signal(worker.INTERRUPT)
+
+    def _has_exited(self, within_s: float) -> bool:
+        with suppress(psutil.TimeoutExpired):
+            self._exit_code = self._process.wait(within_s)
+            return True
+        return False
+
+    def _end(self) -> None:
+        self._has_exited(GRACE_S)
+        self.kill()
+
+    def _lose(self, overdue: bool = False) -> NoReturn:
+        self.kill() if overdue else self._end()
+        env, phase, code = int(self._status[worker.ENV]), Phase(int(self._status[worker.PHASE])), self._exit_code or 0
+        if overdue or code == -worker.INTERRUPT:  # the second: before it had a handler
+            reason = self._timeouts.passed(phase)
+        elif -code in set(signal.Signals):
+            reason = f"was killed by {signal.Signals(-code).name} {phase}"
+        else:
+            reason = f"ended its process with code {int(code)} {phase}"
+        lines = self._dump.rpartition(_STACK)[2].splitlines() if overdue or "Fatal Python" in self._dump else []
+        ours = str(Path(__file__).parent)
+        frames = [line for line in lines if line.startswith("  File ")]
+        theirs = frames[: next((place for place, line in enumerate(frames) if ours in line), None)]
+        raise Lost(Fault(env, reason, "\n".join(["Its stack, most recent call first:", *theirs]) if theirs else ""))
+
+
+def _spawn(files: list[int], memory: int | None) -> tuple[int, int]:
+    """The pid, and the number that `memory` has there."""
+    files = files if memory is None else [*files, memory]
+    numbers = range(max(files) + 1, max(files) + 1 + len(files))
+    actions: list[Any] = [(os.POSIX_SPAWN_DUP2, file, number) for file, number in zip(files, numbers, strict=True)]
+    actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+    command = [sys.executable, "-P", "-c", _PROGRAM, json.dumps(list(map(str, sys.path))), *map(str, numbers)]
+    # A session of its own keeps Ctrl-C away from it, and lets its children be killed with it.
+    pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setsid=True, setsigmask=[])
+    return pid, numbers[-1]
+
+
+def _fork(files: list[int], parents: list[int], first: Callable[[worker.Host], Any]) -> int:
+    sys.stdout.flush()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads, which it does not use
+        if pid := os.fork():
+            return pid
+    try:
+        os.setsid()
+        gc.freeze()  # a finaliser that touched the parent's sockets would abort
+        for file in parents:
+            os.close(file)
+        if "torch" in sys.modules:  # OpenMP's threads are gone, and it would wait for them
+            tensors.torch_module().set_num_threads(1)
+        worker.serve(files[0], files[1], files[2], first)
+    finally:
+        os._exit(0)

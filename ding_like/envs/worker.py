@@ -1,0 +1,111 @@
+"""The inside of an env worker process. It answers each request with one reply, and imports no torch."""
+
+import faulthandler
+import fcntl
+import mmap
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from ding_like.envs.buffers import Buffers
+from ding_like.envs.group import Group
+from ding_like.envs.job import ENV_FAILURES, Fault, Job, Overdue, Phase, Timeouts, seed_globals
+from ding_like.errors import DingLikeError, PayloadError, RunError
+
+INTERRUPT = signal.SIGUSR2
+STEP = NOTHING = b""
+"""The commonest request and reply, which are not worth a pickle."""
+ENV, PHASE, BEGAN, CONDEMNED = range(4)
+"""The status, as floats at the start of a shared file. The parent condemns a call by writing the time that it began."""
+STATUS_BYTES = 32
+EVERY_CALL = -1.0
+
+
+class Abandoned(BaseException):
+    """The parent no longer wants the reply."""
+
+
+class Host:
+    """A request is a function, which gets this as its first argument."""
+
+    def __init__(self, status_file: int) -> None:
+        self._status: Any = memoryview(mmap.mmap(status_file, STATUS_BYTES)).cast("d")
+        self.group: Group | None = None
+        signal.signal(INTERRUPT, self._on_interrupt)
+        # Stacks go behind the status. A call that never returns to Python still leaves one.
+        faulthandler.enable(status_file, all_threads=False)
+        faulthandler.register(INTERRUPT, status_file, all_threads=False, chain=True)
+        signal.siginterrupt(INTERRUPT, True)
+
+    def announce(self, env: int, phase: Phase) -> None:
+        status = self._status
+        status[BEGAN], status[ENV], status[PHASE] = time.monotonic(), env, phase
+
+    def open(self, job: Job, memory: int, count: int, rows: slice, seed: int) -> None:
+        seed_globals(seed)
+        self.group = Group(job, Buffers(job.spaces, count, mmap.mmap(memory, 0), rows), self.announce)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return None if self.group is None else getattr(self.group, method)(*args)
+
+    def answer(self, compute: Callable[[], Any]) -> bytes:
+        try:
+            try:
+                result = compute()
+            finally:
+                self.announce(-1, Phase.IDLE)
+            if type(result) is list and not result:
+                return NOTHING
+        except Abandoned:
+            return NOTHING
+        except DingLikeError as error:
+            result = error
+        except ENV_FAILURES as error:
+            result = RunError(f"an env worker failed:\n{Fault.of(-1, Phase.CALL, error, Timeouts(0, 0, 0)).trace}")
+        try:
+            return bytes(cloudpickle.dumps(result))
+        except Exception as error:
+            return pickle.dumps(PayloadError(f"what an env returned cannot leave its process: {error}"))
+
+    def obey(self, request: bytes) -> Any:
+        if request == STEP:
+            assert self.group is not None
+            return self.group.step()
+        fn, args = pickle.loads(request)
+        return fn(self, *args)
+
+    def _on_interrupt(self, signum: int, frame: object) -> None:
+        status = self._status
+        if status[PHASE] != Phase.IDLE and status[CONDEMNED] in (status[BEGAN], EVERY_CALL):
+            raise Abandoned if status[CONDEMNED] == EVERY_CALL else Overdue
+
+
+def serve(line: int, lifeline: int, status_file: int, first: Callable[[Host], Any] | None = None) -> None:
+    """`first` stands in for the first request, in a forked worker."""
+    # When the parent dies the kernel sends SIGIO, which ends this process and its children wherever they are stuck.
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    connection, host = Connection(line), Host(status_file)
+    # An env's child must not hold the line open, or this process's death would not show.
+    os.set_inheritable(line, False)
+    os.register_at_fork(after_in_child=connection.close)
+    with suppress(EOFError, ConnectionError):
+        if first is not None:
+            connection.send_bytes(host.answer(lambda: first(host)))
+        while True:
+            request = connection.recv_bytes()
+            connection.send_bytes(host.answer(lambda: host.obey(request)))  # noqa: B023
+
+
+def main() -> None:
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    serve(*map(int, sys.argv[2:5]))  # type: ignore[arg-type]

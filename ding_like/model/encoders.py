@@ -1,0 +1,174 @@
+"""The stock encoder: a part for each leaf of the observation, and hidden layers over what they give."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ding_like.errors import ConfigError
+from ding_like.model.layers import ACTIVATIONS, Array, Dense, Twin, initialise
+
+_NATURE_SIDE = 36
+"""The smallest image that the CNN of Mnih et al. (2015) takes."""
+
+
+class Encoder(nn.Module):
+    def __init__(self, leaves: Sequence[tuple[tuple[Any, ...], Any]], settings: Any, gain: float | None = None) -> None:
+        """`leaves` has each leaf's path and space, and `settings` is the config's `model`."""
+        super().__init__()
+        self._paths, self._activation = [path for path, _ in leaves], settings.activation
+        parts: list[Any] = [_part(space, settings, gain) for _, space in leaves]
+        self.parts: Any = nn.ModuleList(parts)
+        wanted = {"cnn": (Image, "of two to four dimensions"), "lstm": (Rows, "of shape (time, features)")}
+        if settings.encoder in wanted and not any(type(part) is wanted[settings.encoder][0] for part in self.parts):
+            raise ConfigError(
+                f"model.encoder {settings.encoder} needs a Box {wanted[settings.encoder][1]}, but the observation has "
+                f"{', '.join(str(space) for _, space in leaves)}. For a memory over env steps, set model.rnn."
+            )
+        sizes = [sum(part.features for part in parts), *settings.hidden]
+        self.features = sizes[-1]
+        self.layers: Any = nn.ModuleList(Dense(inputs, outputs, gain) for inputs, outputs in itertools.pairwise(sizes))
+
+    def forward(self, obs: Any) -> Tensor:
+        encoded = [part(reduce(getitem, path, obs)) for path, part in zip(self._paths, self.parts, strict=True)]
+        x: Tensor = encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1)
+        activate = ACTIVATIONS[self._activation][0]
+        for layer in self.layers:
+            x = activate(F.linear(x, layer.weight, layer.bias))
+        return x
+
+    def in_numpy(self) -> Twin:
+        parts = [(path, part.in_numpy()) for path, part in zip(self._paths, self.parts, strict=True)]
+        layers, activate = [layer.in_numpy() for layer in self.layers], ACTIVATIONS[self._activation][1]
+
+        def join(obs: Any) -> Array:
+            return np.concatenate([part(reduce(getitem, path, obs)) for path, part in parts], -1)
+
+        begin = parts[0][1] if self._paths == [()] else join
+
+        def encode(obs: Any) -> Array:
+            x: Array = begin(obs)
+            for layer in layers:
+                x = activate(layer(x))
+            return x
+
+        return encode
+
+
+class Flat(nn.Module):
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.features, self._scale = math.prod(space.shape), _scale_of(space)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _as_float(x if x.dim() == 2 else x.reshape(len(x), -1), self._scale)
+
+    def in_numpy(self) -> Twin:
+        def flatten(x: Array) -> Array:
+            x = x.reshape(len(x), 1, -1)
+            return x if x.dtype.kind == "f" else x.astype(np.float32) * np.float32(self._scale)
+
+        return flatten
+
+
+class OneHot(nn.Module):
+    """Each component of a Discrete or MultiDiscrete becomes a one-hot vector."""
+
+    component: Tensor
+    value: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(np.int64)
+        values = [first + np.arange(count) for first, count in zip(np.ravel(space.start).tolist(), counts, strict=True)]
+        self.features = int(counts.sum())
+        self.register_buffer("component", torch.from_numpy(np.arange(len(counts)).repeat(counts)))
+        self.register_buffer("value", torch.from_numpy(np.concatenate(values)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.reshape(len(x), -1).long().index_select(1, self.component) == self.value).float()
+
+    def in_numpy(self) -> Twin:
+        component, value = self.component.numpy(), self.value.numpy()
+        return lambda x: (x.reshape(len(x), 1, -1).take(component, -1) == value).astype(np.float32)
+
+
+class Image(nn.Module):
+    """A CNN, for `(H, W)`, `(C, H, W)`, `(H, W, C)` or a stack of either of the last two."""
+
+    def __init__(self, space: Any, gain: float | None) -> None:
+        super().__init__()
+        shape = (1, *space.shape)[-3:]
+        # Two equal neighbours are the sides. Otherwise the channels are the shorter end.
+        self._channels_last = shape[1] != shape[2] and (shape[0] == shape[1] or shape[2] < shape[0])
+        self._sides = shape[:2] if self._channels_last else shape[1:]
+        self._scale, channels = _scale_of(space), math.prod(space.shape) // math.prod(self._sides)
+        if min(self._sides) >= _NATURE_SIDE:
+            convolutions = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
+            self.features = 512
+        else:
+            stride = 2 if min(self._sides) > 8 else 1
+            convolutions = [nn.Conv2d(channels, 16, 3, padding=1), nn.Conv2d(16, 32, 3, stride, padding=1)]
+            self.features = 128
+        for convolution in convolutions:
+            initialise(convolution, gain)
+        self.convolutions = nn.ModuleList(convolutions)
+        with torch.no_grad():
+            size = self._convolve(torch.zeros(1, channels, *self._sides)).shape[1]
+        self.dense = Dense(size, self.features, gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = (x.movedim(-1, -3) if self._channels_last else x).reshape(len(x), -1, *self._sides)
+        # oneDNN and cuDNN both compute in this layout, and it is cheapest to reach while the pixels are bytes.
+        x = _as_float(x.contiguous(memory_format=torch.channels_last), self._scale)
+        return torch.relu_(self.dense(self._convolve(x)))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        for convolution in self.convolutions:
+            x = torch.relu_(convolution(x))
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class Rows(nn.Module):
+    """An LSTM over the rows of one `(time, features)` observation. It gives its last output."""
+
+    def __init__(self, space: Any, size: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(space.shape[1], size, batch_first=True)
+        self.features, self._scale = size, _scale_of(space)
+
+    def forward(self, x: Tensor) -> Tensor:
+        last: Tensor = self.lstm(_as_float(x, self._scale))[0][:, -1]
+        return last
+
+
+def _part(space: Any, settings: Any, gain: float | None) -> nn.Module:
+    if isinstance(space, Discrete | MultiDiscrete):
+        return OneHot(space)
+    kind, dimensions = settings.encoder, len(space.shape)
+    if kind == "lstm" and dimensions == 2:
+        return Rows(space, settings.rnn_size)
+    pixels = isinstance(space, Box) and _scale_of(space) != 1
+    if kind == "cnn":
+        is_image = 2 <= dimensions <= 4
+    elif dimensions == 2:
+        is_image = pixels and min(space.shape) >= _NATURE_SIDE
+    else:
+        is_image = (dimensions == 3 or (dimensions == 4 and pixels)) and sorted(space.shape)[-2] >= 3
+    return Image(space, gain) if is_image and kind != "mlp" else Flat(space)
+
+
+def _scale_of(space: Any) -> float:
+    return 1 / 255 if isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255 else 1.0
+
+
+def _as_float(x: Tensor, scale: float) -> Tensor:
+    return x if x.is_floating_point() else x.float().mul_(scale)

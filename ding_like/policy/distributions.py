@@ -1,0 +1,109 @@
+"""A stochastic policy's distribution for each kind of action space: sampled in numpy, and scored in torch."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiBinary
+from torch import Tensor
+from torch.nn import functional as F
+
+from ding_like.envs.spaces import Spaces
+from ding_like.model.layers import Array
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def distribution_for(spaces: Spaces) -> "Gaussian | Categorical | Components":
+    if isinstance(spaces.action, Discrete):
+        return Categorical(*spaces.choices)
+    if spaces.choices:
+        return Components(spaces.choices, binary=isinstance(spaces.action, MultiBinary))
+    return Gaussian(math.prod(spaces.action.shape))
+
+
+class Gaussian:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.outputs: dict[str, tuple[int, ...]] = {"mean": (size,), "log_std": (size,)}
+
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        return rng.standard_normal((steps, self.size), np.float32)
+
+    def sample(self, out: Mapping[str, Array], noise: Array) -> tuple[Array, Array]:
+        """The actions, and their log-probabilities."""
+        action = out["mean"] + np.exp(out["log_std"]) * noise
+        return action, -(0.5 * noise * noise + out["log_std"] + _HALF_LOG_2PI).sum(-1)
+
+    def mode(self, out: Mapping[str, Array]) -> Array:
+        return out["mean"]
+
+    def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        """Each action's log-probability `[B]`, and the mean entropy. `log_std` is `[B, A]` or `[A]`."""
+        z = (action - out["mean"]) * (-out["log_std"]).exp()
+        normaliser = out["log_std"].sum(-1) + self.size * _HALF_LOG_2PI
+        return -0.5 * (z * z).sum(-1) - normaliser, normaliser.mean() + 0.5 * self.size
+
+
+class Categorical:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.outputs: dict[str, tuple[int, ...]] = {"logits": (size,)}
+
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        return rng.gumbel(size=(steps, self.size))
+
+    def sample(self, out: Mapping[str, Array], noise: Array) -> tuple[Array, Array]:
+        logits = out["logits"]
+        action = (logits + noise).argmax(-1)
+        return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, -1)
+
+    def mode(self, out: Mapping[str, Array]) -> Array:
+        action: Array = out["logits"].argmax(-1)
+        return action
+
+    def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        log_p = out["logits"].log_softmax(-1)
+        # An action that is ruled out has -inf, and 0 * -inf is NaN.
+        entropy = (log_p.exp() * log_p.clamp(min=-1e4)).sum() / -len(log_p)
+        return log_p.gather(-1, action.unsqueeze(-1)).squeeze(-1), entropy
+
+
+class Components:
+    """Independent categoricals, padded to the widest. A binary one has a single logit, that of 1 against 0."""
+
+    def __init__(self, choices: tuple[int, ...], binary: bool) -> None:
+        self.size = len(choices) if binary else sum(choices)
+        self.outputs: dict[str, tuple[int, ...]] = {"logits": (self.size,)}
+        self._choices, self._binary, self._each = choices, binary, Categorical(max(choices))
+        self._real = np.arange(max(choices)) < np.array(choices)[:, None]
+
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        return rng.gumbel(size=(steps, *self._real.shape))
+
+    def sample(self, out: Mapping[str, Array], noise: Array) -> tuple[Array, Array]:
+        action, logp = self._each.sample(self._rows(out["logits"]), noise.reshape(-1, self._each.size))
+        return action.reshape(len(noise), -1), logp.reshape(len(noise), -1).sum(-1)
+
+    def mode(self, out: Mapping[str, Array]) -> Array:
+        return self._each.mode(self._rows(out["logits"])).reshape(len(out["logits"]), -1)
+
+    def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        logits, widest = out["logits"], self._each.size
+        if self._binary:
+            logits = F.pad(logits.unsqueeze(-1), (1, 0))
+        elif not self._real.all():
+            parts = logits.split(list(self._choices), -1)
+            logits = torch.cat([F.pad(part, (0, widest - part.shape[-1]), value=-math.inf) for part in parts], -1)
+        logp, entropy = self._each.score({"logits": logits.reshape(len(action), -1, widest)}, action)
+        return logp.sum(-1), entropy
+
+    def _rows(self, logits: Array) -> dict[str, Array]:
+        """A row for each component of each env."""
+        padded = np.full((len(logits), *self._real.shape), 0 if self._binary else -np.inf, np.float32)
+        if self._binary:
+            padded[..., 1] = logits
+        else:
+            padded[:, self._real] = logits
+        return {"logits": padded.reshape(-1, self._each.size)}
