@@ -25,6 +25,7 @@ learn: .venv/installed
 bench: .venv/installed-all
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/events.py
+	$(BIN)/python benchmarks/env_steps.py
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py

@@ -1,16 +1,23 @@
 """The examples' pipeline, with room for a test's own parts."""
 
+import numpy as np
+
 from ding_like.config import compile_config
 from ding_like.data import ReplayBuffer
 from ding_like.envs import make_envs
 from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
 from ding_like.policy import DQNPolicy, PPOPolicy
+from ding_like.policy.actor import Shard
 
 
 def build_policy(config, **parts):
     cfg = compile_config(config)
     return (PPOPolicy if cfg.algo == "ppo" else DQNPolicy)(cfg, make_envs(cfg)[0].spaces, **parts)
+
+
+def whole_batch():
+    return [Shard(slice(None), np.random.default_rng(0))]
 
 
 def train(config, edit=None, model=None, env_fn=None, sinks=()):

@@ -66,7 +66,7 @@ class Recipe:
                 settings = {"reward_clipping": False, "autoreset_mode": AutoresetMode.SAME_STEP, **kwargs}
                 env = gym.make_vec(source, count, **settings)
             elif source.vector_entry_point is None:
-                env = gym.vector.SyncVectorEnv([self.make] * count, autoreset_mode=AutoresetMode.SAME_STEP)
+                env = gym.vector.SyncVectorEnv([self.make] * count)
             else:
                 env = gym.make_vec(source, count, **kwargs)
         if not isinstance(env, VectorEnv):

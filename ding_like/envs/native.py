@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
 from ding_like.envs import contract
@@ -40,7 +40,7 @@ class Native:
             if self._env is None:
                 self._build()
             phase = Phase.RESET
-            self._write(self.buffers.now, *contract.reset_result(self._env.reset(seed=min(seeds.values()))))
+            self._write(self.buffers.now, *contract.reset_result(self._env.reset(seed=seeds[self._job.indices.start])))
         except ENV_FAILURES as error:
             return self._lose(phase, error)
         return []
@@ -80,6 +80,9 @@ class Native:
         contract.check_spaces(self._env, job.spaces, job.name)
         # Read now: SyncVectorEnv writes it into its envs' class, where the next vector env may overwrite it.
         self._mode = AutoresetMode(self._env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        if type(self._env) is SyncVectorEnv:
+            # This needs no filler, and SAME_STEP loses the final observation of an env that reuses its arrays.
+            self._env.autoreset_mode = self._mode = AutoresetMode.DISABLED
         for name, value in job.attributes.items():
             self.set_attr(name, value)
 

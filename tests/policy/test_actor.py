@@ -7,14 +7,9 @@ from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import PipelineError
 from ding_like.policy import DQNPolicy, PPOPolicy
-from ding_like.policy.actor import Shard
-from tests.pipelines import build_policy
+from tests.pipelines import build_policy, whole_batch
 from tests.support import short
 from tests.toys import NormedNet
-
-
-def whole_batch():
-    return [Shard(slice(None), np.random.default_rng(0))]
 
 
 @pytest.mark.parametrize(
