@@ -1,0 +1,23 @@
+# ditask train ppo --config memory.yaml
+# With `--set model.rnn=null` it fails: one observation does not tell which way the pole is moving.
+max_env_step: 100000
+env:
+  id: ding_like.example.envs.hidden_speeds:cartpole
+  normalize: true
+  eval_num: 20
+model:
+  rnn: lstm
+  hidden: [64]
+  activation: relu
+collect:
+  n_sample: 256
+learn:
+  batch_size: 256
+  epochs: 20
+  discount: 0.98
+  gae_lambda: 0.8
+  learning_rate: {start: 1e-3, end: 0}
+  clip_ratio: {start: 0.2, end: 0}
+eval:
+  every: null
+  episodes: 100
