@@ -67,7 +67,8 @@ class Run:
         """Those that exist so far."""
         family = {process.pid: process for process in self.family()}
         with suppress(psutil.Error):
-            return [process for process in family.values() if process.ppid() in family.keys() - {self.launcher.pid}]
+            servers = {pid for pid, process in family.items() if process.ppid() == self.launcher.pid}
+            return [process for process in family.values() if process.ppid() in servers]
         return []
 
     def wait_until(self, condition):

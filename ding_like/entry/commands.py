@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ding_like.config.names import find_callable
 from ding_like.config.resolve import resolve
 from ding_like.config.sources import read_assignment, read_file
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
@@ -22,6 +21,7 @@ from ding_like.framework.parallel.recovery import run_with_retries
 from ding_like.framework.parallel.reports import explain
 from ding_like.framework.roles import parse_roles
 from ding_like.framework.tasks import PlanShown
+from ding_like.names import find_callable
 from ding_like.run.logs import logging_node
 from ding_like.run.options import RunOptions, using_options
 

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ding_like.config.names import find_callable
 from ding_like.config.resolve import Source, compile_config, resolve
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import call_launcher
+from ding_like.names import find_callable
 
 PRELOAD = ("ding_like.framework.middleware", __name__)
 OnEval = Callable[[dict[str, Any]], object]

@@ -16,10 +16,10 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from ding_like.config.names import find_callable, import_named
 from ding_like.envs.atari import make_game
 from ding_like.envs.legacy import LegacyEnv, is_legacy, legacy_spec
 from ding_like.errors import ConfigError
+from ding_like.names import find_callable, import_named
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari", "namespace ale": "atari", "noframeskip": "atari"}
 

@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import pickle
-import select
 import signal
 import socket
 import struct
@@ -16,7 +15,6 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +23,7 @@ import psutil
 from ding_like import tensors
 from ding_like.envs import worker
 from ding_like.envs.job import Fault, Phase, Timeouts
+from ding_like.envs.line import Line
 from ding_like.framework.parallel.pickling import dumps
 
 GRACE_S = 1.0
@@ -61,7 +60,7 @@ class WorkerProcess:
             if timeouts.start < math.inf:  # for a worker that freezes in the middle of a long message
                 for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                     near.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeouts.start), 0))
-            self._connection = held.enter_context(Connection(near.detach()))
+            self._line = held.enter_context(Line(near.detach()))
             lifeline, kept = os.pipe()
             theirs.callback(os.close, lifeline)
             held.callback(os.close, kept)
@@ -69,18 +68,16 @@ class WorkerProcess:
             if forked is None:
                 self.pid, self.memory = _spawn(files, memory)
             else:
-                self.pid = _fork(files, [kept, self._connection.fileno()], forked)
+                self.pid = _fork(files, [kept, self._line.fileno()], forked)
             self._process = psutil.Process(self.pid)
             self._held: ExitStack | None = held.pop_all()
-        self._poll = select.poll()
-        self._poll.register(self._connection, select.POLLIN)
 
     def send(self, message: bytes) -> None:
         if self._pending:  # an exception has cut the last wait short, and a late reply must not answer this request
             self.receive()
         self._pending, self._asked_at = True, time.monotonic()
         try:
-            self._connection.send_bytes(message)
+            self._line.send_bytes(message)
         except OSError:
             self._end()  # `receive` says how
         except BaseException:
@@ -90,7 +87,7 @@ class WorkerProcess:
     def receive(self) -> Any:
         """The reply, which may be an error."""
         condemned_at = wait = 0.0
-        while self._held is not None and not self._poll.poll(1000 * (wait or min(*self._timeouts, GRACE_S))):
+        while self._held is not None and not self._line.wait(wait or min(*self._timeouts, GRACE_S)):
             if self._has_exited(0):
                 self._lose()
             phase, began, now = Phase(int(self._status[worker.PHASE])), self._status[worker.BEGAN], time.monotonic()
@@ -102,7 +99,7 @@ class WorkerProcess:
             elif left <= 0 and now > condemned_at + GRACE_S:
                 self._lose(overdue=True)
         try:
-            reply = self._connection.recv_bytes()
+            reply = self._line.recv_bytes()
         except (EOFError, OSError):
             self._lose()
         except BaseException:  # half a message may be left
@@ -116,13 +113,13 @@ class WorkerProcess:
         if self._pending and self._held is not None:
             self._status[worker.CONDEMNED] = worker.EVERY_CALL
             self._interrupt()
-            if not self._poll.poll(1000 * GRACE_S):
+            if not self._line.wait(GRACE_S):
                 self.kill()
             self._status[worker.CONDEMNED] = 0
 
     def dismiss(self) -> None:
         """Let it exit by itself, so that its `atexit` functions run. `stop` waits for that."""
-        self._connection.close()
+        self._line.close()
 
     def stop(self) -> None:
         try:
@@ -192,6 +189,8 @@ def _fork(files: list[int], parents: list[int], first: Callable[[worker.Host], A
             return pid
     try:
         os.setsid()
+        for stop in (signal.SIGINT, signal.SIGTERM):  # the node's handlers would act on the node's run
+            signal.signal(stop, signal.SIG_DFL)
         gc.freeze()  # a finaliser that touched the parent's sockets would abort
         for file in parents:
             os.close(file)

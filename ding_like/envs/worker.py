@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
@@ -18,6 +17,7 @@ import cloudpickle
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.group import Group
 from ding_like.envs.job import ENV_FAILURES, Fault, Job, Overdue, Phase, Timeouts, seed_globals
+from ding_like.envs.line import Line
 from ding_like.errors import DingLikeError, PayloadError, RunError
 
 INTERRUPT = signal.SIGUSR2
@@ -94,14 +94,14 @@ def serve(line: int, lifeline: int, status_file: int, first: Callable[[Host], An
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    connection, host = Connection(line), Host(status_file)
+    connection, host = Line(line), Host(status_file)
     # An env's child must not hold the line open, or this process's death would not show.
     os.set_inheritable(line, False)
     os.register_at_fork(after_in_child=connection.close)
     with suppress(EOFError, ConnectionError):
         if first is not None:
             connection.send_bytes(host.answer(lambda: first(host)))
-        while True:
+        while connection.wait(None):
             request = connection.recv_bytes()
             connection.send_bytes(host.answer(lambda: host.obey(request)))  # noqa: B023
 

@@ -236,3 +236,7 @@ def vector(mode, kind="Steps", num_envs=2, bare=False, **kwargs):
         return gym.vector.SyncVectorEnv([lambda: globals()[kind](**kwargs)] * num_envs, autoreset_mode=mode)
     copying = [lambda: gym.wrappers.TransformObservation(globals()[kind](**kwargs), copy.deepcopy, None)] * num_envs
     return gym.vector.VectorWrapper(gym.vector.SyncVectorEnv(copying, autoreset_mode=mode))
+
+
+def pictures():
+    return Sampling(IMAGE_AND_TUPLE, Discrete(2))

@@ -17,14 +17,30 @@ from tests.pipelines import build_policy, train
 from tests.support import short
 from tests.toys import NormedNet
 
-CASES = [
-    ("ppo", "CartPole-v1", None),
-    ("ppo", "Pendulum-v1", None),
-    ("ppo", "FrozenLake-v1", None),
-    ("ppo", "CartPole-v1", NormedNet),
-    ("dqn", "CartPole-v1", None),
-    ("dqn", "CartPole-v1", NormedNet),
-]
+MASKED, PICTURES = {"id": "tests.envs.specimens:Masked"}, {"id": "tests.envs.specimens:pictures"}
+CASES = {
+    "ppo": short("ppo"),
+    "continuous": short("ppo", env={"id": "Pendulum-v1"}),
+    "one-hot": short("ppo", env={"id": "FrozenLake-v1"}),
+    "normalised": short("ppo", env={"normalize": True}),
+    "mask": short("ppo", env=MASKED),
+    "cnn": short("ppo", env=PICTURES),
+    "lstm": short("ppo", model={"rnn": "lstm"}),
+    "gru": short("ppo", model={"rnn": "gru"}),
+    "own model": short("ppo"),
+    "dqn": short("dqn"),
+    "dqn, mask": short("dqn", env=MASKED),
+    "dqn, cnn": short("dqn", env=PICTURES),
+    "dqn, own model": short("dqn"),
+}
+
+
+def config_of(case, **learn):
+    return CASES[case] | {"learn": CASES[case]["learn"] | learn}
+
+
+def policy_of(case, **learn):
+    return build_policy(config_of(case, **learn), model=NormedNet() if "own model" in case else None)
 
 
 class Crossings(TorchDispatchMode):
@@ -64,10 +80,10 @@ def training_batches(policy):
     return batches
 
 
-@pytest.mark.parametrize(("algo", "env", "model"), CASES)
-def test_no_tensor_is_left_behind_and_nothing_is_read_back(algo, env, model, monkeypatch):
+@pytest.mark.parametrize("case", CASES)
+def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
     monkeypatch.setattr(learner, "choose_device", lambda name: torch.device("meta"))
-    policy = build_policy(short(algo, env={"id": env}), model=model and model())
+    policy = policy_of(case)
     prepare = training_batches(policy)
     assert policy.learn_mode.weights.flat.is_meta
     with Crossings() as preparing:
@@ -75,7 +91,7 @@ def test_no_tensor_is_left_behind_and_nothing_is_read_back(algo, env, model, mon
     with Crossings() as updating:
         measured = policy.learn_mode.update(batches, env_step=1000)
     # The batch, and for PPO the order of its rows.
-    assert (preparing.transfers, preparing.mixed) == (2 if algo == "ppo" else 1, [])
+    assert (preparing.transfers, preparing.mixed) == (1 if policy.off_policy else 2, [])
     assert (updating.transfers, updating.mixed) == (0, [])
     assert measured["loss"].is_meta
     assert measured["loss"].shape == (len(batches),)
@@ -115,20 +131,21 @@ def test_only_the_learners_node_asks_for_cuda():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("algo", "env", "model"), [case for case in CASES if case[2] is None])
-def test_the_gpu_learns_what_the_cpu_does(algo, env, model):
+@pytest.mark.parametrize("case", [case for case in CASES if "own model" not in case])
+def test_the_gpu_learns_what_the_cpu_does(case, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     weights = []
     for device in ("cpu", "cuda:0"):
-        summary = train(short(algo, max_env_step=128, env={"id": env}, learn={"device": device, "learning_rate": 1e-3}))
+        summary = train(config_of(case, device=device, learning_rate=1e-3) | {"max_env_step": 128})
         assert summary["device"] == device
         weights.append(read_checkpoint(summary["run_dir"] + "/ckpt/latest.safetensors")["model"])
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("algo", "env", "model"), CASES)
-def test_the_gpu_update_never_waits_for_the_device(algo, env, model):
-    policy = build_policy(short(algo, env={"id": env}, learn={"device": "cuda"}), model=model and model())
+@pytest.mark.parametrize("case", CASES)
+def test_the_gpu_update_never_waits_for_the_device(case):
+    policy = policy_of(case, device="cuda")
     prepare = training_batches(policy)
     policy.learn_mode.update(prepare(), env_step=1000)
     torch.cuda.set_sync_debug_mode("error")

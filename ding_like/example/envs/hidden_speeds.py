@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-_POSITIONS = np.float32([1, 0, 1, 0])
+_POSITIONS = np.array([1, 0, 1, 0], np.float32)
 
 
 def cartpole() -> gym.Env[Any, Any]:
