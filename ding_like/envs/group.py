@@ -57,6 +57,7 @@ class Group:
         self._steps += 1
         buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce
         first, rewards, (shape, dtype) = buffers.next[0], buffers.reward, self._plain
+        offset, stepping = self._job.indices.start, Phase.STEP
         buffers.terminated.fill(False)
         buffers.truncated.fill(False)
         actions = self._adapt(buffers.action)
@@ -65,7 +66,7 @@ class Group:
         for row in self._playing:
             try:
                 if announce:
-                    announce(self._job.indices[row], Phase.STEP)
+                    announce(offset + row, stepping)
                 result = envs[row].step(actions[row])
                 if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
                     result = contract.step_result(result)

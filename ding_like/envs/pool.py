@@ -2,12 +2,12 @@
 
 import mmap
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from ding_like.envs.buffers import Buffers, shared_file, size_of
-from ding_like.envs.job import Event, Fault, Job
+from ding_like.envs.job import Episode, Event, Fault, Job
 from ding_like.envs.process import Lost, WorkerProcess, request
 from ding_like.envs.worker import STEP, Host
 from ding_like.errors import DingLikeError, RunError
@@ -41,7 +41,8 @@ class Pool:
         )
 
     def step(self) -> list[Event]:
-        return self._ask(dict.fromkeys(self._workers, STEP))
+        events = self._ask(dict.fromkeys(self._workers, STEP))
+        return [Episode(*event) if type(event) is tuple else event for event in events] if events else events
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._ask_all(request(Host.ask, "call", name, args, kwargs, what=f"the arguments of {name!r}"), name)
@@ -71,8 +72,7 @@ class Pool:
     def _ask(self, requests: Mapping[range, bytes]) -> list[Any]:
         """The workers' lists, joined in the order of their envs. A lost worker gives a fault for each of its envs."""
         for block, message in requests.items():
-            with suppress(Lost):  # `receive` raises it again
-                self._workers[block].send(message)
+            self._workers[block].send(message)
         results, errors = [], []
         for block in requests:
             try:

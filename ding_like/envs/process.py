@@ -50,6 +50,7 @@ class WorkerProcess:
     ) -> None:
         """A fresh interpreter that has the file `memory` open. With `forked`, a copy of this one that answers that."""
         self._timeouts, self._pending, self._asked_at = timeouts, forked is not None, time.monotonic()
+        self._look_every_s = min(*timeouts, GRACE_S)
         self._exit_code: int | None = None
         with ExitStack() as held, ExitStack() as theirs:
             self._file = held.enter_context(tempfile.TemporaryFile(buffering=0))
@@ -60,7 +61,8 @@ class WorkerProcess:
             if timeouts.start < math.inf:  # for a worker that freezes in the middle of a long message
                 for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                     near.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeouts.start), 0))
-            self._line = held.enter_context(Line(near.detach()))
+            near.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+            self._line = Line(held.enter_context(near))
             lifeline, kept = os.pipe()
             theirs.callback(os.close, lifeline)
             held.callback(os.close, kept)
@@ -68,16 +70,17 @@ class WorkerProcess:
             if forked is None:
                 self.pid, self.memory = _spawn(files, memory)
             else:
-                self.pid = _fork(files, [kept, self._line.fileno()], forked)
+                self.pid = _fork(files, [kept, near.fileno()], forked)
             self._process = psutil.Process(self.pid)
             self._held: ExitStack | None = held.pop_all()
 
     def send(self, message: bytes) -> None:
         if self._pending:  # an exception has cut the last wait short, and a late reply must not answer this request
-            self.receive()
+            with suppress(Lost):  # the next `receive` raises it again
+                self.receive()
         self._pending, self._asked_at = True, time.monotonic()
         try:
-            self._line.send_bytes(message)
+            self._line.send(message)
         except OSError:
             self._end()  # `receive` says how
         except BaseException:
@@ -86,20 +89,20 @@ class WorkerProcess:
 
     def receive(self) -> Any:
         """The reply, which may be an error."""
-        condemned_at = wait = 0.0
-        while self._held is not None and not self._line.wait(wait or min(*self._timeouts, GRACE_S)):
+        condemned_at, wait = 0.0, self._look_every_s
+        while self._held is not None and not self._line.wait(wait):
             if self._has_exited(0):
                 self._lose()
             phase, began, now = Phase(int(self._status[worker.PHASE])), self._status[worker.BEGAN], time.monotonic()
             left = max(began, self._asked_at) + self._timeouts.of(phase) - now
-            wait = min(left, *self._timeouts, GRACE_S) if left > 0 else GRACE_S / 10
+            wait = min(left, self._look_every_s) if left > 0 else GRACE_S / 10
             if left <= 0 and (not condemned_at or self._status[worker.CONDEMNED] != began):
                 self._status[worker.CONDEMNED], condemned_at = began, now
                 self._interrupt()
             elif left <= 0 and now > condemned_at + GRACE_S:
                 self._lose(overdue=True)
         try:
-            reply = self._line.recv_bytes()
+            reply = self._line.receive()
         except (EOFError, OSError):
             self._lose()
         except BaseException:  # half a message may be left
@@ -177,8 +180,9 @@ def _spawn(files: list[int], memory: int | None) -> tuple[int, int]:
     actions: list[Any] = [(os.POSIX_SPAWN_DUP2, file, number) for file, number in zip(files, numbers, strict=True)]
     actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
     command = [sys.executable, "-P", "-c", _PROGRAM, json.dumps(list(map(str, sys.path))), *map(str, numbers)]
-    # A session of its own keeps Ctrl-C away from it, and lets its children be killed with it.
-    pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setsid=True, setsigmask=[])
+    # A group of its own keeps Ctrl-C away from it, and lets its children be killed with it. A session would too, but
+    # Linux schedules each session apart, and yielding to it would not work.
+    pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setpgroup=0, setsigmask=[])
     return pid, numbers[-1]
 
 
@@ -188,7 +192,7 @@ def _fork(files: list[int], parents: list[int], first: Callable[[worker.Host], A
         if pid := os.fork():
             return pid
     try:
-        os.setsid()
+        os.setpgid(0, 0)
         for stop in (signal.SIGINT, signal.SIGTERM):  # the node's handlers would act on the node's run
             signal.signal(stop, signal.SIG_DFL)
         gc.freeze()  # a finaliser that touched the parent's sockets would abort

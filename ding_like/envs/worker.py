@@ -6,6 +6,7 @@ import mmap
 import os
 import pickle
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import cloudpickle
 
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.group import Group
-from ding_like.envs.job import ENV_FAILURES, Fault, Job, Overdue, Phase, Timeouts, seed_globals
+from ding_like.envs.job import ENV_FAILURES, Episode, Fault, Job, Overdue, Phase, Timeouts, seed_globals
 from ding_like.envs.line import Line
 from ding_like.errors import DingLikeError, PayloadError, RunError
 
@@ -56,14 +57,14 @@ class Host:
     def ask(self, method: str, *args: Any) -> Any:
         return None if self.group is None else getattr(self.group, method)(*args)
 
-    def answer(self, compute: Callable[[], Any]) -> bytes:
+    def answer(self, compute: Callable[..., Any], *args: Any) -> bytes:
         try:
             try:
-                result = compute()
+                result = compute(self, *args)
             finally:
                 self.announce(-1, Phase.IDLE)
-            if type(result) is list and not result:
-                return NOTHING
+            if compute is Host.step:
+                return pickle.dumps(result) if result else NOTHING
         except Abandoned:
             return NOTHING
         except DingLikeError as error:
@@ -75,10 +76,13 @@ class Host:
         except Exception as error:
             return pickle.dumps(PayloadError(f"what an env returned cannot leave its process: {error}"))
 
+    def step(self) -> list[Any]:
+        """Episodes go as plain tuples: a pickle that names a class costs as much as a CartPole's step."""
+        assert self.group is not None
+        events = self.group.step()
+        return [event[:] if type(event) is Episode else event for event in events] if events else events
+
     def obey(self, request: bytes) -> Any:
-        if request == STEP:
-            assert self.group is not None
-            return self.group.step()
         fn, args = pickle.loads(request)
         return fn(self, *args)
 
@@ -94,16 +98,19 @@ def serve(line: int, lifeline: int, status_file: int, first: Callable[[Host], An
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    connection, host = Line(line), Host(status_file)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from a background group
+    end = socket.socket(fileno=line)
+    end.setblocking(True)
+    connection, host = Line(end), Host(status_file)
     # An env's child must not hold the line open, or this process's death would not show.
     os.set_inheritable(line, False)
     os.register_at_fork(after_in_child=connection.close)
     with suppress(EOFError, ConnectionError):
         if first is not None:
-            connection.send_bytes(host.answer(lambda: first(host)))
+            connection.send(host.answer(first))
         while connection.wait(None):
-            request = connection.recv_bytes()
-            connection.send_bytes(host.answer(lambda: host.obey(request)))  # noqa: B023
+            request = connection.receive()
+            connection.send(host.answer(Host.step) if request == STEP else host.answer(Host.obey, request))
 
 
 def main() -> None:
