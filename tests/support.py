@@ -1,5 +1,6 @@
 """Ways to start runs and to read what they leave."""
 
+import copy
 import json
 import os
 import socket
@@ -32,7 +33,7 @@ def short(algo, **changes):
         "env": {"id": "CartPole-v1"},
         "model": {"hidden": [32, 32]},
         "eval": {"every": 256, "episodes": 2, "stop_value": None},
-        **_SHORT[algo],
+        **copy.deepcopy(_SHORT[algo]),
     }
     for key, value in changes.items():
         config[key] = {**config.get(key, {}), **value} if isinstance(value, dict) else value

@@ -57,7 +57,9 @@ class Learner:
 
     @cached_property
     def normalizer(self) -> Normalizer:
-        return Normalizer(self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device))
+        return Normalizer(
+            self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device, non_blocking=True)
+        )
 
     @cached_property
     def _progress(self) -> Tensor:

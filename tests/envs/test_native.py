@@ -15,7 +15,8 @@ def test_every_autoreset_mode_gives_the_same_transitions():
     def transitions(mode, bare=False):
         with opened(3, info_keys=["level"], **specimen("vector", mode=mode, bare=bare)) as envs:
             arrays, episodes = drive(envs, 7 if mode == "NextStep" and not bare else 6)
-        columns = [*arrays["obs"].values(), *arrays["next_obs"].values(), arrays["reward"], arrays["truncated"]]
+        columns = [arrays[side][key] for side in ("obs", "next_obs") for key in ("luck", "step")]
+        columns += [arrays["reward"], arrays["truncated"]]
         return [column[arrays["valid"]].ravel().tolist() for column in columns], episodes
 
     first, *others = (transitions(mode, bare) for mode in MODES for bare in (False, True))

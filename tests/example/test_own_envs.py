@@ -12,7 +12,7 @@ from ding_like.example.rnd import NoveltyBonus
 from ding_like.framework import OnlineRLContext, task
 from ding_like.run import read_checkpoint
 from ding_like.run.options import RunOptions, using_options
-from tests.support import ditask, read_json, read_metrics, write_config
+from tests.support import EXAMPLES, ditask, read_json, read_metrics, write_config
 
 
 def train(example, run_dir="run", **changes):
@@ -114,3 +114,10 @@ def test_the_curriculum_gives_the_same_weights_on_four_workers():
 
     assert len(set(column("collect/info/level", "four"))) > 1
     assert read_json("four/summary.json")["weights_sha256"] == alone["weights_sha256"]
+
+
+def test_the_memory_config_trains_an_lstm_on_hidden_speeds():
+    ditask("train", "ppo", "--config", EXAMPLES / "memory.yaml", "--set=max_env_step=512", "--run-dir=run")
+    checkpoint = read_checkpoint("run/ckpt/latest.safetensors")
+    assert "cores.0.cell.weight_hh" in checkpoint["model"]
+    assert (checkpoint["normalizer"]["obs"]["0"]["variance"] > 0).tolist() == [True, False, True, False]

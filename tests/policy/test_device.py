@@ -90,8 +90,8 @@ def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
         batches = prepare()
     with Crossings() as updating:
         measured = policy.learn_mode.update(batches, env_step=1000)
-    # The batch, and for PPO the order of its rows.
-    assert (preparing.transfers, preparing.mixed) == (1 if policy.off_policy else 2, [])
+    # The batch; for PPO the order of its rows; a shift and a scale for observations and for rewards.
+    assert (preparing.transfers, preparing.mixed) == (1 + (not policy.off_policy) + 4 * (case == "normalised"), [])
     assert (updating.transfers, updating.mixed) == (0, [])
     assert measured["loss"].is_meta
     assert measured["loss"].shape == (len(batches),)

@@ -156,12 +156,12 @@ import os, pathlib, time
 from tests.toys import Counting
 
 class Env(Counting):
-    stepped = False
-    def step(self, action):
-        self.stepped = True
-        return super().step(action)
+    in_the_run = False
+    def reset(self, *, seed=None, options=None):
+        self.in_the_run |= bool(seed)  # the probe's seed is 0
+        return super().reset(seed=seed)
     def close(self):
-        if self.stepped:
+        if self.in_the_run:
             time.sleep(2)
             pathlib.Path(f"closed-{os.getpid()}-{id(self)}").touch()
 """
