@@ -180,7 +180,7 @@ def test_a_slow_close_completes_however_the_run_ends(end, code):
             process.send_signal(end)
         stderr = process.communicate(timeout=60)[1]
     assert process.returncode == code, stderr
-    assert len(list(Path().glob("closed-*"))) == (3 if code == 0 else 2)
+    assert len(list(Path().glob("closed-*"))) == 3
 
 
 def test_fast_collectors_do_not_pile_up_before_a_slow_learner():
