@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,6 +10,7 @@ from easydict import EasyDict
 from pydantic import ValidationError
 
 from ding_like import tensors
+from ding_like.config import resuming
 from ding_like.config.presets import ALGORITHMS, preset_for
 from ding_like.config.schema import SECTIONS, Config, known_keys
 from ding_like.config.sources import plain, read_file
@@ -30,8 +31,7 @@ def compile_config(config: Source) -> EasyDict:
     options = current_options()
     resolved = resolve(config, [layer for _, layer in options.overrides])
     if options.speaks:
-        for source, layer in options.overrides:
-            logger.info("%s: %s", source, ", ".join(f"{key} = {value!r}" for key, value in leaves(dict(layer))))
+        _announce(config, options.overrides)
 
     envs, asked = resolved["env"]["num"], resolved["collect"]["n_sample"]
     resolved["collect"]["n_sample"] = rounded = -(-asked // envs) * envs
@@ -46,11 +46,15 @@ def compile_config(config: Source) -> EasyDict:
     return cfg
 
 
-def resolve(config: Source, overrides: list[Mapping[str, Any]]) -> dict[str, Any]:
-    """The checked config, without loading torch."""
+def read_layer(config: Source) -> dict[str, Any]:
     if not isinstance(config, Mapping | str | os.PathLike):
         raise ConfigError(f"a config is a dict or the path of a file, not a {type(config).__name__}")
-    given = [plain(config) if isinstance(config, Mapping) else read_file(config), *overrides]
+    return plain(config) if isinstance(config, Mapping) else read_file(config)
+
+
+def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The checked config, without loading torch."""
+    given = [read_layer(config), *overrides]
     named = reduce(_overlay, given, dict[str, Any]())
     algo, env = named.get("algo"), named.get("env")
     if isinstance(algo, str) and algo not in ALGORITHMS and ":" not in algo:
@@ -73,6 +77,16 @@ def resolve(config: Source, overrides: list[Mapping[str, Any]]) -> dict[str, Any
     if (checked.env.shards or 0) > checked.env.num:
         raise ConfigError(f"env.shards ({checked.env.shards}) is above env.num ({checked.env.num}). Lower it.")
     return checked.model_dump()
+
+
+def _announce(config: Source, overrides: list[tuple[str, Mapping[str, Any]]]) -> None:
+    for source, layer in overrides:
+        changes = dict(leaves(dict(layer)))
+        if source == resuming.SOURCE:  # it holds every key, so only those count that the script has otherwise
+            script = dict(leaves(read_layer(config)))
+            changes = {key: it for key, it in changes.items() if key != "run_dir" and script.get(key, it) != it}
+        if changes:
+            logger.info("%s: %s", source, ", ".join(f"{key} = {value!r}" for key, value in changes.items()))
 
 
 def _overlay(below: dict[str, Any], above: Mapping[str, Any], top: bool = True) -> dict[str, Any]:

@@ -129,6 +129,7 @@ class Checkpoint(_Section):
 
 class Log(_Section):
     every: Count | None = 1000
+    tensorboard: bool = True
 
 
 class Config(_Section):

@@ -1,5 +1,6 @@
 """Experience replay."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,29 @@ class ReplayBuffer:
         self.size = size
         self._tree: Tree = {}
         self._pushed = 0
+        self._arrays: list[NDArray[Any]] = []
+        self.before_overwriting: Callable[[int], None] | None = None
 
     def __len__(self) -> int:
         return min(self._pushed, self.size)
+
+    @property
+    def held(self) -> range:
+        """Which transitions it holds, counted from the first that was ever pushed."""
+        return range(self._pushed - len(self), self._pushed)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(array[0].nbytes for array in self._arrays)
+
+    def rows(self, start: int, stop: int) -> Tree:
+        """A copy of some of `held`, as arrays."""
+        return map_leaves(lambda array: array.take(np.arange(start, stop) % self.size, axis=0), self._tree)
+
+    def put_back(self, start: int, rows: Tree) -> None:
+        """What `rows` gave."""
+        self._pushed = start
+        self.push(map_leaves(lambda array: torch.from_numpy(array[:, None]), rows))
 
     def push(self, trajectories: Any) -> None:
         """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows that are not `valid` stay out."""
@@ -43,6 +64,8 @@ class ReplayBuffer:
         count, start, new = steps * envs, self._pushed % self.size, [values for _, values in named]
         if valid is not None and (real := int(np.count_nonzero(valid := valid.numpy(force=True)))) < count:
             count, new = real, [values[valid] for values in new]
+        if (wait := self.before_overwriting) is not None:
+            wait(self._pushed + count - self.size)
         place: Any = slice(start, start + count)
         dropped = max(count - self.size, 0)
         if start + count > self.size:

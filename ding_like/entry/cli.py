@@ -57,8 +57,13 @@ _SHARED = [
         "--node-ids", type=_numbers, metavar="LIST", help="An id for each node, or one to count up from.  [default: 0]"
     ),
     click.option("--labels", metavar="LIST", help="Added to task.labels."),
-    click.option("--auto-recover", is_flag=True, help="Run an untagged pipeline's main again after an exception."),
-    click.option("--max-retries", type=click.IntRange(min=0), metavar="N", help="How often.  [default: no limit]"),
+    click.option("--auto-recover", is_flag=True, help="Replace a lost node, or go on from the last checkpoint."),
+    click.option(
+        "--max-retries",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="How often.  [default: 10; without tags, no limit]",
+    ),
     click.option(
         "--start-timeout",
         type=float,
@@ -75,6 +80,8 @@ _SHARED = [
     click.option("--startup-interval", "--local_rank", "unneeded", hidden=True, expose_value=False),
     click.option("--plan", is_flag=True, help="Print who would run what and what would travel, and run nothing."),
     click.option("--run-dir", metavar="DIR", help="Where the run is kept.  [default: a new folder under runs/]"),
+    click.option("--resume", is_flag=True, help="Go on with the run in --run-dir, from its last checkpoint."),
+    click.option("--profile", is_flag=True, help="At the end, print each middleware's share of each node's time."),
     click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
     click.option("--seed", type=int, metavar="N", help="The run's seed."),
     click.option(
@@ -125,14 +132,15 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
 
 
 @main.command()
-@click.argument("algo")
-@click.option(
-    "--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable. Needed unless --config has it."
-)
+@click.argument("algo", required=False)
+@click.option("--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable.")
 @_shared_flags
 @click.pass_context
-def train(context: click.Context, /, algo: str, env: str | None, **flags: Any) -> None:
-    """Train ALGO (ppo, dqn or module:Class) with its stock pipeline."""
+def train(context: click.Context, /, algo: str | None, env: str | None, **flags: Any) -> None:
+    """Train ALGO (ppo, dqn or module:Class) with its stock pipeline.
+
+    With --resume or --config, ALGO and --env may be left out.
+    """
     from ding_like.entry.commands import run_train
 
     context.exit(run_train(algo, env, flags))

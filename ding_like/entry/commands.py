@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_like.config.resolve import resolve
+from ding_like.config.resuming import take_stored_config
 from ding_like.config.sources import read_assignment, read_file
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
@@ -40,11 +41,14 @@ def run_main(name: str, flags: Flags) -> int:
     return _run(flags, prepare)
 
 
-def run_train(algo: str, env: str | None, flags: Flags) -> int:
+def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
     def prepare(options: RunOptions) -> Callable[[], object]:
-        named = {"algo": algo} if env is None else {"algo": algo, "env": {"id": env}}
-        if flags["config"] is not None:  # like every flag, these win over the file
-            options.overrides.insert(1, ("train", named))
+        named = ({} if algo is None else {"algo": algo}) | ({} if env is None else {"env": {"id": env}})
+        if files := (flags["config"] is not None) + flags["resume"]:  # like every flag, these win over the files
+            options.overrides.insert(files, ("train", named))
+        if not any("algo" in layer for layer in [named, *(layer for _, layer in options.overrides)]):
+            raise UsageError("name the algorithm, as in `ditask train ppo --env CartPole-v1`")
+        options.tagged = True
         if not resolve(named, [layer for _, layer in options.overrides])["env"]["id"]:
             raise UsageError("name the env with --env, such as --env CartPole-v1")
         return partial(run_stock_pipeline, named)
@@ -89,12 +93,14 @@ def _run_here(main: Callable[[], object], options: RunOptions) -> None:
 
 
 def _launch_of(flags: Flags) -> Launch:
-    options = RunOptions(run_dir=flags["run_dir"], timeouts=not flags["no_timeouts"])
+    options = RunOptions(run_dir=flags["run_dir"], timeouts=not flags["no_timeouts"], profile=flags["profile"])
     if flags["config"] is not None:
         options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
     options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
     if flags["seed"] is not None:
         options.overrides.append(("--seed", {"seed": flags["seed"]}))
+    if flags["resume"]:
+        take_stored_config(options)
     if flags["max_retries"] is not None and not flags["auto_recover"]:
         raise UsageError("--max-retries limits --auto-recover, which is not given")
     workers = flags["parallel_workers"] or (1 if flags["roles"] is None else len(parse_roles(flags["roles"])))

@@ -2,28 +2,38 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
-from ding_like.config.resolve import Source, compile_config, resolve
+from ding_like.config.resolve import Source, compile_config, read_layer, resolve
+from ding_like.config.resuming import stored_config
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import call_launcher
-from ding_like.names import find_callable
+from ding_like.run.options import using_options
 
 PRELOAD = ("ding_like.framework.middleware", __name__)
 OnEval = Callable[[dict[str, Any]], object]
 
 
-def train(config: Source, workers: int = 1, on_eval: OnEval | None = None) -> dict[str, Any]:
+def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, resume: bool = False) -> dict[str, Any]:
     """Train with the stock pipeline for `config`'s algorithm, and return the run's summary with its `run_dir`.
 
     `on_eval(row)` runs in the caller after each evaluation. Its exception ends the run, and is raised here.
+    With `resume`, the run in the config's `run_dir` goes on, under its stored config with this one laid over it.
     """
     launch = Launch(workers, preload=PRELOAD)
-    resolved = resolve(config, [])
+    layers = [read_layer(config)]
+    if resume:
+        if not isinstance(run_dir := layers[0].get("run_dir"), str):
+            raise ConfigError("to resume, name the run's folder in the config's run_dir")
+        launch.options.run_dir, launch.options.resume = run_dir, True
+        layers.insert(0, stored_config(run_dir))
+    resolved = resolve(layers[0], layers[1:])
     if workers == 1:
-        summary = run_stock_pipeline(resolved, on_eval)
+        with using_options(launch.options) if resume else nullcontext():
+            summary = run_stock_pipeline(resolved, on_eval)
     else:
         from ding_like.framework.parallel.supervisor import supervise
 
@@ -45,17 +55,12 @@ def run_stock_pipeline(
     from ding_like.data import ReplayBuffer
     from ding_like.envs import make_envs
     from ding_like.framework import middleware
-    from ding_like.policy import DQNPolicy, Policy, PPOPolicy
+    from ding_like.policy.lookup import policy_class
 
     if env_spec is not None:
         gymnasium.registry[env_spec.id] = env_spec
     cfg = compile_config(config)
-    module, _, name = cfg.algo.rpartition(":")
-    kind = (
-        find_callable(module, name, f"algo {cfg.algo!r}") if module else {"ppo": PPOPolicy, "dqn": DQNPolicy}.get(name)
-    )
-    if not (isinstance(kind, type) and issubclass(kind, Policy)):
-        raise ConfigError(f"algo {cfg.algo!r} must name a subclass of ding_like.policy.Policy")
+    kind = policy_class(cfg.algo)
 
     with Task().start(ctx=OnlineRLContext()) as task:
         collector_env, evaluator_env = make_envs(cfg)

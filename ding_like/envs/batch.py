@@ -21,8 +21,9 @@ from ding_like.envs.job import Episode, Event, Fault, Job, Manager, seed_globals
 from ding_like.envs.native import Native
 from ding_like.envs.probe import Findings, probe
 from ding_like.envs.spaces import MASK, Spaces
-from ding_like.errors import ConfigError, PipelineError, RunError
+from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
+from ding_like.packing import clone
 from ding_like.run.options import current_options
 from ding_like.tree import Tree
 
@@ -53,6 +54,8 @@ class EnvBatch:
     def __init__(self, cfg: Any, recipe: Recipe, find: Callable[[], Findings], name: str) -> None:
         self._settings, self._seed, self._recipe, self._find, self.name = cfg.env, cfg.seed, recipe, find, name
         self._attributes: dict[str, Any] = {}
+        self.lasting_attributes: dict[str, Any] = {}
+        """Those that a checkpoint can hold. Each change makes a new dict."""
         self._manager: Manager | None = None
         self._scope: object = None
         self._warned: set[str] = set()
@@ -82,6 +85,12 @@ class EnvBatch:
         if self._manager is not None and not all(self._manager.set_attr(name, value)):
             self._warn_once(f"The {self.name}'s envs had no attribute {name!r} before set_attr.")
         self._attributes[name] = value
+        try:
+            self.lasting_attributes = {**self.lasting_attributes, name: clone(value)}
+        except PayloadError as error:
+            self.lasting_attributes = {key: kept for key, kept in self.lasting_attributes.items() if key != name}
+            if self._manager is not None:  # otherwise `main` sets it, and will again
+                self._warn_once(f"A resume will not set the {self.name}'s envs' attribute {name!r} again: {error}")
 
     def open(self, indices: range, nodes: int = 1) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""

@@ -92,8 +92,8 @@ class Spaces:
         )
         return ours == theirs and bool(self.action == other.action)
 
-    def describe(self) -> dict[str, Any]:
-        return {"observation": _describe(self.observation), "action": _describe(self.action), "mask": self.mask}
+    def __str__(self) -> str:
+        return f"observations {self.observation} and actions {self.action}"
 
 
 def choices_of(space: Any) -> list[int]:
@@ -134,18 +134,3 @@ def _nest(space: Any, values: Iterator[Any]) -> Any:
     if isinstance(space, Dict):
         return {key: _nest(part, values) for key, part in space.spaces.items()}
     return tuple([_nest(part, values) for part in space.spaces])
-
-
-def _describe(space: Any) -> dict[str, Any]:
-    if isinstance(space, Dict):
-        keys = [key if isinstance(key, int) else str(key) for key in space.spaces]
-        return {"kind": "Dict", "spaces": dict(zip(keys, map(_describe, space.spaces.values()), strict=True))}
-    if isinstance(space, Tuple):
-        return {"kind": "Tuple", "spaces": list(map(_describe, space.spaces))}
-    if isinstance(space, Discrete):
-        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, MultiDiscrete):
-        return {"kind": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
-    if isinstance(space, MultiBinary):
-        return {"kind": "MultiBinary", "shape": list(space.shape)}
-    return {"kind": "Box", "low": space.low, "high": space.high}

@@ -40,3 +40,10 @@ class NoveltyBonus:
             self.optimizer.zero_grad()
             nn.functional.mse_loss(self.predictor(obs), wanted).backward()
             self.optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name).state_dict() for name in ("target", "predictor", "optimizer")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in state.items():
+            getattr(self, name).load_state_dict(part)

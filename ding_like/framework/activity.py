@@ -2,13 +2,17 @@
 
 import mmap
 import struct
+from collections import defaultdict
 from pathlib import Path
+from time import perf_counter
 from typing import NamedTuple
 
 TEXT_BYTES = 200
 _LAYOUT = struct.Struct(f"<QQ?{TEXT_BYTES}s{TEXT_BYTES}s")
 _BEATS, _MOVES, _CLOSING, _RUNNING, _WAITING = 0, 1, 16, 17, 17 + TEXT_BYTES
 _NOTHING = bytes(TEXT_BYTES)
+WAITING, IN_RUNTIME = "waiting", ""
+"""Where a node's time goes, if not to a middleware."""
 
 GRACE_S = 3.0
 """How long a node may take to stop once it is told to."""
@@ -34,11 +38,18 @@ class Activity(NamedTuple):
 
 
 def read_activity(path: Path) -> Activity:
-    content = path.read_bytes() if path.exists() else b""
+    return _parse(path.read_bytes() if path.exists() else b"")
+
+
+def _parse(content: bytes) -> Activity:
     if len(content) != _LAYOUT.size:
         return Activity()
     beats, moves, closing, *texts = _LAYOUT.unpack(content)
-    return Activity(beats, moves, closing, *(text.rstrip(b"\0").decode(errors="ignore") for text in texts))
+    return Activity(beats, moves, closing, *map(_text, texts))
+
+
+def _text(padded: bytes) -> str:
+    return padded.rstrip(b"\0").decode(errors="ignore")
 
 
 def label(text: str) -> bytes:
@@ -50,6 +61,21 @@ class _Board:
 
     def __init__(self) -> None:
         self._use(bytearray(_LAYOUT.size))
+        self.start_timing()
+
+    @property
+    def activity(self) -> Activity:
+        return _parse(bytes(self._bytes))
+
+    def start_timing(self) -> None:
+        self._spent: defaultdict[bytes, float] = defaultdict(float)
+        self._payer, self._since = self._running, perf_counter()
+
+    def spent(self) -> dict[str, float]:
+        """Seconds since `start_timing`, by middleware. One that calls another is not charged for that."""
+        spent = self._spent.copy()
+        spent[self._payer] += perf_counter() - self._since
+        return {_text(name): seconds for name, seconds in spent.items()}
 
     def publish(self, path: Path) -> None:
         with path.open("w+b") as file:
@@ -70,15 +96,21 @@ class _Board:
         """Returns the label that it replaces."""
         before = self._running
         self._bytes[_RUNNING:_WAITING] = self._running = middleware
-        self._counts[_MOVES] += 1
+        self._charge(middleware)
         return before
 
     def wait(self, awaited: str | None) -> None:
         self._bytes[_WAITING:] = _NOTHING if awaited is None else label(awaited)
-        self._counts[_MOVES] += 1
+        self._charge(self._running if awaited is None else WAITING.encode())
 
     def close(self, closing: bool) -> None:
         self._bytes[_CLOSING] = closing
+
+    def _charge(self, payer: bytes) -> None:
+        now = perf_counter()
+        self._spent[self._payer] += now - self._since
+        self._payer, self._since = payer, now
+        self._counts[_MOVES] += 1
 
 
 board = _Board()

@@ -16,39 +16,59 @@ from ding_like.tree import leaves
 _CHANNEL = "plan"
 
 
-def agree(
-    plan: Plan, config: Mapping[str, Any] | None, claimed: Sequence[str], router: Router | None
-) -> tuple[Plan, list[dict[str, Any]]]:
-    """Compare plan and config with every other node's.
-
-    Returns the plan under the roles that the nodes have `claimed`, and their entries for `nodes.json`.
-    """
-    own = {
-        "outline": _outline(plan, config),
-        "claimed": list(claimed),
-        "pid": os.getpid(),
-        "host": socket.gethostname(),
-    }
-    told: dict[int, Any] = {router.node_id if router else 0: own}
-    if plan.tagged:
-        _check_launch(router)
-    if router is not None:
+class Agreement:
+    def __init__(
+        self, plan: Plan, config: Mapping[str, Any] | None, claimed: Sequence[str], router: Router | None
+    ) -> None:
+        """Compare plan and config with every other node's. `self.plan` is under the roles that they have `claimed`."""
+        self.plan, self._node = plan, router.node_id if router else 0
+        own = {
+            "outline": _outline(plan, config),
+            "claimed": list(claimed),
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+            "restarts": current_options().restarts,
+        }
+        self._told: dict[int, Any] = {self._node: own}
+        if router is None:
+            return
+        if plan.tagged:
+            _check_launch(router)
+        if router.replaces:  # the launcher has given it the roles, and the lead compares
+            router.knock(plan.lead_node, own)
+            return
         # Untagged nodes may differ. They still tell, so that a tagged one refuses at once instead of waiting.
         router.tell_members(_CHANNEL, own)
-    if router is not None and plan.tagged:
+        if not plan.tagged:
+            return
         deadline = time.monotonic() + router.start_timeout
         for node in router.members:
             if node != router.node_id:
-                told[node] = router.receive(node, _CHANNEL, "its call of task.run()", deadline)
-                _compare(router.node_id, own["outline"], node, told[node]["outline"])
-        if current_options().roles is None and any(entry["claimed"] for entry in told.values()):
+                self.add(node, router.receive(node, _CHANNEL, "its call of task.run()", deadline))
+        if current_options().roles is None and any(entry["claimed"] for entry in self._told.values()):
             named = dict.fromkeys(step.role for step in plan.steps)
-            roles = [[role for role in named if role and role in told[node]["claimed"]] for node in router.members]
-            plan = Plan(plan.steps, plan.fields, router.members, roles)
-    return plan, [
-        {"node_id": node, "roles": plan.roles_of(node), "pid": entry["pid"], "host": entry["host"]}
-        for node, entry in sorted(told.items())
-    ]
+            roles = [[role for role in named if role and role in self._told[node]["claimed"]] for node in plan.nodes]
+            self.plan = Plan(plan.steps, plan.fields, router.members, roles)
+            own["outline"] = _outline(self.plan, config)
+
+    @property
+    def nodes(self) -> list[dict[str, Any]]:
+        """The content of `nodes.json`."""
+        return [
+            {"node_id": node, "roles": self.plan.roles_of(node)}
+            | {key: told[key] for key in ("pid", "host", "restarts")}
+            for node, told in sorted(self._told.items())
+        ]
+
+    def add(self, node: int, told: dict[str, Any]) -> None:
+        own, theirs = self._told[self._node]["outline"], told["outline"]
+        if own != theirs:
+            changes = "".join(f"\n  {line}" for line in [it for it in difflib.ndiff(own, theirs) if it[0] in "+-"][:8])
+            raise PipelineError(
+                f"node {self._node} (-) and node {node} (+) have different plans:{changes}\n"
+                "Every node must use the same middleware and config. Tag them with roles instead of branching."
+            )
+        self._told[node] = told
 
 
 def _outline(plan: Plan, config: Mapping[str, Any] | None) -> list[str]:
@@ -57,19 +77,8 @@ def _outline(plan: Plan, config: Mapping[str, Any] | None) -> list[str]:
     return [*steps, *plan.describe().splitlines(), *settings]
 
 
-def _compare(node: int, own: Any, other: int, theirs: list[str]) -> None:
-    if own != theirs:
-        changes = "".join(f"\n  {line}" for line in [it for it in difflib.ndiff(own, theirs) if it[0] in "+-"][:8])
-        raise PipelineError(
-            f"node {node} (-) and node {other} (+) have different plans:{changes}\n"
-            "Every node must use the same middleware and config. Tag them with roles instead of branching."
-        )
-
-
-def _check_launch(router: Router | None) -> None:
-    if router and router.attached:
+def _check_launch(router: Router) -> None:
+    if router.attached:
         raise PipelineError("a tagged pipeline cannot span several launchers yet. Start it without --attach-to.")
-    if router and router.topology == "alone" and len(router.members) > 1:
+    if router.topology == "alone" and len(router.members) > 1:
         raise PipelineError("the topology alone links no nodes, but a tagged pipeline's must talk. Use mesh or star.")
-    if current_options().retries:
-        raise PipelineError("--auto-recover runs main afresh, so it is for untagged pipelines only. Leave it out.")

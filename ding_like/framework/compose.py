@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ding_like.errors import PipelineError
+from ding_like.framework.states import Stateful
 from ding_like.framework.tags import Lock, Middleware, Role, Step, is_tagged, tag
 from ding_like.framework.walk import Lifetimes, Threads, Walk
 
@@ -38,6 +39,9 @@ class Joined:
         self.__name__ = f"{'serial' if threads is None else 'parallel'}({', '.join(part.name for part in self.parts)})"
         self.lag = max((part.lag for part in self.parts), default=0)
         self._lifetimes = Lifetimes()
+        if any(part.hook("state_dict") for part in self.parts):
+            self.state_dict = lambda: Stateful(self.parts).dump()
+            self.load_state_dict = lambda states: Stateful(self.parts).load(states)
 
     def __call__(self, ctx: Any) -> Iterator[None]:
         side_by_side = nullcontext() if self.threads is None else self.threads(max(len(self.parts), 1))

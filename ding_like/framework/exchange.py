@@ -13,9 +13,10 @@ from typing import Any
 from ding_like.errors import PayloadError
 from ding_like.framework.context import Context, clock_of
 from ding_like.framework.interrupts import Interrupts
-from ding_like.framework.parallel.router import Router
+from ding_like.framework.parallel.router import Away, Router
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.section import Message, SectionWorker, read_fields
+from ding_like.framework.states import Stateful, States
 from ding_like.packing import Snapshot, clone
 
 TICKETS = "ticket"
@@ -29,7 +30,9 @@ def replies(section: Section) -> str:
 class Ticket:
     fields: dict[str, Any]
     clock: dict[str, Any]
-    local_reply: Message | None
+    answers: dict[int, Message]
+    again: Message | None
+    """A whole copy, for a node that replaces a lost one."""
 
 
 @dataclass
@@ -52,15 +55,13 @@ class Exchange:
         router: Router | None,
         interrupts: Interrupts,
         deliver: Callable[[Delivery], None],
+        admit: Callable[[int], None],
     ) -> None:
         self.section = section
-        self._plan, self._local, self._router, self._interrupts, self._deliver = (
-            plan,
-            local,
-            router,
-            interrupts,
-            deliver,
-        )
+        self.states: dict[int, States] = {node: {} for node in section.nodes}
+        """Each node's, as of the last reply that was taken."""
+        self._plan, self._local, self._router = plan, local, router
+        self._interrupts, self._deliver, self._admit = interrupts, deliver, admit
         self._lag, self._awaited = section.lag, f"the {section.role}'s reply"
         self._remote = [node for node in section.nodes if node != plan.lead_node]
         self._open: deque[Ticket] = deque()
@@ -93,11 +94,34 @@ class Exchange:
     def conclude(self, ctx: Context, due: Sequence[int]) -> None:
         """After the last walk: close the open tickets, then run `due`."""
         while self._runs_ahead and self._open:  # they were meant for iterations that will not come
-            self._receive(self._open.popleft())
+            self._receive()
         before = self._take_earlier(0, ctx)
         if due:
             self._issue(before, due)
             self._take_down_to(0, ctx)
+
+    def restore(self, saved: Sequence[States]) -> None:
+        nodes = self.section.nodes
+        for node, states in zip(
+            nodes, Stateful(self.section.steps).deal(saved, len(nodes), self.section.role), strict=True
+        ):
+            self.states[node] = states
+            if node in self._remote:
+                self._send(node, {"role": self.section.role, "restore": states})
+            elif self._local is not None:
+                self._local.restore(clone(states))
+
+    def reissue(self, node: int) -> None:
+        """Bring a replacement to where the lost node's last reply left off."""
+        if node in self._remote:
+            states = dict(self.states[node])
+            for ticket in self._open:
+                states |= ticket.answers.get(node, {}).get("states", {})
+            self._send(node, {"role": self.section.role, "restore": states})
+            for ticket in self._open:
+                if node not in ticket.answers:
+                    self._send(node, ticket.again)
+            self._snapshots.clear()
 
     def _take_earlier(self, count: int, ctx: Context) -> Context:
         """Gives the context for the next ticket: an earlier iteration's results go back only if they are kept."""
@@ -123,19 +147,24 @@ class Exchange:
             changed[name] = value
         message = {"role": self.section.role, "due": due, "ctx": changed, "unchanged": unchanged}
         for node in self._remote:
-            assert self._router is not None
-            carry(self.section, "ticket", self._router.send, node, TICKETS, message)
-        reply = None
+            self._send(node, message)
+        answers, again = {}, None
         if self._local is not None:
             with self._interrupts.abandonable():
                 reply = self._local.serve(carry(self.section, "ticket", clone, message))
-            reply = carry(self.section, "reply", clone, reply)
-        self._open.append(Ticket(fields, clock_of(ctx), reply))
+            answers[self._plan.lead_node] = carry(self.section, "reply", clone, reply)
+        if self._remote and self._router is not None and self._router.replaceable:
+            again = {**message, "ctx": clone(fields), "unchanged": []}
+        self._open.append(Ticket(fields, clock_of(ctx), answers, again))
+
+    def _send(self, node: int, message: Message | None) -> None:
+        assert self._router is not None
+        carry(self.section, "ticket", self._router.send, node, TICKETS, message)
 
     def _take_down_to(self, count: int, ctx: Context) -> None:
         while len(self._open) > count:
-            ticket = self._open.popleft()
-            answers = self._receive(ticket)
+            ticket = self._receive()
+            answers = [ticket.answers[node] for node in self.section.nodes]
             written = {}
             for name in sorted({name for answer in answers for name in answer["ctx"]}):
                 values = [answer["ctx"][name] for answer in answers if name in answer["ctx"]]
@@ -143,19 +172,26 @@ class Exchange:
                     values, ticket.fields.get(name), getattr(ctx, name, None)
                 )
             vars(ctx).update(written)
+            for node, answer in ticket.answers.items():
+                self.states[node] |= answer["states"]
             self._finished = any(answer["finish"] for answer in answers)
             # A late evaluation is logged at the step of the weights that it evaluated.
             clock = {name: int(written.get(name, then)) for name, then in ticket.clock.items()}
             logged = [values for answer in answers for values in answer["logged"]]
             self._deliver(Delivery(ticket.fields, written, clock, logged, self._finished))
 
-    def _receive(self, ticket: Ticket) -> list[Message]:
-        answers = {} if ticket.local_reply is None else {self._plan.lead_node: ticket.local_reply}
+    def _receive(self) -> Ticket:
+        """The oldest ticket, with all its answers."""
+        answers = self._open[0].answers
         for node in self._remote:
             assert self._router is not None
             with self._interrupts.abandonable():
-                answers[node] = self._router.receive(node, replies(self.section), self._awaited)
-        return [answers[node] for node in self.section.nodes]
+                while node not in answers:
+                    try:
+                        answers[node] = self._router.receive(node, replies(self.section), self._awaited)
+                    except Away:
+                        self._admit(node)
+        return self._open.popleft()
 
 
 def carry(section: Section, what: str, send: Callable[..., Any], *args: Any) -> Any:

@@ -1,23 +1,28 @@
 """One call of `task.run()` on one node: agree with the others, set up, lead or follow, and clean up."""
 
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from ding_like.errors import UsageError
-from ding_like.framework.agreement import agree
-from ding_like.framework.context import Context, Field
+from ding_like.framework.activity import board
+from ding_like.framework.agreement import Agreement
+from ding_like.framework.context import Context, Field, clock_of
 from ding_like.framework.follower import dismiss_followers, follow
 from ding_like.framework.interrupts import Interrupts
 from ding_like.framework.lead import Lead
-from ding_like.framework.parallel.line import tell_launcher
-from ding_like.framework.parallel.router import current_router
+from ding_like.framework.parallel.line import Joined, tell_launcher
+from ding_like.framework.parallel.reports import name_node
+from ding_like.framework.parallel.router import Router, current_router
 from ding_like.framework.plan import Plan
+from ding_like.framework.pulse import profile, pulsing
+from ding_like.framework.replacements import Replacements
 from ding_like.framework.scope import Scope, running_scope
 from ding_like.framework.threads import single_threaded
 from ding_like.run.folder import RunFolder
-from ding_like.run.logs import logging_node
+from ding_like.run.logs import NodeLog, logging_node
 from ding_like.run.options import current_options
 from ding_like.run.record import Record
 
@@ -36,6 +41,7 @@ class Execution:
     ) -> None:
         self.plan, self._ctx, self._declared = plan, ctx, declared
         self._scope, self._record, self._interrupts = scope, record, interrupts
+        self._options, self._router = current_options(), current_router()
         self._lead: Lead | None = None
 
     @property
@@ -43,40 +49,92 @@ class Execution:
         return self._ctx if self._lead is None else self._lead.ctx
 
     def run(self, max_step: float, renew_first: bool, claimed: Sequence[str]) -> dict[str, Any] | None:
-        router, config = current_router(), self._config()
-        run_dir = current_options().run_dir or (config or {}).get("run_dir")
+        options, router, config = self._options, self._router, self._config()
+        options.tagged |= self.plan.tagged
+        if options.resume and not self.plan.saves:
+            raise UsageError("there is no CkptSaver in this pipeline, so it has nothing to resume from")
         with self._interrupts.deferring(), ExitStack() as cleanup:
             cleanup.callback(self._scope.release)
             cleanup.callback(running_scope.reset, running_scope.set(self._scope))
-            log = cleanup.enter_context(logging_node()) if run_dir or config else None
+            log = cleanup.enter_context(logging_node()) if options.run_dir or config else None
             if self.plan.tagged or router is not None:
                 cleanup.enter_context(single_threaded())
             with self._interrupts.abandonable():
-                self.plan, nodes = agree(self.plan, config, claimed, router)
-            plan, peers = self.plan, router if self.plan.tagged else None
+                agreement = Agreement(self.plan, config, claimed, router)
+            self.plan = plan = agreement.plan
+            board.start_timing()
+            if log is not None:
+                cleanup.enter_context(pulsing(log, self._progress))
+            if options.profile:
+                cleanup.callback(self._show_profile)
+            peers = router if plan.tagged else None
+            if peers is not None and peers.node_id != plan.lead_node:
+                follow(plan, self._ctx, peers, self._interrupts, cleanup, self._join)
+                return None
+            self._join()
+            self._prepare_lead(agreement, config, log, peers, cleanup).run(max_step, renew_first)
             if peers is not None:
-                tell_launcher("roles", plan.roles_of(peers.node_id))
-                if peers.node_id != plan.lead_node:
-                    follow(plan, self._ctx, peers, self._interrupts, cleanup)
-                    return None
-
-            self._lead = Lead(plan, self._ctx, self._declared, self._scope, self._record, peers, self._interrupts)
-            with self._interrupts.abandonable():
-                self._lead.set_up(cleanup)
-            if idle := [str(node) for node in plan.nodes if plan.tagged and not plan.roles_of(node)]:
-                logger.warning("The pipeline has no role left for node %s, which stays idle.", ", ".join(idle))
-            # Of an untagged pipeline's nodes, which all lead, the first keeps the folder.
-            if log is not None and (router is None or router.node_id == plan.lead_node):
-                log.move_to(self._open_folder(run_dir, config, nodes).path)
-                log.prefixed = False
-            self._lead.run(max_step, renew_first)
-            if peers is not None:
+                tell_launcher("ended", None)
                 dismiss_followers(peers)
         return (self._lead and self._lead.summary) or None
 
+    def _prepare_lead(
+        self,
+        agreement: Agreement,
+        config: Mapping[str, Any] | None,
+        log: NodeLog | None,
+        peers: Router | None,
+        cleanup: ExitStack,
+    ) -> Lead:
+        plan, options, record = self.plan, self._options, self._record
+
+        def write_nodes() -> None:
+            if record.folder is not None:
+                record.folder.write_nodes(agreement.nodes)
+
+        replacements = Replacements(peers, agreement, write_nodes) if peers and peers.replaceable else None
+        self._lead = lead = Lead(
+            plan, self._ctx, self._declared, self._scope, record, peers, self._interrupts, replacements
+        )
+        resume, options.resume, is_new = options.resume, False, record.folder is None
+        cleanup.callback(lambda: record.folder.close() if record.folder else None)
+        if resume:
+            record.folder = RunFolder.find(options.run_dir or "")
+            record.folder.lock()
+        with self._interrupts.abandonable():
+            lead.set_up(cleanup)
+            if resume:
+                lead.resume()
+        if idle := [str(node) for node in plan.nodes if plan.tagged and not plan.roles_of(node)]:
+            logger.warning("The pipeline has no role left for node %s, which stays idle.", ", ".join(idle))
+        # Of an untagged pipeline's nodes, which all lead, the first keeps the folder.
+        if log is not None and (self._router is None or self._router.node_id == plan.lead_node):
+            folder = options.folder = record.folder = record.folder or self._new_folder(config)
+            folder.lock()
+            tell_launcher("folder", str(folder.path))
+            if resume:
+                folder.reopen()
+            if is_new and config is not None:
+                # Without run_dir, so that `--config` can take it back for a new run.
+                folder.write_config({**config, "run_dir": None})
+            write_nodes()
+            log.move_to(folder.path)
+            log.prefixed = False
+        record.tensorboard = config is None or config["log"]["tensorboard"]
+        return lead
+
+    def _join(self) -> None:
+        """From here on, this node can outlive the loss of another."""
+        router, plan = self._router, self.plan
+        if router is not None and plan.tagged:
+            needed = {plan.lead_node, router.members[0]} if router.topology == "star" else {plan.lead_node}
+            spare = frozenset(router.members) - needed
+            router.replaceable = spare if self._options.retries else frozenset()
+            tell_launcher("joined", Joined(plan.roles_of(router.node_id), router.node_id in spare, plan.saves))
+
     def _config(self) -> Mapping[str, Any] | None:
         """The config that the stock middleware were built with, else the one that this launch compiled."""
-        options = current_options()
+        options = self._options
         if options.overrides and not options.compiled:
             raise UsageError(
                 f"{options.overrides[0][0]} changes a config, but this pipeline has none. "
@@ -86,18 +144,16 @@ class Execution:
         config: Mapping[str, Any] | None = next(iter(told or options.compiled[-1:]), None)
         return config
 
-    def _open_folder(
-        self, path: str | None, config: Mapping[str, Any] | None, nodes: list[dict[str, Any]]
-    ) -> RunFolder:
-        if (folder := self._record.folder) is None:
-            label = "run" if config is None else "-".join(filter(None, [config["algo"], config["env"]["id"]]))
-            options = current_options()
-            # A main that runs again goes on in the folder of its first try.
-            folder = (options.restarts and options.folder) or RunFolder.create(path, label)
-            self._record.folder = options.folder = folder
-            tell_launcher("folder", str(folder.path))
-            if config is not None:
-                # Without run_dir, so that `--config` can take it back for a new run.
-                folder.write_config({**config, "run_dir": None})
-        folder.write_nodes([{**node, "restarts": current_options().restarts} for node in nodes])
-        return folder
+    def _new_folder(self, config: Mapping[str, Any] | None) -> RunFolder:
+        if self._options.restarts and self._options.folder:  # a main that runs again goes on where its first try was
+            return self._options.folder
+        label = "run" if config is None else "-".join(filter(None, [config["algo"], config["env"]["id"]]))
+        return RunFolder.create(self._options.run_dir or (config or {}).get("run_dir"), label)
+
+    def _progress(self) -> dict[str, Any]:
+        return {} if self._lead is None else {"progress": {**clock_of(self._lead.ctx), **self._record.state_dict()}}
+
+    def _show_profile(self) -> None:
+        node = self._router.node_id if self._router else 0
+        table = profile(name_node(node, self.plan.roles_of(node)), board.spent())
+        print(table, file=sys.stderr) if self._router is None else tell_launcher("profile", table)

@@ -1,7 +1,10 @@
 """A node other than the lead answers tickets until the lead has no more."""
 
+import os
+from collections.abc import Callable
 from contextlib import ExitStack
 
+from ding_like.framework.activity import board
 from ding_like.framework.context import Context
 from ding_like.framework.exchange import TICKETS, carry, replies
 from ding_like.framework.interrupts import Interrupts
@@ -10,17 +13,29 @@ from ding_like.framework.plan import Plan
 from ding_like.framework.section import SectionWorker
 
 
-def follow(plan: Plan, ctx: Context, router: Router, interrupts: Interrupts, cleanup: ExitStack) -> None:
+def follow(
+    plan: Plan, ctx: Context, router: Router, interrupts: Interrupts, cleanup: ExitStack, joined: Callable[[], None]
+) -> None:
     sections = {section.role: section for section in plan.sections if router.node_id in section.nodes}
     workers = {role: SectionWorker(plan, section, router.node_id, ctx) for role, section in sections.items()}
     with interrupts.abandonable():
+        while router.replaces and (ticket := router.receive(plan.lead_node, TICKETS, "a ticket")) != {
+            "welcome": os.getpid()
+        }:
+            if ticket is None:
+                return
+        joined()
         for worker in workers.values():
             worker.set_up(cleanup)
+    board.start_timing()
     while True:
         with interrupts.abandonable():
             ticket = router.receive(plan.lead_node, TICKETS, "a ticket")
             if ticket is None:
                 return
+            if "restore" in ticket:
+                workers[ticket["role"]].restore(ticket["restore"])
+                continue
             reply = workers[ticket["role"]].serve(ticket)
         section = sections[ticket["role"]]
         carry(section, "reply", router.send, plan.lead_node, replies(section), reply)

@@ -1,21 +1,28 @@
 """The lead walks the plan, one walk an iteration, and ends the run."""
 
-import itertools
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from ding_like.errors import PayloadError, UsageError
+from ding_like.framework.activity import board
 from ding_like.framework.context import Context, Field, clock_of, renewed
 from ding_like.framework.exchange import Delivery, Exchange
 from ding_like.framework.interrupts import Interrupted, Interrupts
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan, Section
+from ding_like.framework.replacements import Replacements
 from ding_like.framework.scope import Measurements, Scope
 from ding_like.framework.section import SectionWorker
+from ding_like.framework.states import Stateful
 from ding_like.framework.tags import Step, hooks
 from ding_like.framework.views import lead_view
 from ding_like.framework.walk import call
+from ding_like.packing import Snapshot, pack
 from ding_like.run.record import Record
+
+logger = logging.getLogger("ding_like")
 
 
 class Lead:
@@ -28,15 +35,20 @@ class Lead:
         record: Record,
         router: Router | None,
         interrupts: Interrupts,
+        replacements: Replacements | None,
     ) -> None:
         scope.log, scope.lead = self._log, self
         self._scope = scope
         self.plan, self.ctx, self.record = plan, ctx, record
         self.summary: dict[str, Any] = {}
         self._declared = declared
-        self._interrupts = interrupts
+        self._interrupts, self._replacements = interrupts, replacements
+        self._stateful = Stateful(plan.lead_steps if plan.saves else ())
+        self._walks, self._over, self._is_first_call = 0, False, True
+        self._unsaved: set[str] = set()
         self._failure: BaseException | None = None
         self._on_reply = hooks(plan.lead_steps, "_on_reply")
+        self._after_walk = [(step, hook) for step in plan.lead_steps if (hook := step.hook("_after_walk"))]
         self._view = lead_view(ctx, late) if (late := plan.late_fields()) else None
         self._workers = {
             section.role: SectionWorker(plan, section, plan.lead_node, ctx)
@@ -44,7 +56,9 @@ class Lead:
             if plan.lead_node in section.nodes
         }
         self._exchanges = {
-            section.role: Exchange(plan, section, self._workers.get(section.role), router, interrupts, self._deliver)
+            section.role: Exchange(
+                plan, section, self._workers.get(section.role), router, interrupts, self._deliver, self._admit
+            )
             for section in plan.sections
         }
 
@@ -55,20 +69,51 @@ class Lead:
                 self._scope.lifetimes.set_up([stage], self.ctx)
             elif stage.role in self._workers:
                 self._workers[stage.role].set_up(cleanup)
+        try:  # now, and not hours later at the first save
+            pack(self._stateful.dump())
+        except PayloadError as error:
+            raise PayloadError(f"a middleware's state_dict() cannot be saved: {error}") from None
 
-    def run(self, max_step: float, renew_first: bool) -> None:
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds of the task. It may share memory with the middleware."""
+        states = {role: list(exchange.states.values()) for role, exchange in self._exchanges.items()}
+        kept = {name: value for name, value in vars(self.ctx).items() if name in self.ctx._kept}
+        return {
+            "iterations": self._walks,
+            "first_call": self._is_first_call,
+            "context": {name: kept[name] for name in sorted(kept) if self._can_save(name, kept[name])},
+            "middleware": {self.plan.lead_role: [self._stateful.dump()], **states},
+            "record": self.record.state_dict(),
+        }
+
+    def resume(self) -> None:
+        """After `set_up`, take up what `state` gave."""
+        saver = next(step for step in self.plan.lead_steps if step.hook("_restore"))
+        if (saved := call(saver, saver.fn._restore, self.ctx)) is not None:  # type: ignore[attr-defined]
+            if not saved["first_call"]:
+                raise UsageError("the checkpoint is from a later call of task.run(), and only the first can resume")
+            vars(self.ctx).update(saved["context"], total_step=saved["iterations"])
+            self.ctx.keep(*saved["context"])
+            self._walks, role = saved["iterations"], self.plan.lead_role
+            self._stateful.load(self._stateful.deal(saved["middleware"].get(role, []), 1, role)[0])
+            for role, exchange in self._exchanges.items():
+                exchange.restore(saved["middleware"].get(role, []))
+            self.record.load_state_dict(saved["record"])
+        self.record.mark_resume(clock_of(self.ctx))
+        for hook in hooks(self.plan.steps, "_on_resume"):
+            hook(self.ctx)
+        self._over = self._scope.finish
+
+    def run(self, max_step: float, renew: bool) -> None:
         """Walk until the end, and leave `summary` whatever the end is."""
-        status, facts = "failed", {}
+        status, facts, self._is_first_call = "failed", {}, not renew
         try:
             self.record.open(hooks(self.plan.lead_steps, "_on_row"))
+            board.start_timing()
             try:
-                for walks in itertools.takewhile(lambda done: done < max_step, itertools.count()):
-                    self._interrupts.check()
-                    if walks or renew_first:
-                        self.ctx = renewed(self.ctx, self._declared)
-                    self._walk(self._visit, lambda step, ctx: step.due is None or call(step, step.due, ctx))
-                    if self._scope.finish:
-                        break
+                while self._walks < max_step and not self._over:
+                    self._iterate(renew)
+                    renew, self._over = True, self._scope.finish
                 self._interrupts.check()
                 self._walk(self._conclude, _due_at_end)
             except Interrupted as interrupt:
@@ -84,6 +129,38 @@ class Lead:
         """Take every reply that nothing reads, as a save must."""
         for exchange in self._exchanges.values():
             self._fatal(exchange.settle, self.ctx)
+
+    def _iterate(self, renew: bool) -> None:
+        self._interrupts.check()
+        if self._replacements is not None:
+            self._replacements.admit_waiting(self._exchanges.values())
+        if renew:
+            self.ctx = renewed(self.ctx, self._declared)
+        before = clock_of(self.ctx)
+        try:
+            self._walk(self._visit, _due)
+        except Interrupted:
+            self._walks += clock_of(self.ctx) != before  # one that has not yet collected is made again on a resume
+            raise
+        self._walks += 1
+        for step, hook in self._after_walk:
+            call(step, hook, self.ctx)
+
+    def _admit(self, node: int) -> None:
+        assert self._replacements is not None
+        self._replacements.admit(node, self._exchanges.values())
+
+    def _can_save(self, name: str, value: Any) -> bool:
+        if name == "total_step" or (name == "weights" and type(value) is Snapshot):  # a resume makes both anew
+            return False
+        try:
+            pack(value)
+        except PayloadError as error:
+            if name not in self._unsaved:
+                self._unsaved.add(name)
+                logger.warning("Checkpoints leave out ctx.%s, so a resume starts it afresh: %s", name, error)
+            return False
+        return True
 
     def _log(self, values: Measurements) -> None:
         self.record.add(clock_of(self.ctx), [values])
@@ -129,6 +206,10 @@ class Lead:
             if hook := step.hook("_on_end"):
                 facts |= call(step, hook, self.ctx)
         return facts
+
+
+def _due(step: Step, ctx: Any) -> Any:
+    return step.due is None or call(step, step.due, ctx)
 
 
 def _due_at_end(step: Step, ctx: Any) -> bool:

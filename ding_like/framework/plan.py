@@ -43,6 +43,8 @@ class Plan:
         self.fields = {name: Field() for step in steps for name in (step.reads | step.writes) - {FINISH}} | dict(fields)
         named = list(dict.fromkeys(step.role for step in steps if step.role))
         self.tagged = bool(named)
+        self.saves = any(step.hook("_restore") for step in steps)
+        """Whether it writes checkpoints."""
         self.lead_role = Role.LEARNER.value if Role.LEARNER in named or not named else named[0]
         others = [role for role in named if role != self.lead_role]
         if self.tagged:

@@ -24,6 +24,7 @@ class Lead(Protocol):
     summary: dict[str, Any]
 
     def settle(self) -> None: ...
+    def state(self) -> dict[str, Any]: ...
 
 
 def _refuse_log(values: Measurements) -> None:

@@ -1,7 +1,8 @@
 """A section's side of the exchange: it turns a ticket into a reply.
 
 A ticket holds `due` (which of the section's middleware run), `ctx` (the fields that they read) and `unchanged`
-(the snapshots that the node has from earlier tickets). A reply holds `ctx` (the fields written), `logged` and `finish`.
+(the snapshots that the node has from earlier tickets). A reply holds `ctx` (the fields written), `logged`, `finish`
+and `states`, so the lead always has every role's state as of the replies that it has taken.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,10 @@ from ding_like.framework.context import Context
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.roles import Seat
 from ding_like.framework.scope import Measurements, Scope, running_scope
+from ding_like.framework.states import Stateful, States
 from ding_like.framework.views import section_view
 from ding_like.packing import Snapshot
+from ding_like.run.options import current_options
 
 Message = dict[str, Any]
 
@@ -26,11 +29,15 @@ class SectionWorker:
         self._initial = read_fields(ctx, ["total_step", *plan.ticket_fields(section.steps)])
         self._snapshots: dict[str, Snapshot] = {}
         self._logged: list[Measurements] = []
+        self._stateful = Stateful(section.steps if plan.saves or current_options().retries else ())
 
     def set_up(self, cleanup: ExitStack) -> None:
         self._in_scope(
             cleanup.enter_context(self._scope.lifetimes).set_up, self._section.steps, self._view(self._initial)
         )
+
+    def restore(self, states: States) -> None:
+        self._in_scope(self._stateful.load, states)
 
     def serve(self, ticket: Message) -> Message:
         fields = ticket["ctx"]
@@ -40,7 +47,7 @@ class SectionWorker:
         logged, self._logged = self._logged, []
         steps = self._section.steps
         written = {name: fields[name] for index in ticket["due"] for name in steps[index].writes if name in fields}
-        return {"ctx": written, "logged": logged, "finish": self._scope.finish}
+        return {"ctx": written, "logged": logged, "finish": self._scope.finish, "states": self._states}
 
     def _log(self, values: Measurements) -> None:
         self._logged.append(values)
@@ -50,6 +57,7 @@ class SectionWorker:
         with self._scope.walk as walk:
             for index in due:
                 walk.start(self._section.steps[index], ctx)
+        self._states = self._stateful.changes()
 
     def _in_scope(self, fn: Callable[..., None], *args: Any) -> None:
         token = running_scope.set(self._scope)

@@ -51,6 +51,8 @@ class Policy(ABC):
                 f"it has. Set algo to {self.name!r}, or use `ditask train {cfg.algo}`."
             )
         self.cfg, self.spaces = cfg, spaces
+        self.own = "model" if model is not None else "encoder" if encoder is not None else None
+        """The part of the network that the user gave, and has to give again to load a checkpoint."""
         self.outputs = self.output_shapes()
         with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count
             self.model = (self.build_model(encoder) if model is None else model).cpu()
@@ -91,6 +93,9 @@ class Policy(ABC):
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint should hold beside the model and the optimiser."""
         return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Takes that back, after `start_learning`."""
 
     def forward(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> dict[str, Tensor]:
         """The model's outputs for a minibatch, under its mask. With the prefix `next_`, for the next observations."""

@@ -137,8 +137,20 @@ class Learner:
             "model": self.weights.by_name(self.weights.dump()),
             "optimizer": self._step.state_dict(),
             "algorithm": self.policy.state_dict(),
+            "rng": {"cpu": torch.get_rng_state().numpy()}
+            | ({"cuda": torch.cuda.get_rng_state(self.device).numpy()} if self.device.type == "cuda" else {}),
             **self._statistics(),
         }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights.load_named(state["model"])
+        self._step.load_state_dict(state["optimizer"])
+        self.policy.load_state_dict(state["algorithm"])
+        if self.normalizer.learns:
+            self.normalizer.load(state["normalizer"])
+        torch.set_rng_state(torch.from_numpy(state["rng"]["cpu"]))
+        if self.device.type == "cuda" and "cuda" in state["rng"]:
+            torch.cuda.set_rng_state(torch.from_numpy(state["rng"]["cuda"]), self.device)
 
     def facts(self) -> dict[str, Any]:
         """For the run's summary."""

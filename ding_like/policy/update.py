@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ding_like.errors import ConfigError
 from ding_like.policy.tape import Tape
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree, leaves, map_leaves
@@ -65,6 +66,14 @@ class UpdateStep:
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "mean": self._mean.numpy(force=True), "square": self._square.numpy(force=True)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["mean"].shape != self._mean.shape:
+            raise ConfigError("the model does not fit the checkpoint: other parameters were frozen there")
+        self.steps = state["steps"]
+        self._count.fill_(self.steps)
+        self._mean.copy_(torch.from_numpy(state["mean"]))
+        self._square.copy_(torch.from_numpy(state["square"]))
 
     def _gradient(self, batch: Tree) -> Tensor:
         with torch.enable_grad():

@@ -1,7 +1,7 @@
 """A module's parameters as views of one flat buffer, so that a step, a copy or a snapshot is one operation."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,6 +66,19 @@ class FlatWeights:
         flat[:] = dumped["flat"]
         for name, buffer in self._buffers():
             buffer.copy_(torch.from_numpy(dumped["buffers"][name]))
+
+    def load_named(self, named: Mapping[str, NDArray[Any]]) -> None:
+        """What `by_name` gave."""
+        self.gather()
+        own = {name: self.flat[place].view(shape) for name, (place, shape) in self._places.items()} | dict(
+            self._buffers()
+        )
+        for name in {**own, **named}:
+            ours, theirs = (list(side[name].shape) if name in side else "missing" for side in (own, named))
+            if ours != theirs:
+                raise ConfigError(f"the model does not fit the checkpoint: {name} is {ours} here, and {theirs} there")
+        for name, tensor in own.items():
+            tensor.copy_(torch.from_numpy(named[name]))
 
     def move_towards(self, other: "FlatWeights", share: float) -> None:
         """Buffers are copied whole."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from ding_like.errors import UsageError
-from ding_like.packing import pack, unpack
+from ding_like.packing import Arrays, pack, unpack
 from ding_like.run.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -20,9 +21,9 @@ _VERSION_KEY = "ding_like_format"
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     skeleton, arrays = pack(state)
     # safetensors stores an array's memory as it lies, whatever its strides.
-    named = {str(index): np.asarray(array, order="C") for index, array in enumerate(arrays)}
-    metadata = {_VERSION_KEY: str(FORMAT_VERSION), "structure": json.dumps(skeleton)}
-    write_atomically(path, safetensors.numpy.save(named, metadata))
+    arrays, structure = [np.asarray(array, order="C") for array in arrays], json.dumps(skeleton)
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), "structure": structure, "crc32": _checksum(structure, arrays)}
+    write_atomically(path, safetensors.numpy.save({str(index): array for index, array in enumerate(arrays)}, metadata))
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -35,7 +36,18 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
             if int(metadata[_VERSION_KEY]) > FORMAT_VERSION:
                 raise ValueError(f"it has format {metadata[_VERSION_KEY]}, which needs a newer ding_like")
             arrays = [file.get_tensor(str(index)) for index in range(len(file.keys()))]
+        if metadata.get("crc32") != _checksum(metadata.get("structure", ""), arrays):
+            raise ValueError("it is damaged: its content does not match its checksum")
         state: dict[str, Any] = unpack(json.loads(metadata["structure"]), arrays)
-    except (OSError, ValueError, LookupError, safetensors.SafetensorError) as error:
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"cannot read the checkpoint {path}: it is cut short or damaged ({error})") from error
+    except (OSError, ValueError, TypeError) as error:
         raise UsageError(f"cannot read the checkpoint {path}: {error}") from error
     return state
+
+
+def _checksum(structure: str, arrays: Arrays) -> str:
+    crc = zlib.crc32(structure.encode())
+    for array in arrays:
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"

@@ -1,22 +1,25 @@
-"""The run folder. The lead node alone writes it while the run lives."""
+"""The run folder. The lead node writes it, under a lock, and each node its own log and status."""
 
 import itertools
 import json
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ding_like.errors import RunError, UsageError
-from ding_like.run.files import write_atomically
+from ding_like.errors import UsageError
+from ding_like.run.files import write_atomically, writing
 from ding_like.run.yaml_text import Dumper
 
-_METRICS, _SUMMARY = "metrics.jsonl", "summary.json"
-_ENTRIES = ("config.yaml", _METRICS, "nodes.json", _SUMMARY, "ckpt", "logs")
+CONFIG, METRICS, NODES, SUMMARY = "config.yaml", "metrics.jsonl", "nodes.json", "summary.json"
+_ENTRIES = (CONFIG, METRICS, NODES, SUMMARY, "ckpt", "logs", "tensorboard")
+_LOCK_WAIT_S = 3.0
+"""Long enough for the nodes of a killed launcher to notice, and to end."""
 _encode_row = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -24,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._metrics: Any = None
+        self._lock: Any = None
 
     @classmethod
     def create(cls, path: str | None, label: str) -> "RunFolder":
@@ -33,45 +37,100 @@ class RunFolder:
             folder.mkdir(parents=True, exist_ok=True)
             if taken := [name for name in _ENTRIES if (folder / name).exists()]:
                 raise UsageError(
-                    f"{folder} already holds {taken[0]}, and a run overwrites nothing. Choose another folder."
+                    f"{folder} already holds {taken[0]}, and a run overwrites nothing. "
+                    "Choose another folder, or go on with that run with --resume."
                 )
             # Of two runs that start at once, only one can create this file.
-            (folder / _METRICS).touch(exist_ok=False)
+            (folder / METRICS).touch(exist_ok=False)
         except OSError as error:
             raise UsageError(f"cannot make the run folder: {error}. Choose another with --run-dir.") from error
         return cls(folder)
 
+    @classmethod
+    def find(cls, path: str | Path) -> "RunFolder":
+        folder = Path(path).expanduser().absolute()
+        if not any((folder / name).exists() for name in (CONFIG, METRICS, "ckpt")):
+            inside = sorted(found.parent for found in folder.glob(f"*/{METRICS}"))
+            hint = f" Did you mean {inside[-1]}?" if inside else ""
+            raise UsageError(f"{folder} {'holds no run' if folder.exists() else 'does not exist'}.{hint}")
+        return cls(folder)
+
+    def lock(self) -> None:
+        """Until `close`, or this process's end."""
+        from filelock import FileLock, Timeout
+
+        if self._lock is not None:
+            return
+        lock = FileLock(self.path / ".lock", thread_local=False)
+        try:
+            lock.acquire(_LOCK_WAIT_S)
+        except Timeout:
+            raise UsageError(f"another launcher is writing {self.path}. `ditask status` shows its nodes.") from None
+        except OSError as error:
+            raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
+        self._lock = lock
+
+    def reopen(self) -> None:
+        """For a resume. A kill may have left half a row, which the next must not be joined to."""
+        with writing(self.path / METRICS), (self.path / METRICS).open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def checkpoint(self, which: str) -> Path:
+        return self.path / "ckpt" / f"{which}.safetensors"
+
     def write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.dump(config, Dumper=Dumper, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / "config.yaml", text.encode())
+        write_atomically(self.path / CONFIG, text.encode())
 
     def write_nodes(self, nodes: Sequence[Mapping[str, Any]]) -> None:
-        self._write_json("nodes.json", nodes)
+        self._write_json(NODES, nodes)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self._write_json(_SUMMARY, _finite(summary))
+        self._write_json(SUMMARY, _finite(summary))
 
     def append_metrics(self, rows: Sequence[Mapping[str, Any]]) -> None:
         try:
             lines = [_encode_row(row) for row in rows]
         except ValueError:
             lines = [_encode_row(_finite(row)) for row in rows]
-        try:
-            self._metrics = self._metrics or (self.path / _METRICS).open("ab")
+        with writing(self.path / METRICS):
+            self._metrics = self._metrics or (self.path / METRICS).open("ab")
             self._metrics.write("\n".join([*lines, ""]).encode())
             self._metrics.flush()
-        except OSError as error:
-            raise RunError(f"cannot write {self.path / _METRICS}: {error.strerror}") from error
+
+    def read_json(self, name: str) -> Any:
+        """None if the file is not there."""
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot read {self.path / name}: {error}") from None
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        """Without a last row that is still being written."""
+        number = 0
+        try:
+            with (self.path / METRICS).open("rb") as file:
+                for number, line in enumerate(file, 1):  # noqa: B007
+                    if line.endswith(b"\n") and line.strip():
+                        yield dict(json.loads(line))
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(f"cannot read {self.path / METRICS}, at line {number}: {error}") from None
 
     def close(self) -> None:
-        metrics, self._metrics = self._metrics, None
+        metrics, lock, self._metrics, self._lock = self._metrics, self._lock, None, None
         if metrics is not None:
-            metrics.close()
+            with suppress(OSError):  # `append_metrics` has reported it
+                metrics.close()
+        if lock is not None:
+            lock.release()
 
     def mark(self, status: str) -> None:
         """Set the summary's status from outside, once the lead is gone: it may have died without writing one."""
-        path = self.path / _SUMMARY
-        self.write_summary({**(json.loads(path.read_bytes()) if path.exists() else {}), "status": status})
+        self.write_summary({**(self.read_json(SUMMARY) or {}), "status": status})
 
     def _write_json(self, name: str, value: object) -> None:
         write_atomically(self.path / name, json.dumps(value, indent=2).encode() + b"\n")

@@ -19,6 +19,7 @@ class NodeLog:
 
     def __init__(self, node_id: int, prefixed: bool) -> None:
         self.node_id, self.prefixed = node_id, prefixed
+        self.run_dir: Path | None = None
         self._early: deque[str] = deque(maxlen=_EARLY_LINES)
         self._file: TextIO | None = None
         self._lock = threading.RLock()
@@ -32,6 +33,7 @@ class NodeLog:
     def move_to(self, run_dir: Path) -> None:
         with self._lock, suppress(OSError):
             self.close()
+            self.run_dir = run_dir
             self._file = _open(run_dir, self.node_id)
             self._file.writelines(self._early)
             self._early.clear()

@@ -22,8 +22,14 @@ class RunOptions:
     """False under a debugger."""
     labels: frozenset[str] = frozenset()
     retries: float = 0
-    """How often `main` may run again after an exception."""
+    """How many losses `--auto-recover` makes good."""
     restarts: int = 0
+    """How often this node has been lost, or has run `main` again."""
+    tagged: bool = False
+    """Whether the pipeline is known to be. Then the launcher recovers, and the node does not try by itself."""
+    resume: bool = False
+    """Whether the next `task.run()` goes on with the run in `run_dir`."""
+    profile: bool = False
     folder: RunFolder | None = None
     """The run folder, once this node has made it."""
     speaks: bool = True

@@ -2,11 +2,15 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
+from ding_like.errors import RunError
 from ding_like.run.folder import RunFolder
 
 Row = dict[str, Any]
+RESUMED = "resumed"
+"""Marks the row at which a run went on from a checkpoint. Earlier rows with a later step were undone."""
 
 
 class Record:
@@ -14,6 +18,10 @@ class Record:
 
     def __init__(self) -> None:
         self.folder: RunFolder | None = None
+        self.tensorboard = False
+        self._events: Any = None
+        self._resumed: Row | None = None
+        self._earlier_s = 0.0
         self._listeners: Sequence[Callable[[Row], None]] = ()
         self._early: list[Row] = []
         self._started: float | None = None
@@ -25,7 +33,14 @@ class Record:
         """Start the clock, and pass on the rows that came during set-up."""
         self._listeners, self._open = listeners, True
         self._started = self._started or time.perf_counter()
-        early, self._early = self._early, []
+        early, self._early, resumed, self._resumed = self._early, [], self._resumed, None
+        if self.folder is not None:
+            if resumed:
+                self.folder.append_metrics([resumed])
+            if self.tensorboard:
+                from ding_like.run.tensorboard import EventFile, step_of  # it takes 0.1 s
+
+                self._events = EventFile(self.folder.path / "tensorboard", step_of(resumed) if resumed else None)
         self._pass_on(early)
 
     def add(self, clock: Mapping[str, Any], measurements: Sequence[Mapping[str, Any]]) -> None:
@@ -35,6 +50,20 @@ class Record:
             self._pass_on(rows)
         else:
             self._early += rows
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"wall_s": self._wall_s(), "eval_return": self._last_eval, "best_eval_return": self._best_eval}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._earlier_s, self._last_eval = state["wall_s"], state["eval_return"]
+        self.note_best(state["best_eval_return"])
+
+    def note_best(self, score: float | None) -> None:
+        self._best_eval = max((it for it in (score, self._best_eval) if it is not None), default=None)
+
+    def mark_resume(self, clock: Mapping[str, Any]) -> None:
+        self._resumed = {**clock, "wall_s": self._earlier_s, RESUMED: 1}
+        self._early = [row | {**clock, "wall_s": self._earlier_s} for row in self._early]
 
     def close(self, status: str, clock: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
         wall_s = self._wall_s()
@@ -50,20 +79,25 @@ class Record:
             **facts,
         }
         self._open = False
+        events, self._events = self._events, None
+        if events is not None:
+            events.close()
         if self.folder is not None:
-            self.folder.write_summary(summary)
-            self.folder.close()
+            with suppress(RunError) if status == "failed" else nullcontext():  # it must not hide why the run failed
+                self.folder.write_summary(summary)
         return {**summary, "run_dir": self.folder and str(self.folder.path)}
 
     def _pass_on(self, rows: list[Row]) -> None:
         if rows and self.folder is not None:
             self.folder.append_metrics(rows)
+            if self._events is not None:
+                self._events.add(rows)
         for row in rows:
             if (score := row.get("eval/return")) is not None:
                 self._last_eval = score
-                self._best_eval = score if self._best_eval is None else max(score, self._best_eval)
+                self.note_best(score)
             for listener in self._listeners:
                 listener(row)
 
     def _wall_s(self) -> float:
-        return 0.0 if self._started is None else round(time.perf_counter() - self._started, 4)
+        return round(self._earlier_s + (0.0 if self._started is None else time.perf_counter() - self._started), 4)

@@ -1,6 +1,5 @@
 """Collects one rollout an iteration."""
 
-import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +9,12 @@ import numpy as np
 from ding_like.config.seeds import generator
 from ding_like.envs.batch import EnvBatch
 from ding_like.framework import Role, tag, task
+from ding_like.framework.middleware.acting import Acting
 from ding_like.framework.middleware.player import Player
-from ding_like.framework.middleware.stock import SetUpFirst, Stock, count_shards
+from ding_like.framework.middleware.stock import SetUpFirst, count_shards
 from ding_like.framework.roles import Seat
 from ding_like.framework.scope import running_scope
+from ding_like.packing import Snapshot
 from ding_like.policy.actor import Actor, Shard
 
 logger = logging.getLogger("ding_like")
@@ -21,7 +22,7 @@ logger = logging.getLogger("ding_like")
 _STEPS_A_DRAW = 128
 
 
-class StepCollector(Stock):
+class StepCollector(Acting):
     """Steps this node's share of the `env.num` envs, for `collect.n_sample` steps over all nodes."""
 
     _player: Any = SetUpFirst()
@@ -30,13 +31,12 @@ class StepCollector(Stock):
         super().__init__(cfg)
         self._actor = self._expect(policy, Actor, "policy.collect_mode")
         self._envs = self._expect_envs(env, "collector")
-        self._runs = itertools.count()
         self.lag = cfg.collect.max_policy_lag
         reads = ["weights", "collect_kwargs"] if policy.policy.needs_eps else ["weights"]
         tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
 
     def setup(self, ctx: Any) -> None:
-        seat, total, seed = task.seat, self.cfg.env.num, self.cfg.seed
+        seat, total = task.seat, self.cfg.env.num
         # A torch model's bits depend on its batch, so a node takes whole shards, and they are the same on any layout.
         count = total if self._actor.row_by_row else count_shards(self.cfg, seat.size)
         shards = [Seat(shard, count).share(total) for shard in seat.share(count)]
@@ -46,23 +46,14 @@ class StepCollector(Stock):
                 key = "env.num" if count == total else "env.shards"
                 logger.warning("%s is %d, so %d of the %d collectors idle.", key, count, seat.size - count, seat.size)
             return
-        indices = range(shards[0].start, shards[-1].stop)
-        # A further task.run() must not repeat the first one's episodes.
-        run = next(self._runs)
-        own = [
-            Shard(
-                slice(rows.start - indices.start, rows.stop - indices.start), generator(seed, "acting", rows.start, run)
-            )
-            for rows in shards
-        ]
-        rngs = [generator(seed, "exploration", index, run) for index in indices]
-        self._noise = self._draw_noise(rngs, self.cfg.collect.n_sample // total)
-        self._envs.open(indices, seat.size)
-        self._player = Player(self._actor, self._envs, own, self.cfg.collect.n_sample // total)
-        self._player.reset(run)
+        self._shards, self._indices = shards, range(shards[0].start, shards[-1].stop)
+        self._envs.open(self._indices, seat.size)
+        self._start()
 
-    def close(self) -> None:
-        self._envs.close()
+    def load_state_dict(self, state: Snapshot) -> None:
+        super().load_state_dict(state)
+        if self._indices:
+            self._start()
 
     def __call__(self, ctx: Any) -> None:
         player, policy = self._player, self._actor.policy
@@ -82,6 +73,17 @@ class StepCollector(Stock):
         for episode in sorted(episodes, key=lambda episode: episode.env):
             info = {f"collect/info/{key}": value for key, value in episode.info.items()}
             task.log({"collect/return": episode.score, "collect/length": episode.length, **info})
+
+    def _start(self) -> None:
+        run, self._starts, seed, first = self._starts, self._starts + 1, self.cfg.seed, self._indices.start
+        shards = [
+            Shard(slice(rows.start - first, rows.stop - first), generator(seed, "acting", rows.start, run))
+            for rows in self._shards
+        ]
+        steps = self.cfg.collect.n_sample // self.cfg.env.num
+        self._noise = self._draw_noise([generator(seed, "exploration", index, run) for index in self._indices], steps)
+        self._player = Player(self._actor, self._envs, shards, steps)
+        self._player.reset(run)
 
     def _draw_noise(self, rngs: list[np.random.Generator], steps: int) -> Iterator[Any]:
         """Each rollout's `[T, N, ...]` noise. Short rollouts share a draw, which costs a call for each env."""

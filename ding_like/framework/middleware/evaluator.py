@@ -6,21 +6,18 @@ from typing import Any
 import numpy as np
 
 from ding_like.config.schedule import Every
-from ding_like.config.seeds import generator
 from ding_like.envs.batch import EnvBatch
-from ding_like.envs.job import Episode
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.player import Player
-from ding_like.framework.middleware.stock import SetUpFirst, Stock
+from ding_like.framework.middleware.acting import Acting
+from ding_like.framework.middleware.player import count_eval_envs, evaluate
+from ding_like.framework.middleware.stock import SetUpFirst
 from ding_like.framework.scope import running_scope
-from ding_like.policy.actor import Actor, Shard
+from ding_like.policy.actor import Actor
 
 logger = logging.getLogger("ding_like")
 
-_STEPS_A_CHECK = 16
 
-
-class interaction_evaluator(Stock):
+class interaction_evaluator(Acting):
     """Plays `eval.episodes` greedy episodes every `eval.every` env steps, and once at the end.
 
     Each evaluation starts from the same seeds, so a score depends on the weights alone. A mean of at least
@@ -54,16 +51,14 @@ class interaction_evaluator(Stock):
             if task.seat.rank == 1:
                 logger.warning("Only the first of the %d evaluators has work.", task.seat.size)
             return
-        self._count = self._envs.fixed_count or min(self.cfg.env.eval_num, self.cfg.eval.episodes)
-        self._envs.open(range(self._count))
+        self._count = count_eval_envs(self.cfg, self._envs)
+        self._indices = range(self._count)
+        self._envs.open(self._indices)
         self._envs.reset()  # now, so that envs which cannot be built end the run before it trains
-
-    def close(self) -> None:
-        self._envs.close()
 
     def __call__(self, ctx: Any) -> None:
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
-        episodes = self._play()
+        episodes = evaluate(self.cfg, self._actor, self._envs, self._count)
         returns = np.array([episode.score for episode in episodes])
         lengths = np.array([episode.length for episode in episodes])
         ctx.eval_value = ctx.last_eval_value = mean = float(returns.mean())
@@ -74,17 +69,16 @@ class interaction_evaluator(Stock):
             if values := [episode.info[key] for episode in episodes if key in episode.info]:
                 row[f"eval/info/{key}"] = np.mean(values)
         task.log(row)
-        if self.cfg.eval.stop_value is not None and mean >= self.cfg.eval.stop_value:
+        if self._is_enough(mean):
             task.finish = True
 
-    def _play(self) -> list[Episode]:
-        """In rounds of one episode an env. Taking the first episodes to end would favour the short ones."""
-        cap, wanted, exploit = self.cfg.eval.max_episode_steps, self.cfg.eval.episodes, self._actor.policy.exploit
-        shards = [Shard(slice(None), generator(self.cfg.seed, "evaluating"))]
-        player, played = Player(self._actor, self._envs, shards, _STEPS_A_CHECK), []
-        for turn, done in enumerate(range(0, wanted, self._count)):
-            player.reset(turn, cap)
-            played += player.finish(range(min(self._count, wanted - done)), lambda out, step: {"action": exploit(out)})
-        if cut := sum(episode.length >= cap for episode in played):
-            logger.warning("%d evaluation episodes were cut at eval.max_episode_steps (%d).", cut, cap)
-        return played
+    def _on_resume(self, ctx: Any) -> None:
+        self._is_due(ctx.env_step)
+        if ctx.last_eval_iter == ctx.train_iter:
+            self._evaluated = [ctx.weights]
+        if self._is_enough(ctx.last_eval_value):
+            logger.warning("The run has already reached eval.stop_value. --set eval.stop_value=null trains on.")
+            task.finish = True
+
+    def _is_enough(self, score: float) -> bool:
+        return self.cfg.eval.stop_value is not None and score >= self.cfg.eval.stop_value

@@ -52,6 +52,9 @@ class online_logger(Stock):
                 file=sys.stderr,
             )
 
+    def _on_resume(self, ctx: Any) -> None:
+        self._eval_return = ctx.last_eval_value if ctx.last_eval_iter >= 0 else None
+
     def _on_row(self, row: Row) -> None:
         if "collect/return" in row:
             self._returns.append(row["collect/return"])

@@ -1,15 +1,21 @@
 """The acting loop that the collector and the evaluator share."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
+from ding_like.config.seeds import generator
 from ding_like.data.rollout import Rollout
 from ding_like.envs.batch import EnvBatch
 from ding_like.envs.job import Episode
 from ding_like.model.layers import Array
 from ding_like.policy.actor import Actor, Shard
 
+logger = logging.getLogger("ding_like")
+
+_STEPS_A_CHECK = 16
 Decide = Callable[[dict[str, Array], int], dict[str, Array]]
 """From the model's outputs and the step within the rollout: `action`, and whatever else to keep."""
 
@@ -59,3 +65,26 @@ class Player:
                 ended.setdefault(episode.env, episode)
                 owing.discard(episode.env)
         return [ended[env] for env in wanted]
+
+
+def count_eval_envs(cfg: Any, envs: EnvBatch) -> int:
+    return int(envs.fixed_count or min(cfg.env.eval_num, cfg.eval.episodes))
+
+
+def evaluate(
+    cfg: Any, actor: Actor, envs: EnvBatch, count: int, before_step: Callable[[], object] = lambda: None
+) -> list[Episode]:
+    """In rounds of one episode for each of `count` envs. Taking the first to end would favour the short ones."""
+    cap, wanted, exploit = cfg.eval.max_episode_steps, cfg.eval.episodes, actor.policy.exploit
+
+    def decide(out: dict[str, Array], step: int) -> dict[str, Array]:
+        before_step()
+        return {"action": exploit(out)}
+
+    player, played = Player(actor, envs, [Shard(slice(None), generator(cfg.seed, "evaluating"))], _STEPS_A_CHECK), []
+    for turn, done in enumerate(range(0, wanted, count)):
+        player.reset(turn, cap)
+        played += player.finish(range(min(count, wanted - done)), decide)
+    if cut := sum(episode.length >= cap for episode in played):
+        logger.warning("%d evaluation episodes were cut at eval.max_episode_steps (%d).", cut, cap)
+    return played

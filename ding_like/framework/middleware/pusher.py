@@ -17,3 +17,6 @@ class data_pusher(Stock):
 
     def __call__(self, ctx: Any) -> None:
         self._buffer.push(self._tensors(ctx, "trajectories"))
+
+    def _replay(self) -> ReplayBuffer:
+        return self._buffer

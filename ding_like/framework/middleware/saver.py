@@ -1,15 +1,26 @@
-"""Writes the latest and the best checkpoint."""
+"""Writes the latest and the best checkpoint, and takes the latest up again."""
 
+import logging
 import math
+from functools import cached_property
 from typing import Any
 
+from ding_like.config.resuming import refuse_changes
 from ding_like.config.schedule import Every
+from ding_like.data.replay_files import ReplayFiles
+from ding_like.envs.descriptions import describe, spaces_from
+from ding_like.errors import ConfigError, UsageError
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import SetUpFirst, Stock
 from ding_like.framework.plan import Plan
 from ding_like.framework.scope import current_lead
+from ding_like.framework.tags import hooks
 from ding_like.policy import Policy
-from ding_like.run.checkpoint import write_checkpoint
+from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
+from ding_like.run.folder import RunFolder
+from ding_like.run.saves import Saves
+
+logger = logging.getLogger("ding_like")
 
 
 @tag(Role.LEARNER, reads=["env_step", "train_iter"])
@@ -21,22 +32,29 @@ class CkptSaver(Stock):
     def __init__(self, cfg: Any, policy: Policy) -> None:
         super().__init__(cfg)
         self._policy = self._expect(policy, Policy, "the policy itself")  # type: ignore[type-abstract]
-        self._is_due = Every(cfg.checkpoint.every)
+        self._is_due, self._saves = Every(cfg.checkpoint.every), Saves()
         self._best = -math.inf
 
     def setup(self, ctx: Any) -> None:
         self._lead = current_lead()
 
-    def __call__(self, ctx: Any) -> Any:
-        lead = self._lead
-        yield  # a checkpoint holds a whole iteration, wherever the saver stands
-        if self._is_due(ctx.env_step):
-            lead.settle()
-            self._save_latest(ctx)
+    def __call__(self, ctx: Any) -> None:
+        assert self._lead
+        self._saves.check()
+
+    def close(self) -> None:
+        self._saves.finish()
 
     def _run_config(self, plan: Plan) -> dict[str, Any]:
         self._config = super()._run_config(plan)
+        self._buffers = list(dict.fromkeys(hook() for hook in hooks(plan.lead_steps, "_replay")))
         return self._config
+
+    def _after_walk(self, ctx: Any) -> None:
+        """So that a checkpoint holds a whole iteration, wherever the saver stands."""
+        if self._is_due(ctx.env_step):
+            self._lead.settle()
+            self._save_latest(ctx)
 
     def _on_reply(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
         score = written.get("eval_value", -math.inf)
@@ -47,19 +65,71 @@ class CkptSaver(Stock):
             state = {"model": self._policy.learn_mode.weights.by_name(data)}
             state |= {name: data[name] for name in ["normalizer"] if name in data}
             counters = {name: sent.get(name) for name in ("env_step", "train_iter")}
-            self._save("best", {**counters, "eval_return": score, **state})
+            write_checkpoint(
+                self._folder.checkpoint("best"), {**self._about, **counters, "eval_return": score, **state}
+            )
 
     def _on_end(self, ctx: Any) -> dict[str, Any]:
         self._save_latest(ctx)
+        self._saves.finish()
         return self._policy.learn_mode.facts()
 
-    def _save_latest(self, ctx: Any) -> None:
-        counters = {name: getattr(ctx, name) for name in ("env_step", "train_iter", "env_episode")}
-        best = None if self._best == -math.inf else self._best
-        self._save("latest", {**counters, "best_eval_return": best, **self._policy.learn_mode.state_dict()})
+    def _restore(self, ctx: Any) -> dict[str, Any] | None:
+        """Gives the task's own part of the checkpoint."""
+        best, latest = (self._read(which) for which in ("best", "latest"))
+        if best is not None:  # it may be the newer one
+            self._best = best["eval_return"]
+            self._lead.record.note_best(self._best)
+        if latest is None:
+            logger.warning("The run has no checkpoint yet, so it starts from its first step.")
+            return None
+        if len(latest["replays"]) != len(self._buffers):
+            raise UsageError(
+                f"the checkpoint has {len(latest['replays'])} replay(s), and this pipeline {len(self._buffers)}"
+            )
+        self._policy.learn_mode.load_state_dict(latest)
+        ctx.weights = self._policy.learn_mode.snapshot()
+        for files, listed in zip(self._replays, latest["replays"], strict=True):
+            files.load(listed)
+        logger.info("The run goes on from its checkpoint at %s steps.", f"{latest['env_step']:,}")
+        task_state: dict[str, Any] = latest["task"]
+        return task_state
 
-    def _save(self, which: str, state: dict[str, Any]) -> None:
-        folder = self._lead.record.folder
-        assert folder is not None
-        about = {"config": {**self._config, "run_dir": None}, "spaces": self._policy.spaces.describe()}
-        write_checkpoint(folder.path / "ckpt" / f"{which}.safetensors", {**about, **state})
+    def _on_resume(self, ctx: Any) -> None:
+        self._is_due(ctx.env_step)
+
+    @property
+    def _folder(self) -> RunFolder:
+        folder: RunFolder = self._lead.record.folder
+        return folder
+
+    @property
+    def _about(self) -> dict[str, Any]:
+        policy = self._policy
+        return {"config": {**self._config, "run_dir": None}, "spaces": describe(policy.spaces), "own": policy.own}
+
+    @cached_property
+    def _replays(self) -> list[ReplayFiles]:
+        home = self._folder.checkpoint("latest").parent
+        return [ReplayFiles(buffer, home / f"replay-{place}") for place, buffer in enumerate(self._buffers)]
+
+    def _read(self, which: str) -> dict[str, Any] | None:
+        if not self._folder.checkpoint(which).exists():
+            return None
+        saved = read_checkpoint(self._folder.checkpoint(which))
+        refuse_changes(saved["config"], self._config)
+        then, now = spaces_from(saved["spaces"]), spaces_from(self._about["spaces"])
+        if not then.fits(now):
+            raise ConfigError(f"the run that this resumes had an env with {then}, and this one has {now}")
+        return saved
+
+    def _save_latest(self, ctx: Any) -> None:
+        self._saves.finish()
+        state = {
+            **self._about,
+            **{name: getattr(ctx, name) for name in ("env_step", "train_iter", "env_episode")},
+            **self._policy.learn_mode.state_dict(),
+            "task": self._lead.state(),
+        }
+        state["replays"] = [files.list_parts() for files in self._replays]
+        self._saves.begin(self._folder.checkpoint("latest"), state, self._replays)

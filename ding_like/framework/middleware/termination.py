@@ -1,9 +1,12 @@
 """The step budget."""
 
+import logging
 from typing import Any
 
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.stock import Stock
+
+logger = logging.getLogger("ding_like")
 
 
 @tag(Role.LEARNER, reads=["env_step"], writes=["finish"])
@@ -14,4 +17,9 @@ class termination_checker(Stock):
         # After the rest of the iteration, or its place in the list could keep the last rollout from being trained on.
         yield
         if ctx.env_step >= self.cfg.max_env_step:
+            task.finish = True
+
+    def _on_resume(self, ctx: Any) -> None:
+        if ctx.env_step >= self.cfg.max_env_step:
+            logger.warning("The run has already reached max_env_step. Raise that with --set to train on.")
             task.finish = True

@@ -48,6 +48,15 @@ class _Trainer(Stock):
             means = torch.stack(list(measured.values())).mean(1).tolist()
             task.log({f"learn/{name}": mean for name, mean in zip(measured, means, strict=True)})
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]
+
+    def _on_resume(self, ctx: Any) -> None:
+        self._log_is_due(ctx.env_step)
+
     def _batches(self, ctx: Any) -> Iterable[Tree] | None:
         raise NotImplementedError
 
@@ -89,6 +98,9 @@ class OffPolicyLearner(_Trainer):
         if not self._buffer and ctx.env_step > warmup + self.cfg.collect.n_sample:
             raise PipelineError("the replay stays empty. Put data_pusher(cfg, buffer) before OffPolicyLearner.")
         return self._sampled() if len(self._buffer) >= warmup else None
+
+    def _replay(self) -> ReplayBuffer:
+        return self._buffer
 
     def _sampled(self) -> Iterator[Tree]:
         """Many minibatches are drawn, and moved to the device, as one."""

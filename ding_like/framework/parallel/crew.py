@@ -5,20 +5,21 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from ding_like.framework.activity import GRACE_S, Activity, read_activity
-from ding_like.framework.parallel.greeting import shared_token
+from ding_like.framework.parallel.greeting import launch_id, shared_token
 from ding_like.framework.parallel.janitor import Janitor, kill_strays
 from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.line import LauncherLine
+from ding_like.framework.parallel.line import Joined, LauncherLine
 from ding_like.framework.parallel.node import NodeSpec, run_node
 from ding_like.framework.parallel.processes import NodeProcess, Starter
+from ding_like.run.options import RunOptions
 
 _MAX_TEMP_DIR_BYTES = 64  # a socket's path holds 107
 
@@ -30,6 +31,7 @@ class Node:
     pool: NodeProcess
     address: str | None = None
     roles: list[str] = field(default_factory=list)
+    joined: Joined | None = None
     end: str | None = None
     result: bytes = field(default=b"", repr=False)
 
@@ -46,6 +48,7 @@ class Crew:
     def __init__(self, launch: Launch, job: bytes, cleanup: ExitStack) -> None:
         self.nodes: list[Node] = []
         self._launch, self._job, self._environ = launch, job, dict(os.environ)
+        self._id, self._generation = secrets.token_bytes(12), 0
         # Nothing can attach to ipc sockets in a private folder, so they need no token that others know.
         self._token = shared_token() if launch.protocol == "tcp" else secrets.token_bytes(32)
         self._janitor = Janitor()
@@ -57,18 +60,31 @@ class Crew:
         self.starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._janitor.mind_process)
         cleanup.callback(self.starter.close)
 
-    def start(self, cancelled: Callable[[], bool]) -> None:
-        """Call it off the main thread."""
-        launch_id = secrets.token_bytes(16)
-        for rank in range(self._launch.workers):
+    def start(
+        self, ranks: Iterable[int], options: RunOptions, restarts: Mapping[int, int], cancelled: Callable[[], bool]
+    ) -> None:
+        """Call it off the main thread. A rank that has a node gets a new one in its place."""
+        launch, identity = self._launch, launch_id(self._id, self._generation)
+        self._generation += 1
+        for rank in ranks:
             if cancelled():
                 return
-            spec = NodeSpec(self._launch, rank, self._folder, launch_id, self._token, self._job, self._environ)
+            own = replace(options, restarts=restarts[launch.ids[rank]], speaks=rank == 0 and not self.nodes)
+            spec = NodeSpec(launch, rank, self._folder, identity, self._token, self._job, self._environ, own)
             ours, theirs = multiprocessing.Pipe()
             with theirs:
-                pool = self.starter.start(LauncherLine(theirs, self._launch.heartbeat_timeout), run_node, spec)
-            self.nodes.append(Node(spec, ours, pool))
+                pool = self.starter.start(LauncherLine(theirs, launch.heartbeat_timeout), run_node, spec)
+            node, lost = Node(spec, ours, pool), self.nodes[rank : rank + 1]
+            self.nodes[rank : rank + 1] = [node]
+            for old in lost:
+                node.roles = old.roles
+                _release(old)
             self._janitor.mind_process(pool.process.pid, spec.activity_file)
+
+    def remove(self, node: Node) -> None:
+        node.end = "died"
+        node.pool.process.kill()
+        node.pool.process.join()
 
     def end(self, bell: Any, at_once: Callable[[], bool]) -> None:
         """Tell every node to exit, and kill those that take too long. `bell` rings when `at_once` may have changed."""
@@ -98,12 +114,16 @@ class Crew:
             if node.pool.process.is_alive():
                 node.pool.process.kill()
         for node in self.nodes:
-            node.pool.process.join()
-            node.pool.process.close()
-            node.pool.release()
-            node.line.close()
-        if any(node.end != "returned" for node in self.nodes):
+            _release(node)
+        if self._generation > 1 or any(node.end != "returned" for node in self.nodes):
             kill_strays(self._folder)
+
+
+def _release(node: Node) -> None:
+    node.pool.process.join()
+    node.pool.process.close()
+    node.pool.release()
+    node.line.close()
 
 
 def _drain(line: Any) -> bool:

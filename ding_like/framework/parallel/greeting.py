@@ -28,7 +28,7 @@ _SIGNATURE_BYTES = 32
 class Greeting(NamedTuple):
     node: int
     launch: bytes
-    """The same for the nodes of one launcher."""
+    """What `launch_id` gives."""
     nonce: bytes
     echo: bytes
     id_taken: bool
@@ -46,6 +46,19 @@ class Greeting(NamedTuple):
             return None
         node, launch, nonce, echo, id_taken, address = _LAYOUT.unpack(body)
         return cls(node, launch, nonce, echo, id_taken, address.rstrip(b"\0").decode())
+
+
+def launch_id(launcher: bytes, generation: int) -> bytes:
+    """`launcher` is 12 random bytes. Its first nodes have the generation 0, and each replacement a higher one."""
+    return launcher + generation.to_bytes(4)
+
+
+def launcher_of(launch: bytes) -> bytes:
+    return launch[:12]
+
+
+def generation_of(launch: bytes) -> int:
+    return int.from_bytes(launch[12:])
 
 
 def _sign(token: bytes, body: bytes) -> bytes:

@@ -41,6 +41,9 @@ class Health:
         with suppress(psutil.NoSuchProcess):
             self._patients[node] = _Patient(psutil.Process(pid), activity_file, Activity())
 
+    def forget(self, node: int) -> None:
+        self._patients.pop(node, None)
+
     def check(self, running: list[int]) -> int | None:
         """The node that is frozen, if one is. `running` are those whose `main` has not ended."""
         now = time.monotonic()

@@ -69,11 +69,11 @@ class Launch:
     @property
     def needs_nodes(self) -> bool:
         """Whether one worker in the launcher's own process would not do."""
-        return self.workers > 1 or self.protocol == "tcp" or self.node_ids is not None
+        return self.workers > 1 or self.protocol == "tcp" or self.node_ids is not None or self.auto_recover
 
-    def listen_address(self, rank: int, folder: Path) -> str:
+    def listen_address(self, rank: int, socket_file: Path) -> str:
         if self.protocol == "ipc":
-            return f"ipc://{folder / str(rank)}"
+            return f"ipc://{socket_file}"
         return f"tcp://{self.address or '127.0.0.1'}:{self._ports[rank]}"
 
     def _check_network(self) -> None:

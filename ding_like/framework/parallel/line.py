@@ -1,7 +1,7 @@
 """A node's line to its launcher. Both send `(kind, value)` pairs, and when the line closes the launcher is dead.
 
-The node sends "listening", "folder", "call", "roles", and at last "returned", "interrupted" or "failed".
-The launcher sends "folder", "answer", "interrupt" and "exit".
+The node sends "listening", "joined", "folder", "call", "ended", "profile", and at last "returned", "interrupted" or
+"failed". The launcher sends "folder", "answer", "interrupt" and "exit".
 """
 
 import _thread
@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from ding_like.errors import PeerLost
 from ding_like.framework.activity import board
@@ -21,6 +21,15 @@ from ding_like.framework.interrupts import raise_interrupted
 from ding_like.framework.parallel.router import Router
 
 BEATS_A_TIMEOUT = 10
+
+
+class Joined(NamedTuple):
+    """A node's place in a tagged pipeline."""
+
+    roles: list[str]
+    replaceable: bool
+    resumable: bool
+    """Whether the pipeline writes checkpoints."""
 
 
 class LauncherLine:

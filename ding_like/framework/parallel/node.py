@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ding_like.framework.activity import board
 from ding_like.framework.interrupts import Interrupted, asked_to_stop
 from ding_like.framework.parallel.bus import Bus
 from ding_like.framework.parallel.events import install_bus
+from ding_like.framework.parallel.greeting import generation_of
 from ding_like.framework.parallel.janitor import MARK
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import Dismissed, LauncherLine, run_ended
@@ -29,7 +30,7 @@ from ding_like.framework.parallel.switchboard import Switchboard
 from ding_like.framework.tags import Role
 from ding_like.framework.threads import cap_node
 from ding_like.run.logs import NodeLog, logging_node
-from ding_like.run.options import using_options
+from ding_like.run.options import RunOptions, using_options
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,28 @@ class NodeSpec:
     token: bytes = field(repr=False)
     main: bytes = field(repr=False)
     environ: dict[str, str] = field(repr=False)
+    options: RunOptions
 
     @property
     def node_id(self) -> int:
         return self.launch.ids[self.rank]
 
     @property
+    def replaces(self) -> bool:
+        return generation_of(self.launch_id) > 0
+
+    @property
+    def stem(self) -> Path:
+        """The start of its files' names, which a replacement does not share."""
+        return self.folder / f"{self.rank}-{generation_of(self.launch_id)}"
+
+    @property
     def crash_file(self) -> Path:
-        return self.folder / f"{self.rank}.crash"
+        return self.stem.with_suffix(".crash")
 
     @property
     def activity_file(self) -> Path:
-        return self.folder / f"{self.rank}.activity"
+        return self.stem.with_suffix(".activity")
 
 
 def run_node(line: LauncherLine, spec: NodeSpec) -> None:
@@ -81,14 +92,14 @@ def _run_main(line: LauncherLine, spec: NodeSpec, log: NodeLog) -> tuple[str, An
     try:
         with line.interruptible():
             _prepare_process(spec)
-            address = launch.listen_address(spec.rank, spec.folder)
+            address = launch.listen_address(spec.rank, spec.stem)
             switchboard = Switchboard(spec.node_id, spec.launch_id, address, spec.token)
             line.router = router = Router(switchboard, launch.ids, launch.topology, launch.start_timeout)
             router.on_failure = fail
             install_bus(Bus(router, fail))
             log.note(f"listening on {switchboard.address}")
             router.shake_hands(line.ask("listening", switchboard.address), launch.targets)
-            with using_router(router), using_options(replace(launch.options, speaks=spec.rank == 0)):
+            with using_router(router), using_options(spec.options):
                 main, args, kwargs = pickle.loads(spec.main)
                 result = run_with_retries(partial(main, *args, **kwargs))
         return "returned", dumps(result, f"what main returned on node {spec.node_id}")
@@ -114,7 +125,7 @@ def _prepare_process(spec: NodeSpec) -> None:
     faulthandler.enable(os.open(spec.crash_file, os.O_WRONLY | os.O_CREAT), all_threads=True)
     # Beside a busy main thread, each message would wait for the default 5 ms.
     sys.setswitchinterval(0.0005)
-    roles = spec.launch.options.roles
+    roles = spec.options.roles
     cap_node(learns=Role.LEARNER in roles[spec.rank] if roles else spec.rank == 0)
     # Children of the fork server would all draw the same numbers.
     np.random.seed()

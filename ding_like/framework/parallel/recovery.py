@@ -1,12 +1,14 @@
-"""`--auto-recover`: run `main` again after an exception."""
+"""`--auto-recover`. An untagged node runs `main` again by itself, and a tagged run's launcher counts its losses."""
 
 import itertools
 import logging
+import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ding_like.errors import UsageError
+from ding_like.errors import DingLikeError, UsageError
 from ding_like.framework.parallel.events import router_events
 from ding_like.framework.parallel.reports import explain
 from ding_like.framework.parallel.router import current_router
@@ -15,6 +17,21 @@ from ding_like.run.options import current_options
 logger = logging.getLogger("ding_like")
 
 _MAX_PAUSE_S = 5.0
+DEFAULT_LOSSES = 10
+"""Without a limit, a fault that comes back after every resume would keep a tagged run going for ever."""
+
+
+class Losses:
+    def __init__(self, retries: float) -> None:
+        self.of_node: Counter[int] = Counter()
+        self._limit = DEFAULT_LOSSES if retries == math.inf else retries
+
+    def count(self, node: int, error: DingLikeError, remedy: str) -> None:
+        """Raises the error if the limit is spent."""
+        if (total := self.of_node.total()) >= self._limit:
+            raise type(error)(f"{error}\nThe run has recovered {total} time(s), all that --max-retries allows.")
+        self.of_node[node] += 1
+        logger.warning("%s\n%s (retry %d of %d).", error, remedy, total + 1, self._limit)
 
 
 def run_with_retries(main: Callable[[], Any]) -> Any:
@@ -24,7 +41,12 @@ def run_with_retries(main: Callable[[], Any]) -> Any:
             return main()
         except Exception as error:
             router = current_router()
-            if attempt >= options.retries or isinstance(error, UsageError) or (router and router.failure):
+            if (
+                attempt >= options.retries
+                or options.tagged
+                or isinstance(error, UsageError)
+                or (router and router.failure)
+            ):
                 raise
             logger.warning("main runs again, for retry %d, after %s", attempt + 1, explain(error))
         options.restarts += 1

@@ -2,7 +2,7 @@
 
 Only the router knows the topology. A message's sequence number counts from its source to its destination, so a loss
 anywhere on the way, the star's hub included, is noticed. *Members* are the nodes of this node's own launcher. Any
-other peer has attached itself, or was attached to, and has a direct link.
+other peer has attached itself, or was attached to, and has a direct link. So has a member that replaces a lost one.
 """
 
 import queue
@@ -19,12 +19,19 @@ from ding_like.errors import PeerLost, RunError
 from ding_like.framework.activity import board
 from ding_like.framework.interrupts import Interrupted
 from ding_like.framework.parallel.codec import Encoded, aligned, decode
+from ding_like.framework.parallel.greeting import generation_of, launcher_of
 from ding_like.framework.parallel.links import Frame, LinkClosed, Outlet
 from ding_like.framework.parallel.mailbox import Mailbox
 from ding_like.framework.parallel.switchboard import Switchboard, in_thread
 
 _ENVELOPE = struct.Struct("<IIQH")  # source, destination, sequence number, length of the channel's name
-_READY, _GOODBYE, _FAREWELL = "ready", "goodbye", "farewell"
+_READY, _GOODBYE, _FAREWELL, _KNOCK = "ready", "goodbye", "farewell", "knock"
+_GENERATION_SHIFT = 44
+"""A replacement's sequence numbers start above all that its forerunner used, whose late messages are then dropped."""
+
+
+class Away(Exception):
+    """A node is lost, and `admit` gives the one that takes its place."""
 
 
 class _Returned(Exception):
@@ -34,13 +41,17 @@ class _Returned(Exception):
 @dataclass(eq=False)
 class _Peer:
     launch: bytes
+    first: int
     outlet: Outlet | None = None
-    sent: int = 0
-    received: int = 0
+    admitted: bool = True
+    hello: Any = None
     left: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
     mailbox: Mailbox = field(default_factory=Mailbox)
     farewell: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
+
+    def __post_init__(self) -> None:
+        self.sent = self.received = self.first
 
     def count(self) -> None:
         self.sent += 1
@@ -51,6 +62,11 @@ class Router:
         self.node_id, self.members, self.topology = switchboard.node_id, list(members), topology
         self.start_timeout = start_timeout
         self.attached = False
+        self.replaces = generation_of(switchboard.launch) > 0
+        """Whether this node takes a lost one's place."""
+        self.replaceable: frozenset[int] = frozenset()
+        """The members whose loss the launcher makes good. What is sent to one of them meanwhile is dropped."""
+        self._knocks = Mailbox()
         self.failure: RunError | None = None
         self.subscribers: dict[str, Callable[[int, memoryview], None]] = {}
         """Each takes a channel's messages on the receive thread, so it must never block."""
@@ -59,7 +75,7 @@ class Router:
         self.on_failure: Callable[[RunError], None] = lambda failure: None
         self._switchboard, self._hub = switchboard, members[0]
         reachable = [] if topology == "alone" else members
-        self._peers = {node: _Peer(switchboard.launch) for node in reachable if node != self.node_id}
+        self._peers = {node: self._new_peer(switchboard.launch) for node in reachable if node != self.node_id}
 
     @property
     def peers(self) -> list[int]:
@@ -70,13 +86,34 @@ class Router:
     def deserted(self) -> bool:
         return bool(self._peers) and not self.peers
 
+    @property
+    def knocking(self) -> list[int]:
+        return [node for node in self.replaceable if self._peers[node].hello is not None]
+
+    def knock(self, node: int, hello: Any) -> None:
+        self.send(node, _KNOCK, hello)
+
+    def admit(self, node: int) -> Any:
+        """Wait until `node`'s replacement has knocked, and return its hello. From then on it can be received from."""
+        board.wait(f"node {node}: its replacement")
+        try:
+            while (peer := self._peers[node]).hello is None:
+                if isinstance(knock := self._knocks.get(str(node), self.start_timeout), BaseException):
+                    raise knock
+        except queue.Empty:
+            raise self._gave_up(f"node {node}", "its replacement") from None
+        finally:
+            board.wait(None)
+        hello, peer.hello, peer.admitted = peer.hello, None, True
+        return hello
+
     def shake_hands(self, addresses: Mapping[int, str], attach_to: Sequence[str] = ()) -> None:
         """Return once every member, and every node to attach to, can be sent to."""
         deadline, rank = time.monotonic() + self.start_timeout, self.members.index(self.node_id)
         self.attached = bool(attach_to)
         self._switchboard.open(self)
         earlier = {"mesh": self.members[:rank], "star": self.members[: min(rank, 1)], "alone": []}[self.topology]
-        called = [*(addresses[node] for node in earlier), *attach_to]
+        called = [*(addresses[node] for node in (self._peers if self.replaces else earlier)), *attach_to]
         for address, answer in [(address, self._switchboard.call(address)) for address in called]:
             board.wait(f"the node at {address} to answer")
             try:
@@ -86,6 +123,8 @@ class Router:
             if node not in self.members:  # from then on its events come here too
                 self.receive(node, _READY, "its answer", deadline)
         board.wait(None)
+        if self.replaces:
+            return
         # Callers report once linked. The hub then answers, which tells a star's leaves that it can relay to all.
         for node in earlier:
             self.send(node, _READY, None)
@@ -113,14 +152,16 @@ class Router:
             with peer.lock:
                 outlet.send(_ENVELOPE.pack(self.node_id, node, peer.sent, length) + name, frame, peer.count)
         except LinkClosed:
-            if self.failure or not peer.left:
+            if self.failure or not (peer.left or node in self.replaceable):
                 raise self.failure or self._lost(node) from None
 
     def receive(self, node: int, channel: str, awaited: str, deadline: float | None = None) -> Any:
         """The next value from `node`. The wait ends when that node does. `awaited` words the error."""
+        if not (peer := self._peers[node]).admitted:
+            raise Away
         board.wait(f"node {node}: {awaited}")
         try:
-            item = self._peers[node].mailbox.get(channel, deadline and max(0, deadline - time.monotonic()))
+            item = peer.mailbox.get(channel, deadline and max(0, deadline - time.monotonic()))
         except queue.Empty:
             raise self._gave_up(f"node {node}", awaited) from None
         finally:
@@ -141,14 +182,15 @@ class Router:
         for node, _ in peers:
             self._tell(node, _GOODBYE, signum)
         # Closing a socket drops what it has not yet sent. Members stay open until the launcher has heard from all.
-        for _, peer in peers:
-            if peer.launch != self._switchboard.launch:
+        for node, peer in peers:
+            if node not in self.members:
                 with suppress(queue.Empty):
                     peer.farewell.get(timeout=max(deadline - time.monotonic(), 0))
 
     def close(self, failure: RunError) -> None:
         """End every wait and every later call with `failure`."""
         self.failure = self.failure or failure
+        self._knocks.end(self.failure)
         for node, peer in list(self._peers.items()):
             peer.mailbox.end(self.failure)
             peer.farewell.put(None)
@@ -159,12 +201,17 @@ class Router:
 
     def is_taken(self, node: int, launch: bytes) -> bool:
         if node in self.members:
-            return launch != self._switchboard.launch
+            return launcher_of(launch) != launcher_of(self._switchboard.launch)
         return node in self.peers and self._peers[node].launch != launch
 
     def linked(self, node: int, launch: bytes, outlet: Outlet) -> None:
-        if node not in self._peers or self._peers[node].launch != launch:
-            self._peers[node] = _Peer(launch, outlet)
+        if (old := self._peers.get(node)) is None or old.launch != launch:
+            new = self._new_peer(launch, outlet)
+            new.admitted = old is None or node not in self.members or new.first == old.first
+            self._peers[node] = new
+            if old is not None and not new.admitted:
+                old.mailbox.end(Away())
+                self.on_leave(node)
         self._peers[node].outlet = self._peers[node].outlet or outlet
         if node not in self.members:
             self._tell(node, _READY, None)
@@ -177,6 +224,8 @@ class Router:
                     outlet.send(message)
             return
         peer = self._peers[source]
+        if sequence < peer.first:
+            return
         if sequence != peer.received:
             raise ValueError(f"number {sequence} came from node {source} where {peer.received} was due")
         peer.received += 1
@@ -186,6 +235,9 @@ class Router:
             subscriber(source, body)
         elif channel == _GOODBYE:
             self._take_leave(source, peer, decode(body))
+        elif channel == _KNOCK:
+            peer.hello = decode(body)
+            self._knocks.put(str(source), body)
         elif channel == _FAREWELL:
             peer.farewell.put(None)
         else:
@@ -194,13 +246,18 @@ class Router:
     def lost(self, node: int, launch: bytes) -> None:
         if (peer := self._peers[node]).launch == launch:
             peer.farewell.put(None)
-            if not peer.left:
+            if node in self.replaceable:
+                peer.mailbox.end(Away())
+            elif not peer.left:
                 self.fail(self._lost(node))
 
     def fail(self, failure: RunError) -> None:
         if self.failure is None:
             self.close(failure)
             self.on_failure(failure)
+
+    def _new_peer(self, launch: bytes, outlet: Outlet | None = None) -> _Peer:
+        return _Peer(launch, max(map(generation_of, (launch, self._switchboard.launch))) << _GENERATION_SHIFT, outlet)
 
     def _take_leave(self, node: int, peer: _Peer, signum: int | None) -> None:
         member = node in self.members

@@ -1,0 +1,56 @@
+"""Each node's file under `status/`, which `ditask status` reads, and the table of `--profile`."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from ding_like.errors import RunError
+from ding_like.framework.activity import IN_RUNTIME, WAITING, board
+from ding_like.run.files import write_atomically
+from ding_like.run.logs import NodeLog
+
+PERIOD_S = 1.0
+
+
+@contextmanager
+def pulsing(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
+    """A thread writes it, so it stays fresh while a middleware is stuck, and says which."""
+    who = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
+    ended = threading.Event()
+
+    def write() -> None:
+        if log.run_dir is not None:
+            now = {"time": time.time(), "ended": ended.is_set(), "doing": str(board.activity), "spent": board.spent()}
+            with suppress(RunError):  # a full disk is reported by the files that matter more
+                path = log.run_dir / "status" / f"node-{log.node_id}.json"
+                write_atomically(path, json.dumps({**who, **now, **progress()}).encode(), durable=False)
+
+    def beat() -> None:
+        while not ended.wait(PERIOD_S):
+            write()
+
+    thread = threading.Thread(target=beat, name="ding_like-pulse", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        write()
+
+
+def profile(node: str, spent: Mapping[str, float]) -> str:
+    total = sum(spent.values()) or 1.0
+    names = {WAITING: "waiting for other nodes", IN_RUNTIME: "the runtime: messages, metrics and merging"}
+    lines = [
+        f"  {seconds / total:6.1%} {seconds:9.2f} s  {names.get(name) or name.removeprefix('the middleware ')}"
+        for name, seconds in sorted(spent.items(), key=lambda item: -item[1])
+    ]
+    return "\n".join([f"Time on {node}:", *lines])

@@ -1,0 +1,64 @@
+"""The state of middleware that have `state_dict` and `load_state_dict`, by their names."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ding_like.errors import PipelineError, UsageError
+from ding_like.framework.tags import Step
+from ding_like.framework.walk import call
+from ding_like.packing import Snapshot
+
+logger = logging.getLogger("ding_like")
+
+States = dict[str, Any]
+
+
+class Stateful:
+    """Those of some middleware that have state. A second one of the same name is `name#2`."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self.steps: dict[str, Step] = {}
+        self._given: States = {}
+        seen: Counter[str] = Counter()
+        for step in steps:
+            if bool(step.hook("state_dict")) != bool(step.hook("load_state_dict")):
+                raise PipelineError(f"{step.name} needs both state_dict() and load_state_dict(state), or neither")
+            if step.hook("state_dict"):
+                seen[step.name] += 1
+                self.steps[step.name + f"#{seen[step.name]}" * (seen[step.name] > 1)] = step
+
+    def dump(self) -> States:
+        return {name: call(step, step.fn.state_dict) for name, step in self.steps.items()}  # type: ignore[attr-defined]
+
+    def changes(self) -> States:
+        """`dump`, without the snapshots that the last call gave."""
+        before, self._given = self._given, self.dump()
+        return {name: it for name, it in self._given.items() if type(it) is not Snapshot or it is not before.get(name)}
+
+    def load(self, states: Mapping[str, Any]) -> None:
+        for name, step in self.steps.items():
+            if name in states:
+                call(step, step.fn.load_state_dict, states[name])  # type: ignore[attr-defined]
+
+    def deal(self, saved: Sequence[States], nodes: int, role: str) -> list[States]:
+        """From the states of a role's nodes in a checkpoint, those for each of its `nodes` now."""
+        names = {name for states in saved for name in states}
+        if gone := sorted(names - self.steps.keys()):
+            logger.warning("The checkpoint has state for %s (%s), which the pipeline lacks.", ", ".join(gone), role)
+        if new := sorted(self.steps.keys() - names) if names else []:
+            logger.warning("The checkpoint has no state for %s (%s), which starts afresh.", ", ".join(new), role)
+        dealt: list[States] = [{} for _ in range(nodes)]
+        for name in names.intersection(self.steps):
+            shares = [states.get(name) for states in saved]
+            if redeal := self.steps[name].hook("_redeal"):
+                shares = redeal(shares, nodes)
+            elif len(shares) != nodes:
+                raise UsageError(
+                    f"{name} saved a state on each of {len(shares)} {role} node(s), but this launch has {nodes}. "
+                    "Resume with as many as before."
+                )
+            for states, share in zip(dealt, shares, strict=True):
+                states[name] = share
+        return dealt

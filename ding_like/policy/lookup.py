@@ -1,0 +1,17 @@
+"""From the config's `algo` to its class."""
+
+from ding_like.errors import ConfigError
+from ding_like.names import find_callable
+from ding_like.policy.base import Policy
+from ding_like.policy.dqn import DQNPolicy
+from ding_like.policy.ppo import PPOPolicy
+
+_STOCK = {kind.name: kind for kind in (PPOPolicy, DQNPolicy)}
+
+
+def policy_class(algo: str) -> type[Policy]:
+    module, _, name = algo.rpartition(":")
+    kind = find_callable(module, name, f"algo {algo!r}") if module else _STOCK.get(name)
+    if not (isinstance(kind, type) and issubclass(kind, Policy)):
+        raise ConfigError(f"algo {algo!r} must name a subclass of ding_like.policy.Policy")
+    return kind
