@@ -1,17 +1,20 @@
 """A reinforcement-learning runtime: one script, any number of workers, the same result."""
 
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["__version__", "train"]
+if TYPE_CHECKING:
+    from ding_like.entry.loading import load_policy
+    from ding_like.entry.stock import train
+
+__all__ = ["__version__", "load_policy", "train"]
 __version__ = "0.1.0"
 
-train: Callable[..., dict[str, Any]]
+_HOMES = {"load_policy": "ding_like.entry.loading", "train": "ding_like.entry.stock"}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that importing any part of the package does not import all of it.
-    if name == "train":
-        return import_module("ding_like.entry.stock").train
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,12 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
@@ -19,15 +24,26 @@ def _numbers(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
 
-_SHARED = [
+_PACKAGE = click.option(
+    "-p",
+    "--package",
+    type=click.Path(exists=True),
+    default=".",
+    metavar="DIR",
+    help="The folder or zip that holds your modules. It wins over installed ones.  [default: .]",
+)
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_POLICY = [
+    click.argument("run_dir"),
     click.option(
-        "-p",
-        "--package",
-        type=click.Path(exists=True),
-        default=".",
-        metavar="DIR",
-        help="The folder or zip that holds your modules. It wins over installed ones.  [default: .]",
+        "--which", type=click.Choice(["best", "latest"]), default="best", show_default=True, help="The checkpoint."
     ),
+    click.option("--model", metavar="MODULE:CALLABLE", help="Builds the module, if the run trained one of your own."),
+    click.option("--encoder", metavar="MODULE:CALLABLE", help="The same for an encoder of your own."),
+    _PACKAGE,
+]
+_SHARED = [
+    _PACKAGE,
     click.option(
         "--parallel-workers",
         type=click.IntRange(min=1),
@@ -90,10 +106,8 @@ _SHARED = [
 ]
 
 
-def _shared_flags(command: _Command) -> _Command:
-    for option in reversed(_SHARED):
-        command = option(command)
-    return command
+def _flags(options: list[Any]) -> Callable[[_Command], _Command]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 @click.group(
@@ -105,7 +119,7 @@ def _shared_flags(command: _Command) -> _Command:
 @click.option(
     "-m", "--main", "main_name", metavar="MODULE.FUNC", help="The function that builds and runs your pipeline."
 )
-@_shared_flags
+@_flags(_SHARED)
 @click.version_option(__version__, "-v", "--version", prog_name="ditask")
 @click.pass_context
 def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None:
@@ -114,6 +128,7 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
     \b
     ditask --package . --main ppo.main --parallel-workers 4    your own pipeline
     ditask train ppo --env CartPole-v1                         a stock pipeline
+    ditask status runs/NAME                                    how it is going
     """
     # Until the run has its own handlers, click would turn Ctrl-C into exit code 1.
     for signum in (signal.SIGINT, signal.SIGTERM):
@@ -134,7 +149,7 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
 @main.command()
 @click.argument("algo", required=False)
 @click.option("--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable.")
-@_shared_flags
+@_flags(_SHARED)
 @click.pass_context
 def train(context: click.Context, /, algo: str | None, env: str | None, **flags: Any) -> None:
     """Train ALGO (ppo, dqn or module:Class) with its stock pipeline.
@@ -144,3 +159,56 @@ def train(context: click.Context, /, algo: str | None, env: str | None, **flags:
     from ding_like.entry.commands import run_train
 
     context.exit(run_train(algo, env, flags))
+
+
+@main.command("eval")
+@_flags(_POLICY)
+@click.option("--episodes", type=click.IntRange(min=1), metavar="N", help="[default: the run's eval.episodes]")
+@click.option(
+    "--seed", type=click.IntRange(min=0), metavar="N", help="For other episodes than the run's evaluator had."
+)
+@click.option("--env", metavar="ENV", help="In place of the run's env.id.")
+@click.option("--video", is_flag=True, help="Also record one episode, as RUN_DIR/video.mp4.")
+@_JSON
+def evaluate(**flags: Any) -> None:
+    """Play greedy episodes with a run's policy, and print the mean return."""
+    _show("evaluation", **flags)
+
+
+@main.command()
+@_flags(_POLICY)
+@click.option("-o", "--output", metavar="FILE", help="[default: RUN_DIR/policy.onnx]")
+def export(**flags: Any) -> None:
+    """Write a run's policy as ONNX, from raw observations to the env's actions."""
+    _show("export", **flags)
+
+
+@main.command()
+@click.argument("run_dirs", metavar="RUN_DIR...", nargs=-1, required=True)
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Repeatable.  [default: both returns]")
+@click.option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf.  [default: curves.png in the first run]")
+def plot(**flags: Any) -> None:
+    """Draw learning curves. Runs that differ only in their seed become one band."""
+    _show("plot", **flags)
+
+
+@main.command()
+@click.argument("run_dir")
+@_JSON
+def status(**flags: Any) -> None:
+    """Show how far a live or finished run is, and what each node does."""
+    _show("status", **flags)
+
+
+def _show(module: str, package: str | None = None, **flags: Any) -> None:
+    """Print what that module's `command` gives."""
+    from ding_like.entry.exits import exit_code
+
+    def command() -> None:
+        if package is not None:
+            sys.path.insert(0, str(Path(package).resolve()))
+        with redirect_stdout(sys.stderr):  # what an env prints must not get into the JSON
+            text = import_module(f"ding_like.entry.{module}").command(**flags)
+        print(text)
+
+    sys.exit(exit_code(command))

@@ -1,6 +1,5 @@
-"""What `ditask` does with its flags, and the exit code that comes of it."""
+"""How `ditask` starts a run from its flags."""
 
-import faulthandler
 import inspect
 import logging
 import math
@@ -14,9 +13,9 @@ from typing import Any
 from ding_like.config.resolve import resolve
 from ding_like.config.resuming import take_stored_config
 from ding_like.config.sources import read_assignment, read_file
+from ding_like.entry.exits import exit_code
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
-from ding_like.framework.interrupts import Interrupted, asked_to_stop, handling_signals, raise_interrupted
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.recovery import run_with_retries
 from ding_like.framework.parallel.reports import explain
@@ -57,30 +56,25 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
 
 
 def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) -> int:
-    faulthandler.enable()
-    try:
-        with handling_signals(raise_interrupted):
-            launch = _launch_of(flags)
-            main = partial(_in_package, str(Path(flags["package"]).resolve()), prepare(launch.options))
-            if flags["plan"] or not launch.needs_nodes:
-                launch.options.plan_workers = launch.workers if flags["plan"] else None
+    def command() -> None:
+        launch = _launch_of(flags)
+        main = partial(_in_package, str(Path(flags["package"]).resolve()), prepare(launch.options))
+        if flags["plan"]:
+            launch.options.plan_workers = launch.workers
+            try:
                 _run_here(main, launch.options)
-                if flags["plan"]:
-                    raise UsageError("main returned without calling task.run(), so there is no plan to show")
+            except PlanShown as plan:
+                print(plan)
             else:
-                from ding_like.framework.parallel.supervisor import supervise  # mpire takes 0.2 s to import
+                raise UsageError("main returned without calling task.run(), so there is no plan to show")
+        elif launch.needs_nodes:
+            from ding_like.framework.parallel.supervisor import supervise  # mpire takes 0.2 s to import
 
-                supervise(launch, main)
-    except PlanShown as plan:
-        print(plan)
-    except Interrupted as interrupt:
-        return 128 + interrupt.signum
-    except Exception as error:
-        if signum := asked_to_stop():  # an import can turn the interrupt into another error
-            return 128 + signum
-        print(f"ditask: {explain(error)}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    return 0
+            supervise(launch, main)
+        else:
+            _run_here(main, launch.options)
+
+    return exit_code(command)
 
 
 def _run_here(main: Callable[[], object], options: RunOptions) -> None:

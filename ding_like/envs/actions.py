@@ -20,16 +20,21 @@ def action_layout(space: Any) -> tuple[tuple[int, ...], type]:
     return shape, np.float32 if isinstance(space, Box) else np.int64
 
 
+def scale_of(space: Box) -> tuple[NDArray[np.float64], ...]:
+    """For each component: what the policy's 0 stands for, what its 1 adds to that, and the two bounds."""
+    low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+    # Some envs write "unbounded" as the largest float, and an integer Box has the largest integer there.
+    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & space.bounded_below.ravel() & space.bounded_above.ravel()
+    first, last = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    return (first + last) / 2, (last - first) / 2, low, high
+
+
 def batch_adapter(space: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
     """Gives a new `[N, ...]` array of legal actions, with the space's shape and dtype."""
     if not isinstance(space, Box):
         start = first_values(space)
         return lambda actions: (actions + start).astype(space.dtype).reshape(-1, *space.shape)
-    low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
-    # Some envs write "unbounded" as the largest float, and an integer Box has the largest integer there.
-    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & space.bounded_below.ravel() & space.bounded_above.ravel()
-    first, last = np.where(bounded, low, -1), np.where(bounded, high, 1)
-    middle, radius = (first + last) / 2, (last - first) / 2
+    middle, radius, low, high = scale_of(space)
     whole = space.dtype.kind != "f"
 
     def adapt(actions: NDArray[Any]) -> NDArray[Any]:

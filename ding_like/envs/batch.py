@@ -97,6 +97,11 @@ class EnvBatch:
         settings, spaces = self._settings, self.spaces
         keys, timeouts = tuple(settings.info_keys), timeouts_of(settings)
         self._job = job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
+        if self._find().ignores_seed and self.name == "collector" and indices.start == 0:
+            self._warn_once(
+                "The env draws from self.np_random, but its reset() does not call super().reset(seed=seed), "
+                "so no run will repeat."
+            )
         self._choice = choice = choose(settings, job, self._find(), nodes)
         if choice.manager == "subprocess":
             from ding_like.envs.pool import Pool  # its imports exist only on POSIX
@@ -105,7 +110,9 @@ class EnvBatch:
         else:
             if key := asking_for_workers(settings):
                 self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
-            seed_globals(int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32)))
+            seed = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
+            # On the lead torch's generator is the learner's, which must not depend on the layout.
+            seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
             self._manager = Native(job) if choice.manager == "native" else Group(job, Buffers(spaces, len(indices)))
         self._scope, self._told = running_scope.get(None), False
         self._failures: Counter[int] = Counter()

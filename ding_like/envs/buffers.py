@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,12 +49,18 @@ def shared_file(size: int) -> IO[bytes]:
         try:
             return _reserved(size, SHARED_FOLDER)
         except OSError as error:
-            logger.warning(
-                "%s cannot hold the envs' %.1f MB (%s), so a temporary file does, which may be slower. "
-                "In Docker, raise --shm-size.",
-                *(SHARED_FOLDER, size / 1e6, error.strerror),
-            )
+            _warn_once(SHARED_FOLDER, error.strerror)
     return _reserved(size, None)
+
+
+@cache
+def _warn_once(folder: Path, reason: str) -> None:
+    logger.warning(
+        "%s cannot hold the envs' arrays (%s), so a temporary file does, which may be slower. "
+        "In Docker, raise --shm-size.",
+        folder,
+        reason,
+    )
 
 
 def _reserved(size: int, folder: Path | None) -> IO[bytes]:

@@ -76,6 +76,10 @@ class Recipe:
             )
         return env
 
+    def import_modules(self) -> None:
+        if isinstance(source := self._resolve(), EnvSpec) and isinstance(source.entry_point, str):
+            load_env_creator(source.entry_point)
+
     def takes_count(self) -> bool:
         """Whether it is a function that makes a vector env of any size."""
         with self._explaining():

@@ -76,7 +76,7 @@ class Group:
                 if type(obs) is np.ndarray and obs.shape == shape and obs.dtype == dtype and MASK not in info:
                     first[row] = obs
                 else:
-                    self._write(buffers.next, row, obs, info, terminated or truncated)
+                    self._write(buffers.next, row, obs, info, terminated, truncated)
                 if not isinstance(reward, float | int):
                     reward = contract.number(reward, "reward")
                 rewards[row] = reward
@@ -133,13 +133,23 @@ class Group:
         except ENV_FAILURES as error:
             yield self._lose(row, Phase.RESET, error)._replace(stepped=True)
 
-    def _write(self, arrays: list[NDArray[Any]], row: int, obs: Any, info: Any, final: bool = False) -> None:
+    def _write(
+        self,
+        arrays: list[NDArray[Any]],
+        row: int,
+        obs: Any,
+        info: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+    ) -> None:
         spaces = self._job.spaces
         contract.write_observation(arrays, row, spaces, obs)
-        if spaces.mask == "method":
-            contract.write_mask(arrays[-1][row], get_attribute(self._envs[row], "action_masks")(), spaces)
-        elif spaces.mask == "info" and final and info.get(MASK) is None:
+        if (spaces.mask == "method" and terminated) or (
+            spaces.mask == "info" and (terminated or truncated) and info.get(MASK) is None
+        ):
             arrays[-1][row] = False
+        elif spaces.mask == "method":
+            contract.write_mask(arrays[-1][row], get_attribute(self._envs[row], "action_masks")(), spaces)
         elif spaces.mask:
             contract.write_mask(arrays[-1][row], contract.find_mask(spaces, obs, info), spaces)
         else:

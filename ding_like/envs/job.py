@@ -1,6 +1,7 @@
 """What a manager is asked to do, and what it reports."""
 
 import random
+import sys
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ding_like import tensors
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.factory import Recipe
 from ding_like.envs.spaces import Spaces
@@ -113,7 +115,9 @@ class Manager(Protocol):
     def close(self) -> None: ...
 
 
-def seed_globals(seed: int) -> None:
+def seed_globals(seed: int, with_torch: bool) -> None:
     """For envs that draw from a global generator: they differ between processes, and repeat in the same layout."""
     random.seed(seed)
     np.random.seed(seed)
+    if with_torch and "torch" in sys.modules:
+        tensors.torch_module().default_generator.manual_seed(seed)

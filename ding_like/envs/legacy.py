@@ -44,12 +44,22 @@ class LegacyEnv(gym.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
         self.env = env
         self.observation_space, self.action_space = _space(env.observation_space), _space(env.action_space)
-        self._takes_seed = "seed" in inspect.signature(list(layers(env))[-1].reset).parameters
+        *wrappers, self._innermost = layers(env)
+        self._takes_seed = "seed" in inspect.signature(self._innermost.reset).parameters
+        self._passes_seed = all(_accepts_seed(wrapper) for wrapper in wrappers)
+        for wrapper in wrappers:
+            if type(wrapper).__name__ == "PassiveEnvChecker":  # it fails with numpy 2
+                wrapper.checked_reset = wrapper.checked_step = True
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None and not self._takes_seed and hasattr(self.env, "seed"):
-            self.env.seed(seed)
-        result = self.env.reset(seed=seed) if seed is not None and self._takes_seed else self.env.reset()
+        passed = {}
+        if seed is not None and not self._takes_seed:
+            getattr(self.env, "seed", lambda seed: None)(seed)
+        elif seed is not None and self._passes_seed:
+            passed["seed"] = seed
+        elif seed is not None:
+            self._innermost.reset(seed=seed)
+        result = self.env.reset(**passed)
         return result if self._has_info(result) else (result, {})
 
     def step(self, action: Any) -> Any:
@@ -70,6 +80,12 @@ class LegacyEnv(gym.Env[Any, Any]):
         space = self.observation_space
         last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
         return not (isinstance(last, spaces.Dict) and last.spaces.keys() <= result[1].keys())
+
+
+def _accepts_seed(env: Any) -> bool:
+    return any(
+        it.name == "seed" or it.kind is it.VAR_KEYWORD for it in inspect.signature(env.reset).parameters.values()
+    )
 
 
 def _space(old: Any) -> Any:

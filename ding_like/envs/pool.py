@@ -24,31 +24,38 @@ class Pool:
         self._workers: dict[range, WorkerProcess] = {}
         self._missing = [range(first + share.start, first + share.stop) for share in shares]
         """The blocks of envs that have no worker."""
+        self._lost: list[Fault] = []
+        """The next `step` or `start` reports them, whichever request their worker was lost in."""
 
     @property
     def pids(self) -> list[int]:
         return [worker.pid for worker in self._workers.values()]
 
     def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
-        new, self._missing = self._missing, []
+        new, self._missing, self._lost = self._missing, [], []
         for block in new:
             self._workers[block] = WorkerProcess(self._job.timeouts, self._memory.fileno())
         self._workers = dict(sorted(self._workers.items(), key=lambda item: item[0].start))
-        faults = self._ask({block: self._opening(block, seeds[block.start]) for block in new})
+        self._ask({block: self._opening(block, seeds[block.start]) for block in new})
         own = {block: {index: seeds[index] for index in block if index in seeds} for block in self._workers}
-        return faults + self._ask(
-            {block: request(Host.ask, "start", own[block], steps, cap) for block in own if own[block]}
-        )
+        events = self._ask({block: request(Host.ask, "start", own[block], steps, cap) for block in own if own[block]})
+        return events + self._lost
 
     def step(self) -> list[Event]:
-        events = self._ask(dict.fromkeys(self._workers, STEP))
+        events = self._ask(dict.fromkeys(self._workers, STEP)) + self._lost
         return [Episode(*event) if type(event) is tuple else event for event in events] if events else events
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return self._ask_all(request(Host.ask, "call", name, args, kwargs, what=f"the arguments of {name!r}"), name)
+        results = self._ask_all(request(Host.ask, "call", name, args, kwargs, what=f"the arguments of {name!r}"))
+        for fault in self._lost:
+            if fault.reason:
+                what = f"{self._job.name} env {fault.env} {fault.reason}, so {name!r} has no result."
+                raise RunError(f"{what}\n{fault.trace}".rstrip())
+        return results
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
-        return self._ask_all(request(Host.ask, "set_attr", name, value, what=f"the value of {name!r}"), name)
+        """A lost env gets it when it is rebuilt."""
+        return self._ask_all(request(Host.ask, "set_attr", name, value, what=f"the value of {name!r}"))
 
     def close(self) -> None:
         workers = list(self._workers.values())
@@ -70,7 +77,7 @@ class Pool:
         )
 
     def _ask(self, requests: Mapping[range, bytes]) -> list[Any]:
-        """The workers' lists, joined in the order of their envs. A lost worker gives a fault for each of its envs."""
+        """The workers' lists, joined in the order of their envs."""
         for block, message in requests.items():
             self._workers[block].send(message)
         results, errors = [], []
@@ -78,7 +85,8 @@ class Pool:
             try:
                 reply = self._workers[block].receive()
             except Lost as lost:
-                reply = self._bury(block, lost.fault)
+                self._lost += self._bury(block, lost.fault)
+                continue
             if isinstance(reply, DingLikeError):
                 errors.append(reply)
             elif reply:
@@ -87,12 +95,8 @@ class Pool:
             raise errors[0]
         return results
 
-    def _ask_all(self, message: bytes, name: str) -> list[Any]:
-        results = self._ask(dict.fromkeys(self._workers, message))
-        for fault in results:
-            if isinstance(fault, Fault) and fault.reason:
-                raise RunError(f"{self._job.name} env {fault.env} {fault.reason} for {name!r}.\n{fault.trace}".rstrip())
-        return results
+    def _ask_all(self, message: bytes) -> list[Any]:
+        return self._ask(dict.fromkeys(self._workers, message))
 
     def _bury(self, block: range, fault: Fault) -> list[Fault]:
         """The env that was to blame gets a worker to itself, so that it takes no other down again."""

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import pickle
 import random
 import sys
 import time
@@ -39,6 +40,7 @@ class Findings(NamedTuple):
     step_s: float = 0.0
     """The quickest of a few steps, if the manager is `auto`."""
     draws_globally: bool = False
+    ignores_seed: bool = False
 
 
 def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here: bool) -> Findings:
@@ -108,7 +110,9 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
             return Findings(spaces, True, None if recipe.sets_count() else env.num_envs)
         job = Job(Recipe(None, {}, lambda: env), spaces, "trial", range(1), timeouts, (), {})
         step_s = _time_steps(job, announce) if manager == "auto" else 0.0
-        return Findings(spaces, step_s=step_s, draws_globally=drew())
+        # Without a seed Gymnasium takes 128 bits from the system.
+        unseeded = (spaces.choices or step_s) and (vars(env.unwrapped).get("_np_random_seed") or 0) > 2**64
+        return Findings(spaces, step_s=step_s, draws_globally=drew(), ignores_seed=bool(unseeded))
 
 
 def _mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
@@ -148,11 +152,16 @@ def _close(env: Any, announce: Announce) -> None:
 
 @contextmanager
 def _generators_kept() -> Iterator[Any]:
-    """Yields a test of whether Python's or numpy's global generator was used. Afterwards none seems to have been."""
-    ours, numpys = random.getstate(), np.random.get_state()
-    with ExitStack() as stack:
-        stack.callback(random.setstate, ours)
-        stack.callback(np.random.set_state, numpys)
-        if "torch" in sys.modules:
-            stack.callback(tensors.torch_module().set_rng_state, tensors.torch_module().get_rng_state())
-        yield lambda: random.getstate() != ours or not all(map(np.array_equal, np.random.get_state(), numpys))
+    """Yields a test of whether a global generator was used. Afterwards none seems to have been."""
+    generators: list[Any] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
+    if "torch" in sys.modules:
+        torch = tensors.torch_module()
+        generators.append((lambda: torch.get_rng_state().numpy(), lambda it: torch.set_rng_state(torch.from_numpy(it))))
+    before = [get() for get, _ in generators]
+    try:
+        yield lambda: any(
+            pickle.dumps(get()) != pickle.dumps(state) for (get, _), state in zip(generators, before, strict=True)
+        )
+    finally:
+        for (_, put), state in zip(generators, before, strict=True):
+            put(state)

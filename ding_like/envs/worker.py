@@ -51,7 +51,9 @@ class Host:
         status[BEGAN], status[ENV], status[PHASE] = time.monotonic(), env, phase
 
     def open(self, job: Job, memory: int, count: int, rows: slice, seed: int) -> None:
-        seed_globals(seed)
+        with suppress(*ENV_FAILURES):  # building it will report that
+            job.recipe.import_modules()
+        seed_globals(seed, with_torch=True)
         self.group = Group(job, Buffers(job.spaces, count, mmap.mmap(memory, 0), rows), self.announce)
 
     def ask(self, method: str, *args: Any) -> Any:

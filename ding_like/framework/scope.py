@@ -38,6 +38,7 @@ class Scope:
     seat: Seat = _ALONE
     section: str | None = None
     """The role of the section that is running, if one is."""
+    on_lead: bool = True
     idle: bool = False
     """Set by a middleware whose share of the work is empty. Its whole section then runs nothing on this node."""
     lead: Lead | None = None

@@ -24,6 +24,7 @@ Message = dict[str, Any]
 class SectionWorker:
     def __init__(self, plan: Plan, section: Section, node: int, ctx: Context) -> None:
         self._scope = Scope(self._log, seat=Seat(section.nodes.index(node), len(section.nodes)), section=section.role)
+        self._scope.on_lead = node == plan.lead_node
         self._section = section
         self._view = section_view(ctx, plan.fields, section.writes)
         self._initial = read_fields(ctx, ["total_step", *plan.ticket_fields(section.steps)])

@@ -69,7 +69,7 @@ class Flat(nn.Module):
         self.features, self._scale = math.prod(space.shape), _scale_of(space)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _as_float(x if x.dim() == 2 else x.reshape(len(x), -1), self._scale)
+        return _as_float(x if x.dim() == 2 else x.reshape(x.shape[0], -1), self._scale)
 
     def in_numpy(self) -> Twin:
         def flatten(x: Array) -> Array:
@@ -94,7 +94,7 @@ class OneHot(nn.Module):
         self.register_buffer("value", torch.from_numpy(np.concatenate(values)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.reshape(len(x), -1).long().index_select(1, self.component) == self.value).float()
+        return (x.reshape(x.shape[0], -1).long().index_select(1, self.component) == self.value).float()
 
     def in_numpy(self) -> Twin:
         component, value = self.component.numpy(), self.value.numpy()
@@ -126,7 +126,7 @@ class Image(nn.Module):
         self.dense = Dense(size, self.features, gain)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = (x.movedim(-1, -3) if self._channels_last else x).reshape(len(x), -1, *self._sides)
+        x = (x.movedim(-1, -3) if self._channels_last else x).reshape(x.shape[0], -1, *self._sides)
         # oneDNN and cuDNN both compute in this layout, and it is cheapest to reach while the pixels are bytes.
         x = _as_float(x.contiguous(memory_format=torch.channels_last), self._scale)
         return torch.relu_(self.dense(self._convolve(x)))

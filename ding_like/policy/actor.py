@@ -32,11 +32,11 @@ class Shard:
 class Actor:
     def __init__(self, policy: "Policy") -> None:
         self.policy = policy
-        self._model = copy.deepcopy(policy.model).eval()
-        self._weights = FlatWeights(self._model)
-        self._normalizer = Normalizer(policy.cfg, policy.spaces)
+        self.model = copy.deepcopy(policy.model).eval()
+        self._weights = FlatWeights(self.model)
+        self.normalizer = Normalizer(policy.cfg, policy.spaces)
         self._version: int | None = None
-        self._in_numpy = self._model.in_numpy() if has_twin(self._model) else None
+        self._in_numpy = self.model.in_numpy() if has_twin(self.model) else None
 
     @property
     def row_by_row(self) -> bool:
@@ -54,20 +54,25 @@ class Actor:
             )
         if weights.version != self._version:
             self._weights.load(weights.data)
-            if self._normalizer.learns:
-                self._normalizer.load(weights.data["normalizer"])
+            if self.normalizer.learns:
+                self.normalizer.load(weights.data["normalizer"])
             self._version = weights.version
+
+    def load_saved(self, checkpoint: Tree) -> None:
+        self._weights.load_named(checkpoint["model"])
+        if self.normalizer.learns:
+            self.normalizer.load(checkpoint["normalizer"])
 
     def blank_memory(self, count: int) -> Tree:
         """The further inputs of a recurrent model, for `count` envs at the start of their episodes."""
         if self.policy.memory is None:
             return {}
-        state = map_leaves(lambda leaf: leaf.numpy().copy(), self.policy.memory.initial(self._model, count))
+        state = map_leaves(lambda leaf: leaf.numpy().copy(), self.policy.memory.initial(self.model, count))
         return {"state": state, "first": np.ones(count, bool)}
 
     def forward(self, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
         """The model's outputs for `obs`, under `action_mask` if there is one. It moves `state` on, in place."""
-        obs = self._normalizer.observation(inputs["obs"])
+        obs = self.normalizer.observation(inputs["obs"])
         out: dict[str, Array] = self._in_numpy(obs) if self._in_numpy else self._in_torch(obs, inputs, shards)
         return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
 
@@ -89,10 +94,10 @@ class Actor:
             return torch.from_numpy(leaf[rows]).clone()
 
         if self.policy.memory is None:
-            out = self._model(map_leaves(take, obs))
+            out = self.model(map_leaves(take, obs))
         else:
             state, first = map_leaves(take, inputs["state"]), take(inputs["first"])[None]
-            out, state = self.policy.memory.unroll(self._model, map_leaves(take, obs), state, first)
+            out, state = self.policy.memory.unroll(self.model, map_leaves(take, obs), state, first)
             for name, leaf in state.items():
                 inputs["state"][name][rows] = leaf.numpy(force=True)
         count = len(self.policy.spaces.listed(inputs["obs"])[0][rows])

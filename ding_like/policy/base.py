@@ -78,7 +78,7 @@ class Policy(ABC):
 
     @abstractmethod
     def exploit(self, out: dict[str, Array]) -> Array:
-        """The actions to evaluate."""
+        """The actions to evaluate. An export passes tensors, so use what arrays and tensors have in common."""
 
     @abstractmethod
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

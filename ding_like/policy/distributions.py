@@ -78,6 +78,8 @@ class Components:
         self.outputs: dict[str, tuple[int, ...]] = {"logits": (self.size,)}
         self._choices, self._binary, self._each = choices, binary, Categorical(max(choices))
         self._real = np.arange(max(choices)) < np.array(choices)[:, None]
+        self._places = np.cumsum([0, *choices[:-1]])[:, None] + np.arange(max(choices)) * self._real
+        """Each component's logits. The padding repeats the first, so it never wins."""
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
         return rng.gumbel(size=(steps, *self._real.shape))
@@ -87,7 +89,8 @@ class Components:
         return action.reshape(len(noise), -1), logp.reshape(len(noise), -1).sum(-1)
 
     def mode(self, out: Mapping[str, Array]) -> Array:
-        return self._each.mode(self._rows(out["logits"])).reshape(len(out["logits"]), -1)
+        action: Array = (out["logits"] > 0) * 1 if self._binary else out["logits"][:, self._places].argmax(-1)
+        return action
 
     def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         logits, widest = out["logits"], self._each.size

@@ -39,11 +39,14 @@ def check_recurrent_model(model: Any, memory: Memory, spaces: Spaces, outputs: S
             _check_shapes(result[0], outputs, {"T": _STEPS, "B": _ROWS}, policy)
         obs, initial = map_leaves(lambda leaf: leaf.flatten(0, 1), obs), memory.initial(model, _ROWS)
         used = map_leaves(lambda leaf: leaf + 0.5 if leaf.is_floating_point() else leaf, initial)
-        results = []
-        for state in (initial, used):
-            with torch.random.fork_rng(devices=[]):
-                out, after = memory.unroll(model, obs, map_leaves(torch.clone, state), first)
-            results.append([*(out[name] for name in outputs), *after.values()])
+        late = first.clone()
+        late[0] = False
+        results: list[list[Tensor]] = [[], []]
+        for state, seen in zip((initial, used), results, strict=True):
+            for firsts, rows in ((first, slice(None)), (late, slice(-_ROWS, None))):
+                with torch.random.fork_rng(devices=[]):
+                    out, after = memory.unroll(model, obs, map_leaves(torch.clone, state), firsts)
+                seen += [*(out[name][rows] for name in outputs), *after.values()]
     if not all(a.double().allclose(b.double(), atol=1e-6, equal_nan=True) for a, b in zip(*results, strict=True)):
         raise ConfigError(
             "the model's result depends on its state though `first` is true, so one episode would leak into the next. "
@@ -67,7 +70,8 @@ def _check_shapes(out: object, outputs: Shapes, lead: dict[str, int], policy: st
 
 @contextmanager
 def _trying(module: nn.Module, spaces: Spaces, *lead: int) -> Iterator[Any]:
-    obs = spaces.nested([torch.from_numpy(leaf) for leaf in spaces.listed(spaces.empty_observations(*lead))])
+    given = [torch.from_numpy(leaf) for leaf in spaces.listed(spaces.empty_observations(*lead))]
+    obs = spaces.nested(given)
     try:
         with torch.no_grad(), evaluating(module):
             yield obs
@@ -77,3 +81,8 @@ def _trying(module: nn.Module, spaces: Spaces, *lead: int) -> Iterator[Any]:
         shown = map_leaves(lambda leaf: f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}", obs)
         error.add_note(f"Raised by a trial of the model on observations of {shown}.")
         raise
+    if any(leaf._version for leaf in given):
+        raise ConfigError(
+            "the model changes its observation in place, which would change the rollout too. "
+            "Write `obs = obs / 255`, not `obs /= 255`."
+        )

@@ -11,6 +11,11 @@ from ding_like.run.folder import RunFolder
 Row = dict[str, Any]
 RESUMED = "resumed"
 """Marks the row at which a run went on from a checkpoint. Earlier rows with a later step were undone."""
+STAMPS = ("env_step", "train_iter", "total_step", "wall_s")
+
+
+def step_of(row: Mapping[str, Any]) -> int:
+    return next((int(row[name]) for name in STAMPS if name in row), 0)
 
 
 class Record:
@@ -38,7 +43,7 @@ class Record:
             if resumed:
                 self.folder.append_metrics([resumed])
             if self.tensorboard:
-                from ding_like.run.tensorboard import EventFile, step_of  # it takes 0.1 s
+                from ding_like.run.tensorboard import EventFile  # it takes 0.1 s
 
                 self._events = EventFile(self.folder.path / "tensorboard", step_of(resumed) if resumed else None)
         self._pass_on(early)

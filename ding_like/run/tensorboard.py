@@ -12,8 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ding_like.run.files import writing
-
-_STAMPS = ("env_step", "train_iter", "total_step")
+from ding_like.run.record import STAMPS, step_of
 
 
 class EventFile:
@@ -36,7 +35,7 @@ class EventFile:
             columns = defaultdict(list)
             for row in same:
                 for name, value in row.items():
-                    if name not in _STAMPS and name != "wall_s":
+                    if name not in STAMPS:
                         columns[name].append(value)
             events.append(event := Event(step=step))
             for name, values in columns.items():
@@ -53,7 +52,3 @@ class EventFile:
                 event.wall_time = time.time()
                 self._records.write(event.SerializeToString())
             self._file.flush()
-
-
-def step_of(row: Mapping[str, Any]) -> int:
-    return next(int(row[name]) for name in _STAMPS if name in row)

@@ -141,6 +141,8 @@ def changed(**methods):
             r"logits \[T, B, 2\].* for T = 2 and B = 3 its logits is \[3, 2\]",
         ),
         (changed(forward=lambda *given: OwnLSTM.forward(*given[:3], ~given[3])), "would leak into the next"),
+        (changed(forward=lambda *given: OwnLSTM.forward(*given[:3], given[3][[0] * len(given[3])])), "would leak"),
+        (changed(forward=lambda self, obs, *rest: OwnLSTM.forward(self, obs.mul_(2), *rest)), "observation in place"),
     ],
 )
 def test_a_recurrent_misfit_is_named_when_the_policy_is_built(model, message):

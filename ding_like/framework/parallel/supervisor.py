@@ -1,5 +1,6 @@
 """The launcher's side of a run: it watches the nodes, and ends the run with the first cause, or recovers."""
 
+import errno
 import logging
 import pickle
 import signal
@@ -139,6 +140,8 @@ class _Supervisor:
             if not starting.done() and not self._crew.nodes:
                 self._crew.starter.stop_server()
         if (error := starting.exception()) and self.signum is None:
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise NodeError("the nodes cannot start: /dev/shm or the temporary folder is full") from error
             raise self._late(self._launch.ids[min(len(self._crew.nodes), ranks[-1])], f" ({error!r})") from error
 
     def _watch(self, start_by: float) -> None:

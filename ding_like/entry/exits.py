@@ -1,0 +1,24 @@
+"""The exit code that comes of a command."""
+
+import faulthandler
+import sys
+from collections.abc import Callable
+
+from ding_like.errors import UsageError
+from ding_like.framework.interrupts import Interrupted, asked_to_stop, handling_signals, raise_interrupted
+from ding_like.framework.parallel.reports import explain
+
+
+def exit_code(command: Callable[[], object]) -> int:
+    faulthandler.enable()
+    try:
+        with handling_signals(raise_interrupted):
+            command()
+    except Interrupted as interrupt:
+        return 128 + interrupt.signum
+    except Exception as error:
+        if signum := asked_to_stop():  # an import can turn the interrupt into another error
+            return 128 + signum
+        print(f"ditask: {explain(error)}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0

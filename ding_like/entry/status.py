@@ -1,0 +1,82 @@
+"""`ditask status`."""
+
+import json
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from ding_like.framework.activity import WAITING
+from ding_like.run.folder import NODES, SUMMARY, RunFolder
+
+SILENT_S = 10.0
+_FACTS = ("env_step", "train_iter", "wall_s", "eval_return", "best_eval_return")
+_LIVE = ("ok", "starting", "silent")
+
+
+def command(run_dir: str, as_json: bool) -> str:
+    report = status_of(RunFolder.find(run_dir))
+    if as_json:
+        return json.dumps(report)
+    head = [report["status"]]
+    for key, form in zip(
+        _FACTS, ("{:,} steps", "{:,} updates", "{:,.0f} s", "eval {:.5g}", "best {:.5g}"), strict=True
+    ):
+        head += [form.format(report[key])] if report[key] is not None else []
+    table = [["node", "roles", "host", "pid", "health", "restarts", "waiting", "now"]]
+    for node in report["nodes"]:
+        share = "" if node["waiting"] is None else f"{node['waiting']:.0%}"
+        cells = [
+            node["node_id"],
+            " + ".join(node["roles"]),
+            node["host"],
+            node["pid"],
+            node["health"],
+            node["restarts"],
+        ]
+        table.append([*map(str, cells), share, node["doing"] or ""])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    hint = ["", "--resume goes on with it."] * (report["status"] in ("killed", "interrupted", "failed"))
+    return "\n".join([", ".join(head), "", *lines, *hint])
+
+
+def status_of(folder: RunFolder) -> dict[str, Any]:
+    summary, nodes = folder.read_json(SUMMARY) or {}, []
+    progress: dict[str, Any] = {}
+    for node in folder.read_json(NODES) or []:
+        pulse = folder.read_json(f"status/node-{node['node_id']}.json") or {}
+        progress |= pulse.get("progress", {})
+        if pulse.get("pid") != node["pid"]:  # its forerunner's
+            pulse = {}
+        health, spent = _health(node, pulse, ended=bool(summary)), pulse.get("spent", {})
+        waiting = round(spent.get(WAITING, 0) / total, 4) if (total := sum(spent.values())) else None
+        nodes.append(
+            {**node, "health": health, "waiting": waiting, "doing": pulse.get("doing") if health != "ended" else None}
+        )
+    live = any(node["health"] in _LIVE for node in nodes)
+    facts = {key: (progress | summary).get(key) for key in _FACTS}
+    return {"status": summary.get("status") or ("running" if live else "killed"), **facts, "nodes": nodes}
+
+
+def _health(node: dict[str, Any], pulse: dict[str, Any], ended: bool) -> str:
+    if pulse.get("ended"):
+        return "ended"
+    if ended or (node["host"] == socket.gethostname() and not _lives(node["pid"], pulse.get("born"))):
+        return "dead"
+    if not pulse:
+        return "starting"
+    return "ok" if time.time() - pulse["time"] < SILENT_S else "silent"
+
+
+def _lives(pid: int, born: float | None) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        # The id may have gone to another process. A change of the clock shifts the time of birth a little.
+        return (
+            process.status() != psutil.STATUS_ZOMBIE
+            and abs(process.create_time() - (born or process.create_time())) < 60
+        )
+    return False
