@@ -1,5 +1,7 @@
 """The examples' pipeline, with room for a test's own parts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ding_like.config import compile_config
@@ -9,6 +11,7 @@ from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
 from ding_like.policy import DQNPolicy, PPOPolicy
 from ding_like.policy.actor import Shard
+from ding_like.run.options import current_options, using_options
 
 
 def build_policy(config, **parts):
@@ -44,3 +47,9 @@ def train(config, edit=None, model=None, env_fn=None, sinks=()):
         for step in steps:
             task.use(step)
         return task.run()
+
+
+def resume(config, *args, **kwargs):
+    """`train`, going on in the config's `run_dir`."""
+    with using_options(replace(current_options(), run_dir=config["run_dir"], resume=True)):
+        return train(config, *args, **kwargs)

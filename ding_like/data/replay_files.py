@@ -13,6 +13,7 @@ from typing import Any
 from ding_like.data.replay import ReplayBuffer
 from ding_like.errors import UsageError
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
+from ding_like.run.files import sync_folder
 
 PART_BYTES = 8 * 2**20
 Part = tuple[int, int]
@@ -50,6 +51,7 @@ class ReplayFiles:
             write_checkpoint(self._path(part), {"rows": self._buffer.rows(*part)})
             self._on_disk.add(part)
             self._allow(part[1])
+        sync_folder(self._folder)
 
     def release(self) -> None:
         self._buffer.before_overwriting = None

@@ -30,7 +30,7 @@ def command(
     policy = load_named(run_dir, **names)
     changes = {"seed": seed, "eval": episodes and {"episodes": episodes}, "env": env and {"id": env}}
     cfg = EasyDict(resolve(policy.config, [{key: value for key, value in changes.items() if value is not None}]))
-    if not cfg.env.id:
+    if env is None and (policy._own_env or not cfg.env.id):
         raise UsageError("the run's env came from a function in its script. Name one with --env MODULE:CALLABLE.")
     with single_threaded():
         recorded = {"video": str(_record(cfg, policy, Path(run_dir).expanduser() / "video.mp4"))} if video else {}

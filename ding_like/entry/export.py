@@ -79,7 +79,11 @@ class _Graph(nn.Module):
         self._normalizer.load(actor.normalizer.dump())
         self._states = list(actor.blank_memory(1).get("state", ()))
         self._own_mask = spaces.mask in ("info", "method")
-        self.inputs = [".".join(["obs", *map(str, leaf.path)]) for leaf in spaces.leaves] + [MASK] * self._own_mask
+        names = [".".join(["obs", *map(str, leaf.path)]) for leaf in spaces.leaves]
+        self.inputs = [
+            name + f"#{place}" * (names.count(name) > 1) for place, name in enumerate(names)
+        ]  # keys with dots
+        self.inputs += [MASK] * self._own_mask
         self.inputs += [f"state.{name}" for name in self._states] + ["first"] * bool(self._states)
         self.outputs = ["action", *(f"next_state.{name}" for name in self._states)]
         self._dtype = torch.from_numpy(np.zeros(0, spaces.action.dtype)).dtype

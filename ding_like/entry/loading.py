@@ -46,7 +46,7 @@ def load_policy(
     saved = read_checkpoint(folder.checkpoint(which))
     if "model" not in saved:
         raise UsageError(f"{folder.checkpoint(which)} holds no policy")
-    if (own := saved["own"]) and model is None and encoder is None:
+    if (own := saved["own_module"]) and model is None and encoder is None:
         raise UsageError(
             f"the run trained a module of your own, and a checkpoint holds no code. Pass a new one as {own}=, "
             f"or give ditask --{own} MODULE:CALLABLE."
@@ -73,6 +73,7 @@ class LoadedPolicy:
         self.config: Any = EasyDict(resolve(saved["config"], []))
         self.spaces = spaces = spaces_from(saved["spaces"])
         self.which, self.env_step = which, saved["env_step"]
+        self._own_env = saved["own_env"]
         parts = {name: part for name, part in {"model": model, "encoder": encoder}.items() if part is not None}
         with torch.random.fork_rng(devices=[]):
             self._actor = policy_class(self.config.algo)(self.config, spaces, **parts).eval_mode

@@ -65,6 +65,11 @@ class EnvBatch:
         return self._find().spaces
 
     @property
+    def is_named(self) -> bool:
+        """Whether `env.id` says what they are."""
+        return self._recipe.source is None
+
+    @property
     def fixed_count(self) -> int | None:
         """How many envs there must be, if their function decides that."""
         return self._find().fixed_count

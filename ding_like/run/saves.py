@@ -49,6 +49,8 @@ class Saves:
 
 def _save(path: Path, state: dict[str, Any], bulks: Sequence[Bulk]) -> None:
     try:
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
         for bulk in bulks:
             bulk.write()
     finally:

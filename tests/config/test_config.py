@@ -1,15 +1,21 @@
+import re
 import threading
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from ding_like.config import compile_config
 from ding_like.config.schedule import Every
+from ding_like.config.schema import Config
 from ding_like.config.sources import plain, read_assignment
 from ding_like.errors import ConfigError
 from ding_like.run.folder import RunFolder
 from ding_like.run.options import RunOptions, using_options
+from ding_like.run.yaml_text import Loader
+from ding_like.tree import leaves
+from tests.support import ROOT
 
 
 def test_each_layer_wins_over_those_before_it():
@@ -116,3 +122,15 @@ def test_a_stored_config_comes_back_the_same():
 def test_a_period_does_not_drift():
     every = Every(1001)
     assert [step for step in range(256, 5200, 256) if every(step)] == [1024, 2048, 3072, 4096, 5120]
+
+
+def test_the_docs_list_every_key_with_its_default():
+    table = [line.split(" | ")[:2] for line in (ROOT / "docs/config.md").read_text().splitlines() if line[:3] == "| `"]
+    documented = {}
+    for keys, defaults in table:
+        keys, shown = re.findall("`(.+?)`", keys), defaults.partition(";")[0].replace("`", "")
+        values = [None] if shown.startswith("|") else yaml.load(f"[{shown}]", Loader)
+        documented |= zip(keys, values * len(keys) if len(values) == 1 else values, strict=True)
+    defaults = Config(algo="").model_dump() | {"algo": None}
+    free_form = {"user": {}, "env.kwargs": {}, "env.eval_kwargs": {}}
+    assert documented == dict(leaves(defaults)) | free_form

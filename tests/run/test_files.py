@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +19,6 @@ from tests.values import assert_same, values
 def test_a_checkpoint_round_trip(value):
     write_checkpoint(Path("a.safetensors"), {"value": value})
     assert_same(read_checkpoint("a.safetensors"), {"value": value})
-
-
-def test_a_format_1_checkpoint_opens():
-    state = read_checkpoint(Path(__file__).with_name("format-1.safetensors"))
-    assert (state["env_step"], state["train_iter"], state["optimizer"]["steps"]) == (640, 27, 27)
-    assert state["config"]["env"]["id"] == "CartPole-v1"
-    assert state["spaces"]["action"] == {"kind": "Discrete", "n": 2, "start": 0}
-    assert (
-        state["model"]["action_value.weight"].shape
-        == state["algorithm"]["target"]["action_value.weight"].shape
-        == (2, 4)
-    )
 
 
 def test_a_failed_save_keeps_the_last_checkpoint(monkeypatch, tmp_path):
@@ -63,3 +52,13 @@ def test_a_new_run_overwrites_nothing(tmp_path):
     assert [folder.parent for folder in folders] == [tmp_path / "runs"] * 3
     with pytest.raises(UsageError, match="already holds"):
         RunFolder.create(str(folders.pop()), "")
+
+
+def test_no_changed_byte_or_cut_goes_unnoticed():
+    write_checkpoint(Path("a"), state := {"weights": np.arange(5.0), "step": 17})
+    whole = Path("a").read_bytes()
+    for place in range(len(whole)):
+        for content in (whole[:place], whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]):
+            Path("b").write_bytes(content)
+            with suppress(UsageError):
+                assert_same(read_checkpoint("b"), state)

@@ -32,6 +32,9 @@ class Acting(Stock):
     def close(self) -> None:
         self._envs.close()
 
+    def _envs_are_named(self) -> bool:
+        return self._envs.is_named
+
     def _redeal(self, saved: Sequence[Snapshot | None], nodes: int) -> list[Snapshot]:
         """A node takes the attributes that its first env had."""
         states = [state.data for state in saved if state is not None]

@@ -48,6 +48,7 @@ class CkptSaver(Stock):
     def _run_config(self, plan: Plan) -> dict[str, Any]:
         self._config = super()._run_config(plan)
         self._buffers = list(dict.fromkeys(hook() for hook in hooks(plan.lead_steps, "_replay")))
+        self._own_env = not all(hook() for hook in hooks(plan.steps, "_envs_are_named"))
         return self._config
 
     def _after_walk(self, ctx: Any) -> None:
@@ -105,8 +106,8 @@ class CkptSaver(Stock):
 
     @property
     def _about(self) -> dict[str, Any]:
-        policy = self._policy
-        return {"config": {**self._config, "run_dir": None}, "spaces": describe(policy.spaces), "own": policy.own}
+        own = {"own_module": self._policy.own, "own_env": self._own_env}
+        return {"config": {**self._config, "run_dir": None}, "spaces": describe(self._policy.spaces), **own}
 
     @cached_property
     def _replays(self) -> list[ReplayFiles]:

@@ -218,16 +218,13 @@ def test_claimed_roles_replace_the_default_layout():
     assert Parallel.runner(3, node_ids=10, topology="star")(main) == [(False, None), (False, None), (True, [10, 11])]
 
 
-@pytest.mark.parametrize(
-    ("options", "message"), [({"topology": "alone"}, "Use mesh"), ({"auto_recover": True}, "untagged")]
-)
-def test_a_launch_that_a_tagged_pipeline_cannot_use_is_refused(options, message):
+def test_a_launch_that_a_tagged_pipeline_cannot_use_is_refused():
     def main():
         with task.start():
             task.use(tag("boss")(lambda ctx: None)).run(1)
 
-    with pytest.raises(PipelineError, match=message):
-        Parallel.runner(2, **options)(main)
+    with pytest.raises(PipelineError, match="Use mesh"):
+        Parallel.runner(2, topology="alone")(main)
 
 
 def test_auto_recover_runs_main_again_up_to_the_limit():

@@ -1,0 +1,288 @@
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ding_like
+from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError, UsageError
+from ding_like.framework import Parallel, Role, tag, task
+from ding_like.run import read_checkpoint
+from ding_like.run.folder import RunFolder
+from ding_like.tensors import to_tree
+from tests.envs.driving import specimen
+from tests.pipelines import resume, train
+from tests.support import DITASK, ROOT, ditask, read_json, read_metrics, run, short, started, write_config
+from tests.toys import NormedNet
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(step):
+    def crash(ctx):
+        if ctx.env_step >= step:
+            raise Crash
+
+    return crash
+
+
+def stored(algo, run_dir="run", **changes):
+    return short(algo, **{"run_dir": run_dir, "checkpoint": {"every": 128}, **changes})
+
+
+@tag(Role.COLLECTOR, writes=["trajectories", "env_step"])
+def recite(ctx):
+    """Rollouts that depend on the iteration alone, so that a resume loses no episode."""
+    rng, shape = np.random.default_rng(ctx.total_step), (16, 8)
+    floats = {
+        name: rng.normal(3, 2, (*shape, *size)) for name, size in [("obs", [4]), ("next_obs", [4]), ("reward", [])]
+    }
+    rollout = {name: torch.from_numpy(values).float() for name, values in floats.items()}
+    rollout |= {"action": torch.from_numpy(rng.integers(2, size=shape)), "logp": torch.full(shape, -0.7)}
+    rollout |= {"terminated": torch.arange(16)[:, None].expand(shape) % 8 == 7, "truncated": torch.zeros(shape).bool()}
+    ctx.trajectories = to_tree(rollout)
+    ctx.env_step += 128
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_resumed_learner_ends_with_the_weights_of_one_that_never_stopped(algo):
+    def config(run_dir):
+        learn = {"learning_rate": {"start": 1e-2, "end": 0}, "target_update": 300, "tau": 0.5}
+        sizes = {"replay": {"size": 300, "warmup": 200}, "collect": {"n_sample": 128}, "max_env_step": 1280}
+        return stored(algo, run_dir, env={"normalize": True}, learn=learn, **sizes)
+
+    def reciting(*more):
+        def edit(steps, policy):
+            steps[algo == "dqn"] = recite
+            steps += more
+
+        return edit
+
+    whole = train(config("whole"), reciting(), NormedNet)
+    with pytest.raises(Crash):
+        train(config("run"), reciting(crash_at(512)), NormedNet)
+    with pytest.raises(Crash):
+        resume(config("run"), reciting(crash_at(1024)), NormedNet)
+    resumed = resume(config("run"), reciting(), NormedNet)
+
+    same = ["weights_sha256", "env_step", "train_iter", "eval_return", "best_eval_return"]
+    assert [resumed[key] for key in same] == [whole[key] for key in same]
+    best, wanted = (read_checkpoint(f"{name}/ckpt/best.safetensors") for name in ("run", "whole"))
+    assert best["env_step"] == wanted["env_step"]
+    assert [row["env_step"] for row in read_metrics("run", "resumed")] == [384, 896]
+
+
+@pytest.mark.parametrize(("algo", "lag"), [("ppo", 1), ("dqn", 0)])
+def test_a_checkpoint_resumes_alike_on_any_worker_count(algo, lag):
+    ding_like.train(stored(algo, max_env_step=384, collect={"max_policy_lag": lag}))
+    before = Path("run/metrics.jsonl").read_bytes()
+    shutil.copytree("run", "copy")
+    here = ding_like.train({"run_dir": "copy", "max_env_step": 640}, resume=True)
+    ditask("train", "--resume", "--run-dir=run", "--set=max_env_step=640", "--parallel-workers=4")
+
+    assert read_json("run/summary.json")["weights_sha256"] == here["weights_sha256"]
+    assert (here["env_step"], here["train_iter"]) == (640, train(short(algo))["train_iter"])
+    assert Path("run/metrics.jsonl").read_bytes().startswith(before)
+    times = [row["wall_s"] for row in read_metrics("run")]
+    assert times == sorted(times)
+
+
+def test_episodes_start_afresh_from_new_seeds_and_set_attributes_stay():
+    starts, levels = [], []
+
+    def edit(steps, policy):
+        @tag(Role.COLLECTOR, reads=["env_step"])
+        def level(ctx):
+            levels.append(steps[0]._envs.call("level")[0])
+            if ctx.env_step == 128:
+                steps[0]._envs.set_attr("level", 7)
+
+        steps[1:1] = [level, lambda ctx: starts.append(ctx.trajectories.obs["luck"][0].flatten().tolist())]
+
+    train(stored("ppo", max_env_step=128, env=specimen("Steps")), edit)
+    for total in (256, 384):
+        resume(stored("ppo", max_env_step=total, env=specimen("Steps")), edit)
+    assert levels == [0, 7, 7]
+    assert len(set(np.ravel(starts))) == 24
+
+
+class Tally:
+    def __init__(self, role):
+        self.calls = 0
+        tag(role)(self)
+
+    def __call__(self, ctx):
+        self.calls += 1
+        task.log({f"{'own' if task.seat.size == 1 else 'shared'}/{task.seat.rank}": self.calls})
+
+    def state_dict(self):
+        return {"calls": torch.tensor(self.calls)}
+
+    def load_state_dict(self, state):
+        self.calls = int(state["calls"])
+
+
+def test_users_state_and_kept_fields_are_those_of_one_iteration_though_the_collectors_run_ahead():
+    def edit(steps, policy):
+        def count(ctx):
+            ctx.seen += [ctx.total_step]
+
+        task.field("seen", default=[], keep=True)
+        steps[1:1] = [Tally(Role.COLLECTOR), task.parallel(Tally(Role.LEARNER)), count]
+
+    def main(go, total):
+        go(stored("ppo", max_env_step=total, collect={"max_policy_lag": 2}), edit)
+        return task.ctx.seen
+
+    Parallel.runner(4)(main, train, 384)
+    with pytest.raises(UsageError, match=r"Tally saved a state on each of 2 collector node.*this launch has 1"):
+        main(resume, 640)
+    assert read_json("run/summary.json")["status"] == "finished"
+    assert Parallel.runner(3, roles="learner+evaluator,collector*2")(main, resume, 640)[0] == [0, 1, 2, 3, 4]
+    for name in ("shared/0", "shared/1", "own/0"):
+        assert [row[name] for row in read_metrics("run", name)] == [1, 2, 3, 4, 5]
+
+
+def test_state_that_cannot_be_saved_is_named_before_the_first_step(caplog):
+    def having(**hooks):
+        return lambda steps, policy: steps.append(type("Odd", (), {"__call__": lambda self, ctx: 1 / 0, **hooks})())
+
+    with pytest.raises(PipelineError, match="Odd needs both"):
+        train(short("ppo"), having(state_dict=lambda self: {}))
+    with pytest.raises(PayloadError, match=r"Odd\.guard is a lock"):
+        train(short("ppo"), having(state_dict=lambda self: {"guard": threading.Lock()}, load_state_dict=print))
+    train(stored("ppo"), lambda steps, policy: task.field("thing", default=print, keep=True))
+    assert caplog.text.count("Checkpoints leave out ctx.thing") == 1
+
+
+def test_a_kill_at_each_step_of_a_save_leaves_a_run_that_resumes(monkeypatch):
+    """The folder is copied before each rename and removal, which is what a kill there would leave."""
+    config, copies = stored("dqn", max_env_step=256, replay={"size": 150}, eval={"every": 128}), []
+
+    def copying(real):
+        def call(path, *args, **kwargs):
+            if "status" not in str(path):
+                copies.append(shutil.copytree("run", f"copy-{len(copies)}", ignore=shutil.ignore_patterns("status")))
+            return real(path, *args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ding_like.data.replay_files.PART_BYTES", 4000)
+        patch.setattr(os, "replace", copying(os.replace))
+        patch.setattr(os, "unlink", copying(os.unlink))
+        whole = train(config)
+    assert len(copies) > 10
+    for copy in copies:
+        with (Path(copy) / "metrics.jsonl").open("a") as file:
+            file.write('{"env_step": 1')
+        resumed = resume({**config, "run_dir": copy})
+        assert (resumed["env_step"], resumed["train_iter"]) == (whole["env_step"], whole["train_iter"])
+        assert read_metrics(copy, "resumed")
+        assert not list(Path(copy).glob("ckpt/**/*.partial"))
+
+
+def test_a_finished_run_trains_no_further_and_says_why(caplog):
+    first = train(stored("ppo"))
+    assert resume(stored("ppo"))["weights_sha256"] == first["weights_sha256"]
+    assert "already reached max_env_step" in caplog.text
+    solved = train(stored("ppo", "solved", eval={"stop_value": 1}))
+    assert resume(stored("ppo", "solved", eval={"stop_value": 1}))["env_step"] == solved["env_step"] == 256
+    assert "already reached eval.stop_value" in caplog.text
+    assert len(read_metrics("solved", "eval/return")) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": {"activation": "tanh"}}, "model.activation is 'relu' there, and 'tanh' here"),
+        ({"seed": 1, "replay": {"size": 5000}}, "seed is 0 there.*replay.size"),
+        ({"env": {"kwargs": {"map_name": "8x8"}}}, r"had an env with observations Discrete\(16\)"),
+    ],
+)
+def test_a_change_that_does_not_fit_is_refused_and_nothing_is_touched(changes, message):
+    ding_like.train(stored("dqn", max_env_step=128, env={"id": "FrozenLake-v1"}))
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    with pytest.raises(ConfigError, match=message):
+        ding_like.train({"run_dir": "run", "max_env_step": 256, **changes}, resume=True)
+    assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
+
+
+def test_another_module_or_a_damaged_file_is_refused():
+    train(config := stored("dqn", max_env_step=128))
+    with pytest.raises(ConfigError, match=r"does not fit the checkpoint: unused is .2. here, and missing there"):
+        resume(config, model=NormedNet)
+    with pytest.raises(UsageError, match="no CkptSaver"):
+        resume(config, lambda steps, policy: steps.pop(-3))
+    for path in [*Path("run/ckpt").rglob("*.safetensors")]:
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-1])
+        with pytest.raises(UsageError, match=f"{path.name}: it is cut short"):
+            resume(config)
+        path.write_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [([], "Name its folder with --run-dir"), (["--run-dir=nowhere"], "nowhere does not exist")]
+)
+def test_resume_needs_a_run(flags, message):
+    assert message in ditask("train", "ppo", "--env=CartPole-v1", "--resume", *flags, code=2).stderr
+    assert list(Path().iterdir()) == []
+
+
+def test_two_launchers_cannot_write_one_folder_but_the_next_can_after_a_kill():
+    config = write_config(stored("ppo", max_env_step=10**9))
+    with started(DITASK, "train", "--config", config) as first:
+        assert any("steps" in line for line in first.stderr)
+        with pytest.raises(UsageError, match="another launcher is writing"):
+            ding_like.train({"run_dir": "run"}, resume=True)
+        first.kill()
+        first.wait()
+    step = read_checkpoint("run/ckpt/latest.safetensors")["env_step"]
+    assert ding_like.train({"run_dir": "run", "max_env_step": step + 128}, resume=True)["env_step"] == step + 128
+
+
+def test_an_interrupt_in_a_rollout_loses_no_iteration():
+    def edit(steps, policy):
+        steps.insert(1, tag(Role.COLLECTOR)(lambda ctx: ctx.total_step == 3 and signal.raise_signal(signal.SIGINT)))
+
+    with pytest.raises(KeyboardInterrupt):
+        train(config := stored("ppo", checkpoint={"every": None}), edit)
+    seen = []
+    resume(config, lambda steps, policy: steps.append(lambda ctx: seen.append((ctx.total_step, ctx.env_step))))
+    assert seen == [(3, 512), (4, 640)]
+
+
+def test_a_full_disk_is_one_clear_error_and_the_last_checkpoint_stays():
+    train(config := stored("dqn", max_env_step=128, checkpoint={"every": 1024}, model={"hidden": [2]}))
+    before = Path("run/ckpt/latest.safetensors").read_bytes()
+    limited = ["sh", "-c", 'ulimit -f 80; exec "$@"', "-", DITASK]
+    done = run(*limited, "train", "--resume", "--run-dir=run", "--set=max_env_step=2000", code=1)
+    assert done.stderr.splitlines()[-1].startswith("ditask: cannot write ")
+    assert "Traceback" not in done.stderr
+    assert Path("run/ckpt/latest.safetensors").read_bytes() == before
+    assert resume({**config, "max_env_step": 256})["env_step"] == 256
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / ".lock").mkdir()  # root may write anywhere, but not into this
+    with pytest.raises(UsageError, match=f"cannot write the run folder {tmp_path}"):
+        RunFolder(tmp_path).lock()
+    with pytest.raises(RunError, match=r"cannot write .*nodes.json"):
+        RunFolder(tmp_path / "gone" / "too").write_nodes([])
+
+
+def test_a_run_of_format_1_opens_acts_and_resumes():
+    shutil.copytree(ROOT / "tests/run/format-1", "run")
+    saved = read_checkpoint("run/ckpt/latest.safetensors")
+    assert (saved["env_step"], saved["train_iter"], saved["optimizer"]["steps"]) == (256, 9, 9)
+    assert ding_like.load_policy("run").act([0, 0, 0.1, 1]) in (0, 1)
+    summary = ding_like.train({"run_dir": "run", "max_env_step": 384}, resume=True)
+    assert (summary["env_step"], summary["train_iter"]) == (384, 15)
+    assert read_checkpoint("run/ckpt/latest.safetensors")["normalizer"]["return"]["count"] == 384
