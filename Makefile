@@ -29,6 +29,7 @@ bench: .venv/installed-all
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/kills.py
 
 fuzz: .venv/installed
 	$(PIP) --editable '.[fuzz]'

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 from ding_like.framework.parallel import runner
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # test traffic stays on loopback
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` would have it ignored

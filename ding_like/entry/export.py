@@ -2,13 +2,13 @@
 
 import io
 import logging
+import os
 import warnings
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
@@ -63,11 +63,18 @@ def write_onnx(actor: Actor, path: Path) -> Any:
             raise RunError(f"torch cannot export this model: {cause}") from error
     assert program is not None
     content = program.model_proto.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = _session(content)
     for rows in _CHECKED_ROWS:
         _check(actor, graph, session, rows)
     write_atomically(path, content)
     return session
+
+
+def _session(content: bytes) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to its makers
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
 
 class _Graph(nn.Module):
