@@ -94,6 +94,8 @@ def _reason(error: BaseException) -> str:
         return f"{error.problem}, at line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
     if isinstance(error, yaml.reader.ReaderError):
         return f"it is not UTF-8 text ({error.reason}, at byte {error.position}). Save it as UTF-8."
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error}. JSON takes no comments and no trailing commas, but YAML does"
     if isinstance(error, RecursionError):
         return f"it is nested more than {MAX_DEPTH} levels deep"
     return getattr(error, "strerror", None) or str(error)

@@ -20,6 +20,7 @@ from ding_like.envs.spaces import MASK
 from ding_like.errors import UsageError
 from ding_like.names import find_callable
 from ding_like.policy.actor import Shard
+from ding_like.policy.export import write_onnx
 from ding_like.policy.lookup import policy_class
 from ding_like.run.checkpoint import read_checkpoint
 from ding_like.run.folder import RunFolder
@@ -96,8 +97,6 @@ class LoadedPolicy:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write it as ONNX."""
-        from ding_like.entry.export import write_onnx
-
         write_onnx(self._actor, Path(path))
 
     def _read(self, obs: Any, mask: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ding_like.config.sources import read_file
 from ding_like.errors import UsageError, suggest
 from ding_like.run.files import write_atomically
 from ding_like.run.folder import CONFIG, RunFolder
-from ding_like.run.record import RESUMED, STAMPS, step_of
+from ding_like.run.rows import RESUMED, STAMPS, step_of
 from ding_like.tree import leaves
 
 POINTS = 100

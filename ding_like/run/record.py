@@ -7,15 +7,7 @@ from typing import Any
 
 from ding_like.errors import RunError
 from ding_like.run.folder import RunFolder
-
-Row = dict[str, Any]
-RESUMED = "resumed"
-"""Marks the row at which a run went on from a checkpoint. Earlier rows with a later step were undone."""
-STAMPS = ("env_step", "train_iter", "total_step", "wall_s")
-
-
-def step_of(row: Mapping[str, Any]) -> int:
-    return next((int(row[name]) for name in STAMPS if name in row), 0)
+from ding_like.run.rows import RESUMED, Row, step_of
 
 
 class Record:

@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ding_like.run.files import writing
-from ding_like.run.record import STAMPS, step_of
+from ding_like.run.rows import STAMPS, step_of
 
 
 class EventFile:

@@ -11,7 +11,7 @@ from ding_like.framework import Role, tag
 from ding_like.framework.middleware.progress import Progress
 from ding_like.framework.middleware.stock import Stock
 from ding_like.framework.scope import current_lead
-from ding_like.run.record import Row
+from ding_like.run.rows import Row
 
 logger = logging.getLogger("ding_like")
 
