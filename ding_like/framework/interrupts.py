@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from ding_like.run.logs import clear_line
+
 # `timeout` and `make` pass on a signal that the process group has had already.
 ECHO_S = 0.2
 STOPPING = "Stopping. Interrupt again to stop at once, without saving."
@@ -100,6 +102,7 @@ class Interrupts:
         if self.signum is None:
             self.signum, self._first_at = signum, time.monotonic()
             if self._cause is None:  # not through sys.stderr, whose lock the interrupted code may hold
+                clear_line()
                 os.write(2, f"{STOPPING}\n".encode())
         elif signum and self._cause is None and time.monotonic() - self._first_at > ECHO_S:
             raise Interrupted(signum, orderly=False)

@@ -12,6 +12,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 _EARLY_LINES = 1000
+_CLEAR = "\r\x1b[K"
+"""A line may begin where another process's progress bar ends."""
+
+
+def clear_line() -> None:
+    """For a launcher or a signal handler. Not through sys.stderr, whose lock interrupted code may hold."""
+    if os.isatty(2):
+        os.write(2, _CLEAR.encode())
 
 
 class NodeLog:
@@ -83,8 +91,7 @@ class _Tee:
         text = self._line[self._shown :]
         if text and not self._shown and text[0] != "\r":
             prefix = f"[node {self._log.node_id}] " if self._is_stderr and self._log.prefixed else ""
-            # The line may begin where another node's progress bar ends.
-            text = "\r\x1b[K" * self._stream.isatty() + prefix + text
+            text = _CLEAR * self._stream.isatty() + prefix + text
         self._stream.write(text + end)
         self._stream.flush()
 

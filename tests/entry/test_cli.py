@@ -151,4 +151,4 @@ def test_a_terminal_gets_a_bar():
         os.close(theirs)
         while part := screen.read(4096):
             shown += part
-    assert re.search(r"\r100%\|.+\| 640/640 steps, [\d,]+ steps/s, return [\d.]+", shown.decode())
+    assert re.search(r"\r100%\|.+\| 640/640, [\d.]+k?/s, return [\d.]+", shown.decode())

@@ -64,4 +64,4 @@ class online_logger(Stock):
 
     def _scores(self) -> str:
         scores = {"return": fmean(self._returns) if self._returns else None, "eval": self._eval_return}
-        return ", ".join(f"{name} {score:.5g}" for name, score in scores.items() if score is not None)
+        return ", ".join(f"{name} {score:.4g}" for name, score in scores.items() if score is not None)

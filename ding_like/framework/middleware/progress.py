@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and a plain line now and then anywhere else."""
 
+import re
 import sys
 import threading
 import time
@@ -30,7 +31,9 @@ class Progress:
         if self._first is None:
             self._first = self._latest
             if sys.stderr.isatty():
-                self._bar = _Bar(total=self._total, bar_format=_BAR_FORMAT, dynamic_ncols=True)
+                self._bar = _Bar(
+                    total=self._total, initial=min(steps, self._total), bar_format=_BAR_FORMAT, dynamic_ncols=True
+                )
         if now >= self._next_at:
             self._next_at = now + (_LINE_EVERY_S if self._bar is None else _BAR_EVERY_S)
             self._draw(self._first)
@@ -44,10 +47,15 @@ class Progress:
 
     def _draw(self, first: tuple[int, float]) -> None:
         steps, now = self._latest
-        speed = f"{(steps - first[0]) / (now - first[1]):,.0f} steps/s" if now > first[1] else ""
-        text = ", ".join(filter(None, [f"{steps:,}/{self._total:,} steps", speed, self._scores()]))
+        speed = (steps - first[0]) / (now - first[1]) if now > first[1] else 0
         if self._bar is None:
-            print(text, file=sys.stderr, flush=True)
-        else:
+            parts = [f"{steps:,}/{self._total:,} steps", f"{speed:,.0f} steps/s" * bool(speed), self._scores()]
+            print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
+        else:  # short enough for 80 columns
+            parts = [f"{_short(steps)}/{_short(self._total)}", f"{_short(speed)}/s" * bool(speed), self._scores()]
             self._bar.n = min(steps, self._total)
-            self._bar.set_description_str(text)
+            self._bar.set_description_str(", ".join(filter(None, parts)))
+
+
+def _short(number: float) -> str:
+    return re.sub(r"\.0+(?!\d)", "", tqdm.format_sizeof(number))

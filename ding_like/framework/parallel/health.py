@@ -12,6 +12,7 @@ import psutil
 from ding_like.framework.activity import Activity, read_activity
 from ding_like.framework.parallel.launch import NEVER_S
 from ding_like.framework.parallel.line import BEATS_A_TIMEOUT
+from ding_like.run.logs import clear_line
 
 logger = logging.getLogger("ding_like")
 
@@ -73,5 +74,6 @@ class Health:
         # An evaluator waits long for its next ticket in any healthy run.
         if waits and (len(still) == len(patients) or not all(wait.endswith(": a ticket") for wait in waits)):
             lines = "".join(f"\n  node {node} {patient.activity}" for node, patient in patients.items())
+            clear_line()
             logger.warning("A wait has lasted %g s. The run goes on, but may have stalled:%s", self._stall_s, lines)
             self._stall_s *= 3

@@ -27,7 +27,7 @@ from ding_like.framework.parallel.processes import refuse_launch_on_import, scri
 from ding_like.framework.parallel.recovery import Losses
 from ding_like.framework.parallel.reports import Failure, explain_death, name_node
 from ding_like.run.folder import RunFolder
-from ding_like.run.logs import append_to_log
+from ding_like.run.logs import append_to_log, clear_line
 from ding_like.run.options import RunOptions
 
 logger = logging.getLogger("ding_like")
@@ -150,6 +150,7 @@ class _Supervisor:
         while not self._at_once and ((running := [node for node in nodes if node.end is None]) or self._verdict):
             if self.signum is not None and not interrupted:
                 interrupted = True
+                clear_line()
                 logger.warning(STOPPING)
                 for node in running:
                     node.tell("interrupt")
@@ -245,6 +246,7 @@ class _Supervisor:
 
     def _lose(self, node: Node, error: NodeError) -> None:
         """Raise the error, start everything again, or replace the node."""
+        clear_line()
         options, others = self._options, [other for other in self._crew.nodes if other is not node]
         if not (options.retries and options.tagged) or self.signum is not None:
             raise error
