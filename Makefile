@@ -26,6 +26,7 @@ bench: .venv/installed-all
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/events.py
 	$(BIN)/python benchmarks/env_steps.py
+	$(BIN)/python benchmarks/saves.py
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
