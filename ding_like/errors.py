@@ -34,6 +34,10 @@ class NodeError(RunError):
     """A node raised an exception or died."""
 
 
+class WriteError(RunError):
+    """A file cannot be written, which no retry would change."""
+
+
 class PeerLost(RunError):
     """The consequence, on one node, of another node's end."""
 

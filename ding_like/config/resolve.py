@@ -30,6 +30,7 @@ def compile_config(config: Source) -> EasyDict:
     """
     options = current_options()
     resolved = resolve(config, [layer for _, layer in options.overrides])
+    resuming.refuse_changes(dict(options.overrides).get(resuming.SOURCE, {}), resolved)
     if options.speaks:
         _announce(config, options.overrides)
 
@@ -42,6 +43,7 @@ def compile_config(config: Source) -> EasyDict:
 
     tensors.torch_module().manual_seed(resolved["seed"])
     cfg = EasyDict(resolved)
+    vars(cfg)[resuming.AS_COMPILED] = resolved
     options.compiled.append(cfg)
     return cfg
 

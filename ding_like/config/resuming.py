@@ -3,20 +3,30 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ding_like.config.sources import read_file
+from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, UsageError
-from ding_like.run.folder import CONFIG, RunFolder
+from ding_like.run.folder import BEFORE_SCRIPT, CONFIG, RunFolder
 from ding_like.run.options import RunOptions
 from ding_like.tree import leaves
 
 SOURCE = "--resume"
+AS_COMPILED = "_as_compiled"
 FIXED = ("algo", "seed", "env.id", "env.normalize", "model", "replay.size")
 """The keys and sections that a checkpoint's state depends on."""
 
 
 def stored_config(run_dir: str) -> dict[str, Any]:
-    path = RunFolder.find(run_dir).path / CONFIG
-    return read_file(path) if path.exists() else {}  # a run that was killed in its first moment has none
+    """As `compile_config` gave it, since the script will change it again."""
+    folder = RunFolder.find(run_dir).path
+    # A run that was killed in its first moment has none.
+    stored, before = (read_file(path) if path.exists() else {} for path in (folder / CONFIG, folder / BEFORE_SCRIPT))
+    return _with(stored, before)
+
+
+def before_script(cfg: Any) -> dict[str, Any]:
+    """The first values of the keys that were changed after `compile_config`."""
+    now = plain(cfg)
+    return _replaced(plain(vars(cfg).get(AS_COMPILED, now)), now)
 
 
 def take_stored_config(options: RunOptions) -> None:
@@ -37,6 +47,17 @@ def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None
     ]
     if changes:
         raise ConfigError(f"this config does not fit the run that it resumes: {'; '.join(changes)}. Start a new run.")
+
+
+def _replaced(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    both = {key for key in then if isinstance(then[key], dict) and isinstance(now.get(key), dict)}
+    changed = [key for key in then if _as_stored(then[key]) != _as_stored(now.get(key))]
+    return {key: _replaced(then[key], now[key]) if key in both else then[key] for key in changed}
+
+
+def _with(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    both = {key for key in values if isinstance(values[key], dict) and isinstance(config.get(key), dict)}
+    return config | {key: _with(config[key], value) if key in both else value for key, value in values.items()}
 
 
 def _as_stored(value: Any) -> Any:

@@ -7,11 +7,12 @@ a push waits only if it would overwrite rows that are still to be written.
 import math
 import re
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ding_like.data.replay import ReplayBuffer
-from ding_like.errors import UsageError
+from ding_like.errors import UsageError, WriteError
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
 from ding_like.run.files import sync_folder
 
@@ -47,10 +48,15 @@ class ReplayFiles:
         return {"size": self._buffer.size, "parts": [list(part) for part in self._parts]}
 
     def write(self) -> None:
-        for part in self._missing:
-            write_checkpoint(self._path(part), {"rows": self._buffer.rows(*part)})
-            self._on_disk.add(part)
-            self._allow(part[1])
+        try:
+            for part in self._missing:
+                write_checkpoint(self._path(part), {"rows": self._buffer.rows(*part)})
+                self._allow(part[1])
+        except WriteError:
+            for part in self._missing:  # nothing lists them, and the disk may be full
+                with suppress(OSError):
+                    self._path(part).unlink()
+            raise
         sync_folder(self._folder)
 
     def release(self) -> None:

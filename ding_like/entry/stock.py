@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from ding_like.config.resolve import Source, compile_config, read_layer, resolve
-from ding_like.config.resuming import stored_config
+from ding_like.config.resuming import refuse_changes, stored_config
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import call_launcher
-from ding_like.run.options import using_options
+from ding_like.run.options import current_options, using_options
 
 PRELOAD = ("ding_like.framework.middleware", __name__)
 OnEval = Callable[[dict[str, Any]], object]
@@ -31,6 +31,8 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
         launch.options.run_dir, launch.options.resume = run_dir, True
         layers.insert(0, stored_config(run_dir))
     resolved = resolve(layers[0], layers[1:])
+    if resume:
+        refuse_changes(layers[0], resolved)
     if workers == 1:
         with using_options(launch.options) if resume else nullcontext():
             summary = run_stock_pipeline(resolved, on_eval)
@@ -59,6 +61,7 @@ def run_stock_pipeline(
 
     if env_spec is not None:
         gymnasium.registry[env_spec.id] = env_spec
+    current_options().stock = True
     cfg = compile_config(config)
     kind = policy_class(cfg.algo)
 

@@ -20,6 +20,7 @@ from ding_like.framework.plan import Plan
 from ding_like.framework.pulse import profile, pulsing
 from ding_like.framework.replacements import Replacements
 from ding_like.framework.scope import Scope, running_scope
+from ding_like.framework.tags import hooks
 from ding_like.framework.threads import single_threaded
 from ding_like.run.folder import RunFolder
 from ding_like.run.logs import NodeLog, logging_node
@@ -116,7 +117,8 @@ class Execution:
                 folder.reopen()
             if is_new and config is not None:
                 # Without run_dir, so that `--config` can take it back for a new run.
-                folder.write_config({**config, "run_dir": None})
+                told = hooks(plan.steps, "_before_script")
+                folder.write_config({**config, "run_dir": None}, told[0]() if told else None)
             write_nodes()
             log.move_to(folder.path)
             log.prefixed = False

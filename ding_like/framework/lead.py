@@ -1,5 +1,7 @@
 """The lead walks the plan, one walk an iteration, and ends the run."""
 
+import copy
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -19,7 +21,8 @@ from ding_like.framework.states import Stateful
 from ding_like.framework.tags import Step, hooks
 from ding_like.framework.views import lead_view
 from ding_like.framework.walk import call
-from ding_like.packing import Snapshot, pack
+from ding_like.packing import Snapshot, clone, pack
+from ding_like.run.options import current_options
 from ding_like.run.record import Record
 
 logger = logging.getLogger("ding_like")
@@ -44,6 +47,11 @@ class Lead:
         self._declared = declared
         self._interrupts, self._replacements = interrupts, replacements
         self._stateful = Stateful(plan.lead_steps if plan.saves else ())
+        early = itertools.takewhile(lambda stage: isinstance(stage, Step), plan.stages if plan.saves else ())
+        self._early = Stateful(plan.lead_steps[: len(list(early))])
+        """Those that have run when an interrupt cuts the first section short."""
+        self._undone: tuple[Context, dict[str, Any]] | None = None
+        self._postponed: Interrupted | None = None
         self._walks, self._over, self._is_first_call = 0, False, True
         self._unsaved: set[str] = set()
         self._failure: BaseException | None = None
@@ -77,12 +85,14 @@ class Lead:
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds of the task. It may share memory with the middleware."""
         states = {role: list(exchange.states.values()) for role, exchange in self._exchanges.items()}
-        kept = {name: value for name, value in vars(self.ctx).items() if name in self.ctx._kept}
+        ctx, early = self._undone or (self.ctx, {})
+        kept = {name: value for name, value in vars(ctx).items() if name in ctx._kept}
         return {
             "iterations": self._walks,
+            "pipeline": [step.name for step in self.plan.steps],
             "first_call": self._is_first_call,
             "context": {name: kept[name] for name in sorted(kept) if self._can_save(name, kept[name])},
-            "middleware": {self.plan.lead_role: [self._stateful.dump()], **states},
+            "middleware": {self.plan.lead_role: [self._stateful.dump() | early], **states},
             "record": self.record.state_dict(),
         }
 
@@ -92,6 +102,10 @@ class Lead:
         if (saved := call(saver, saver.fn._restore, self.ctx)) is not None:  # type: ignore[attr-defined]
             if not saved["first_call"]:
                 raise UsageError("the checkpoint is from a later call of task.run(), and only the first can resume")
+            if gone := ", ".join(sorted(set(saved["pipeline"]) - {step.name for step in self.plan.steps})):
+                if current_options().stock:
+                    raise UsageError(f"the run has a pipeline of its own, with {gone}. Resume it with its --main.")
+                logger.warning("The run goes on without %s, which its pipeline had.", gone)
             vars(self.ctx).update(saved["context"], total_step=saved["iterations"])
             self.ctx.keep(*saved["context"])
             self._walks, role = saved["iterations"], self.plan.lead_role
@@ -134,15 +148,21 @@ class Lead:
         self._interrupts.check()
         if self._replacements is not None:
             self._replacements.admit_waiting(self._exchanges.values())
+        last = self.ctx if renew else copy.copy(self.ctx)
         if renew:
             self.ctx = renewed(self.ctx, self._declared)
-        before = clock_of(self.ctx)
+        early = clone(self._early.dump()) if self._early.steps else {}
         try:
             self._walk(self._visit, _due)
         except Interrupted:
-            self._walks += clock_of(self.ctx) != before  # one that has not yet collected is made again on a resume
+            if clock_of(self.ctx) == clock_of(last):  # nothing was collected, so a resume makes this iteration again
+                self._undone = last, early
+            else:
+                self._walks += 1
             raise
         self._walks += 1
+        if self._postponed is not None:
+            raise self._postponed
         for step, hook in self._after_walk:
             call(step, hook, self.ctx)
 
@@ -178,8 +198,13 @@ class Lead:
             raise self._failure
 
     def _visit(self, section: Section, due: list[int]) -> None:
-        if due:
-            self._exchanges[section.role].visit(self.ctx, due)
+        try:
+            if due:
+                self._exchanges[section.role].visit(self.ctx, due)
+        except Interrupted as interrupt:
+            if not (interrupt.orderly and all(step.due for step in section.steps)):
+                raise
+            self._postponed = interrupt  # the iteration can do without it, as when it is not due
 
     def _conclude(self, section: Section, due: list[int]) -> None:
         self._exchanges[section.role].conclude(self.ctx, due)

@@ -45,8 +45,6 @@ class Stateful:
     def deal(self, saved: Sequence[States], nodes: int, role: str) -> list[States]:
         """From the states of a role's nodes in a checkpoint, those for each of its `nodes` now."""
         names = {name for states in saved for name in states}
-        if gone := sorted(names - self.steps.keys()):
-            logger.warning("The checkpoint has state for %s (%s), which the pipeline lacks.", ", ".join(gone), role)
         if new := sorted(self.steps.keys() - names) if names else []:
             logger.warning("The checkpoint has no state for %s (%s), which starts afresh.", ", ".join(new), role)
         dealt: list[States] = [{} for _ in range(nodes)]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import math
 import re
 import time
@@ -16,7 +17,10 @@ from ding_like.errors import UsageError
 from ding_like.run.files import write_atomically, writing
 from ding_like.run.yaml_text import Dumper
 
+logger = logging.getLogger("ding_like")
+
 CONFIG, METRICS, NODES, SUMMARY = "config.yaml", "metrics.jsonl", "nodes.json", "summary.json"
+BEFORE_SCRIPT = "before-script.yaml"
 _ENTRIES = (CONFIG, METRICS, NODES, SUMMARY, "ckpt", "logs", "tensorboard")
 _LOCK_WAIT_S = 3.0
 """Long enough for the nodes of a killed launcher to notice, and to end."""
@@ -51,6 +55,7 @@ class RunFolder:
         folder = Path(path).expanduser().absolute()
         if not any((folder / name).exists() for name in (CONFIG, METRICS, "ckpt")):
             inside = sorted(found.parent for found in folder.glob(f"*/{METRICS}"))
+            inside += [around for around in folder.parents[:2] if (around / METRICS).exists()]
             hint = f" Did you mean {inside[-1]}?" if inside else ""
             raise UsageError(f"{folder} {'holds no run' if folder.exists() else 'does not exist'}.{hint}")
         return cls(folder)
@@ -80,9 +85,11 @@ class RunFolder:
     def checkpoint(self, which: str) -> Path:
         return self.path / "ckpt" / f"{which}.safetensors"
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        text = yaml.dump(config, Dumper=Dumper, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / CONFIG, text.encode())
+    def write_config(self, config: Mapping[str, Any], before_script: Mapping[str, Any] | None = None) -> None:
+        for name, content in {BEFORE_SCRIPT: before_script or {}, CONFIG: config}.items():
+            if content or (self.path / name).exists():
+                text = yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+                write_atomically(self.path / name, text.encode())
 
     def write_nodes(self, nodes: Sequence[Mapping[str, Any]]) -> None:
         self._write_json(NODES, nodes)
@@ -111,14 +118,15 @@ class RunFolder:
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
         """Without a last row that is still being written."""
-        number = 0
         try:
             with (self.path / METRICS).open("rb") as file:
-                for number, line in enumerate(file, 1):  # noqa: B007
-                    if line.endswith(b"\n") and line.strip():
-                        yield dict(json.loads(line))
-        except (OSError, ValueError, TypeError) as error:
-            raise UsageError(f"cannot read {self.path / METRICS}, at line {number}: {error}") from None
+                for number, line in enumerate(file, 1):
+                    try:
+                        yield from [dict(json.loads(line))] if line.endswith(b"\n") else []
+                    except (ValueError, TypeError):
+                        logger.warning("Line %d of %s is damaged, and is left out.", number, file.name)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path / METRICS}: {error.strerror}") from None
 
     def close(self) -> None:
         metrics, lock, self._metrics, self._lock = self._metrics, self._lock, None, None

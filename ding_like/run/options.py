@@ -27,6 +27,8 @@ class RunOptions:
     """How often this node has been lost, or has run `main` again."""
     tagged: bool = False
     """Whether the pipeline is known to be. Then the launcher recovers, and the node does not try by itself."""
+    stock: bool = False
+    """Whether it is a stock pipeline."""
     resume: bool = False
     """Whether the next `task.run()` goes on with the run in `run_dir`."""
     profile: bool = False

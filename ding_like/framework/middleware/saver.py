@@ -77,7 +77,13 @@ class CkptSaver(Stock):
 
     def _restore(self, ctx: Any) -> dict[str, Any] | None:
         """Gives the task's own part of the checkpoint."""
-        best, latest = (self._read(which) for which in ("best", "latest"))
+        latest, best = self._read("latest"), None
+        try:
+            best = self._read("best")
+        except UsageError as error:
+            if latest is None:
+                raise
+            logger.warning("The next evaluation gives a new best checkpoint: %s", error)
         if best is not None:  # it may be the newer one
             self._best = best["eval_return"]
             self._lead.record.note_best(self._best)
@@ -119,6 +125,8 @@ class CkptSaver(Stock):
             return None
         saved = read_checkpoint(self._folder.checkpoint(which))
         refuse_changes(saved["config"], self._config)
+        if saved["own_env"] and not self._own_env:
+            raise UsageError("the run's env came from a function in its script. Resume it with its --main.")
         then, now = spaces_from(saved["spaces"]), spaces_from(self._about["spaces"])
         if not then.fits(now):
             raise ConfigError(f"the run that this resumes had an env with {then}, and this one has {now}")

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ding_like.config.resuming import before_script
 from ding_like.config.sources import plain
 from ding_like.envs.batch import EnvBatch
 from ding_like.errors import PipelineError
@@ -39,6 +40,9 @@ class Stock:
         config = plain(self.cfg)
         config["env"]["shards"] = count_shards(self.cfg, len(plan.nodes_of("collector")))
         return config
+
+    def _before_script(self) -> dict[str, Any]:
+        return before_script(self.cfg)
 
     def _expect(self, value: object, kind: type[_Kind], spelling: str) -> _Kind:
         if not isinstance(value, kind):

@@ -22,7 +22,14 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        for kind in (errors.ConfigError, errors.PayloadError, errors.PipelineError, errors.UsageError, errors.PeerLost):
+        for kind in (
+            errors.ConfigError,
+            errors.PayloadError,
+            errors.PipelineError,
+            errors.UsageError,
+            errors.PeerLost,
+            errors.WriteError,
+        ):
             if isinstance(error, kind):
                 return cls(kind, str(error))
         return cls(errors.NodeError, f"failed: {explain(error)}")

@@ -88,10 +88,12 @@ class _Supervisor:
         self.signum: int | None = None
         self._launch, self._options, self._losses, self._on_call = launch, options, losses, on_call
         self._profiles: dict[int, str] = {}
-        self._resumable, self._ended = True, False
+        self._resumable, self._ended, self._restarting = True, False, False
         self._signalled_at = 0.0
         self._at_once = self._started = False
-        self._run_folder: RunFolder | None = None
+        self._run_folder = (
+            RunFolder(Path(options.run_dir)) if options.run_dir and losses.of_node and options.resume else None
+        )
         self._health = Health(launch.heartbeat_timeout)
         self._verdict: tuple[float, Node, NodeError] | None = None
         """When a node counts as lost, and why, unless something else happens first."""
@@ -112,9 +114,12 @@ class _Supervisor:
                 self._watch(start_by)
                 status = "interrupted" if self._at_once else ""
             except _Restart:
+                status, self._restarting = "", True
                 return False
             finally:
                 crew.end(self._bell, lambda: self._at_once)
+                if self.signum is not None and self._restarting:
+                    status = "interrupted"
                 if status and self._run_folder is not None:
                     with suppress(DingLikeError):  # it must not hide why the run failed
                         self._run_folder.mark(status)
@@ -253,8 +258,11 @@ class _Supervisor:
         spare = node.spec.replaces or (node.joined is not None and node.joined.replaceable)
         self._health.forget(node.spec.node_id)
         if self._ended:
-            if not (spare and node.end == "died"):
+            if node.end != "died":
                 raise error
+            if not spare:
+                self._run_folder = None  # its summary stands
+                raise NodeError(f"{error}\nThe run had finished and was saved, but main had not returned.")
             logger.warning("%s\nThe run had already ended.", error)
         elif spare and self._verdict is None and all(other.joined and other.end is None for other in others):
             self._losses.count(node.spec.node_id, error, "It is replaced, and the run goes on")

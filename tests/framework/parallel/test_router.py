@@ -14,7 +14,7 @@ import pynng
 import pytest
 
 from ding_like.errors import RunError
-from ding_like.framework.parallel.greeting import NO_NONCE, Greeting, shared_token
+from ding_like.framework.parallel.greeting import NO_NONCE, Greeting, launch_id, shared_token
 from ding_like.framework.parallel.links import MAX_MESSAGE_BYTES
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.parallel.switchboard import Switchboard
@@ -27,7 +27,7 @@ def network():
     routers = []
 
     def build(size, topology="mesh", present=None, timeout=30, first=0, token=TOKEN, attach_to=()):
-        members, launch = range(first, first + size), os.urandom(16)
+        members, launch = range(first, first + size), launch_id(os.urandom(12), 0)
         boards = {node: Switchboard(node, launch, "tcp://127.0.0.1:0", token) for node in members[:present]}
         new = [Router(board, members, topology, timeout) for board in boards.values()]
         routers.extend(new)
