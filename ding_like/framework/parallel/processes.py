@@ -37,6 +37,10 @@ class NodeProcess(WorkerPool):
     def _timeout_handler(self) -> None: ...
     def _restart_handler(self) -> None: ...
 
+    def _results_handler(self) -> None:
+        with suppress(EOFError, OSError):
+            super()._results_handler()
+
     def start(self, fn: Callable[..., None], *args: Any) -> None:
         self.apply_async(fn, args)
         self._worker_comms.insert_poison_pill()
@@ -47,10 +51,11 @@ class NodeProcess(WorkerPool):
 
     def release(self) -> None:
         """Free what is held for the dead worker. `terminate()` would start helper processes, and can hang."""
-        comms = self._worker_comms
+        comms: Any = self._worker_comms
         if self._results_handler_thread is not None:
-            comms.insert_poison_pill_results_listener()
-            self._results_handler_thread.join(0.5)  # a killed worker may have taken the queue's lock with it
+            # Not by mpire's poison pill: that takes the queue's lock, which a killed worker may have taken with it.
+            comms._results_queue._writer.close()
+            self._results_handler_thread.join(0.5)
         for pipe in filter(None, [*comms._task_queues, comms._results_queue]):
             pipe.cancel_join_thread()
             pipe.close()

@@ -262,3 +262,16 @@ def test_thread_pools_are_capped(monkeypatch):
         return seen[0]
 
     assert Parallel.runner(4)(main) == [({1}, "1")] * 4
+
+
+def die_holding_mpires_lock():
+    frame = sys._getframe()
+    while not hasattr(worker := frame.f_locals.get("self"), "worker_comms"):
+        frame = frame.f_back
+    worker.worker_comms._results_queue._cond.acquire()
+    os._exit(7)
+
+
+def test_a_node_that_dies_holding_mpires_lock_does_not_hang_the_launcher():
+    with pytest.raises(NodeError, match="exited with code 7"):
+        Parallel.runner(1)(die_holding_mpires_lock)
