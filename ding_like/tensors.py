@@ -45,6 +45,11 @@ def has_array_form(value: Any) -> bool:
     return value.dtype in _array_dtypes() and value.layout is torch.strided and not value.is_meta
 
 
+def as_array(tensor: Any) -> Any:
+    """It may share the tensor's memory. `force=True` alone would dispatch four operations where none is needed."""
+    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
+
+
 def is_plain_tensor(value: Any) -> bool:
     """Whether it would come back from a numpy array as it is."""
     return has_array_form(value) and value.is_cpu and not value.requires_grad and value.is_contiguous()

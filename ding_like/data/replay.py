@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ding_like.errors import ConfigError, PipelineError
-from ding_like.tensors import to_dict
+from ding_like.tensors import as_array, to_dict
 from ding_like.tree import Tree, leaves, map_leaves
 
 
@@ -54,7 +54,7 @@ class ReplayBuffer:
         valid = tree.pop("valid", None)
         if not self._tree:
             self._allocate(tree)
-        named = [(name, leaf.numpy(force=True)) for name, leaf in leaves(tree)]
+        named = [(name, as_array(leaf)) for name, leaf in leaves(tree)]
         steps, envs = named[0][1].shape[:2]
         if [(name, values.shape) for name, values in named] != [
             (name, (steps, envs, *shape)) for name, shape in self._shapes
@@ -62,7 +62,7 @@ class ReplayBuffer:
             shapes = {name: values.shape for name, values in named}
             raise PipelineError(f"the replay holds steps of {dict(self._shapes)}, but got [T, N, ...] of {shapes}")
         count, start, new = steps * envs, self._pushed % self.size, [values for _, values in named]
-        if valid is not None and (real := int(np.count_nonzero(valid := valid.numpy(force=True)))) < count:
+        if valid is not None and (real := int(np.count_nonzero(valid := as_array(valid)))) < count:
             count, new = real, [values[valid] for values in new]
         if (wait := self.before_overwriting) is not None:
             wait(self._pushed + count - self.size)

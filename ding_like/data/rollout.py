@@ -39,9 +39,9 @@ class Rollout:
     def head(self, steps: int) -> Tree:
         return map_leaves(lambda array: array[:steps], self.arrays)
 
-    def tree(self) -> Any:
-        """A treetensor tree over the same memory, valid until the next rollout begins."""
-        return to_tree(self._tensors)
+    def tree(self, copy: bool) -> Any:
+        """A treetensor tree. Without `copy` it is over the same memory, and valid until the next rollout begins."""
+        return to_tree(map_leaves(lambda array: torch.from_numpy(array.copy()), self.arrays) if copy else self._tensors)
 
     def _allocate(self, like: Tree) -> Tree:
         new: Tree = map_leaves(

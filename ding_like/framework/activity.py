@@ -67,7 +67,9 @@ class _Board:
     def activity(self) -> Activity:
         return _parse(bytes(self._bytes))
 
-    def start_timing(self) -> None:
+    def start_timing(self, each_middleware: bool = False) -> None:
+        """Without `each_middleware` it only tells waiting from working."""
+        self._in_detail = each_middleware
         self._spent: defaultdict[bytes, float] = defaultdict(float)
         self._payer, self._since = self._running, perf_counter()
 
@@ -96,12 +98,15 @@ class _Board:
         """Returns the label that it replaces."""
         before = self._running
         self._bytes[_RUNNING:_WAITING] = self._running = middleware
-        self._charge(middleware)
+        self._counts[_MOVES] += 1
+        if self._in_detail:
+            self._charge(middleware)
         return before
 
     def wait(self, awaited: str | None) -> None:
         self._bytes[_WAITING:] = _NOTHING if awaited is None else label(awaited)
         self._charge(self._running if awaited is None else WAITING.encode())
+        self._counts[_MOVES] += 1
 
     def close(self, closing: bool) -> None:
         self._bytes[_CLOSING] = closing
@@ -110,7 +115,6 @@ class _Board:
         now = perf_counter()
         self._spent[self._payer] += now - self._since
         self._payer, self._since = payer, now
-        self._counts[_MOVES] += 1
 
 
 board = _Board()

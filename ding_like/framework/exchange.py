@@ -67,6 +67,10 @@ class Exchange:
         self._open: deque[Ticket] = deque()
         self._snapshots: dict[str, Snapshot] = {}
         self._ticket_fields: dict[tuple[int, ...], list[str]] = {}
+        self._copies = not all(
+            getattr(step.fn, "_shares_nothing", False) and step.run is step.fn for step in section.steps
+        )
+        """Whether a call in place of the wire must copy. Not if the section keeps and changes nothing that travels."""
         self._runs_ahead = False
         self._finished = False
 
@@ -151,8 +155,8 @@ class Exchange:
         answers, again = {}, None
         if self._local is not None:
             with self._interrupts.abandonable():
-                reply = self._local.serve(carry(self.section, "ticket", clone, message))
-            answers[self._plan.lead_node] = carry(self.section, "reply", clone, reply)
+                reply = self._local.serve(carry(self.section, "ticket", clone, message) if self._copies else message)
+            answers[self._plan.lead_node] = carry(self.section, "reply", clone, reply) if self._copies else reply
         if self._remote and self._router is not None and self._router.replaceable:
             again = {**message, "ctx": clone(fields), "unchanged": []}
         self._open.append(Ticket(fields, clock_of(ctx), answers, again))

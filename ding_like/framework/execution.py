@@ -63,7 +63,7 @@ class Execution:
             with self._interrupts.abandonable():
                 agreement = Agreement(self.plan, config, claimed, router)
             self.plan = plan = agreement.plan
-            board.start_timing()
+            board.start_timing(current_options().profile)
             if log is not None:
                 cleanup.enter_context(pulsing(log, self._progress))
             if options.profile:

@@ -11,6 +11,7 @@ from ding_like.framework.interrupts import Interrupts
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan
 from ding_like.framework.section import SectionWorker
+from ding_like.run.options import current_options
 
 
 def follow(
@@ -27,7 +28,7 @@ def follow(
         joined()
         for worker in workers.values():
             worker.set_up(cleanup)
-    board.start_timing()
+    board.start_timing(current_options().profile)
     while True:
         with interrupts.abandonable():
             ticket = router.receive(plan.lead_node, TICKETS, "a ticket")

@@ -123,7 +123,7 @@ class Lead:
         status, facts, self._is_first_call = "failed", {}, not renew
         try:
             self.record.open(hooks(self.plan.lead_steps, "_on_row"))
-            board.start_timing()
+            board.start_timing(current_options().profile)
             try:
                 while self._walks < max_step and not self._over:
                     self._iterate(renew)

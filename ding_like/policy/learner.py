@@ -91,6 +91,8 @@ class Learner:
         self.policy.before_updates(env_step)
         with torch_threads(learn.threads):
             measured = [step(batch, learning_rate) for batch in batches]
+        if len(measured) == 1:
+            return dict(zip(step.names, measured[0].split_with_sizes([1] * len(step.names)), strict=True))
         return dict(zip(step.names, torch.stack(measured, dim=1).unbind(), strict=True)) if measured else {}
 
     def observe(self, trajectories: Any) -> None:

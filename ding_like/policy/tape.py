@@ -98,12 +98,20 @@ def _writing_into(outputs: list[Tensor], op: Any, args: Any, kwargs: dict[str, A
     """The cheapest call that computes `op` into `outputs`."""
     name = op.overloadpacket.__name__
     # torch's Python bindings are the quickest to call, but backward kernels have none.
-    function, out = getattr(torch._C._VariableFunctions, name, None), "out"
+    homes = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg  # type: ignore[attr-defined]
+    function, out = next((getattr(home, name) for home in homes if hasattr(home, name)), None), "out"
     if name.endswith("_backward") and hasattr(op.overloadpacket, "grad_input"):
         function, out = op.overloadpacket.grad_input._op, "grad_input"
     random = torch.Tag.nondeterministic_seeded in op.tags  # a trial would use up random numbers
     if function and len(outputs) == 1 and not random and _reproduces(outputs[0], function, out, args, kwargs):
         return partial(function, *args, **kwargs, **{out: outputs[0]})
+    if (
+        function
+        and len(outputs) == 1
+        and not random
+        and _reproduces(outputs[0], partial(_copied, function), "out", args, kwargs)
+    ):
+        return partial(_copied, function, *args, **kwargs, out=outputs[0])
 
     def compute_and_copy() -> None:
         result = op._op(*args, **kwargs)
@@ -112,6 +120,10 @@ def _writing_into(outputs: list[Tensor], op: Any, args: Any, kwargs: dict[str, A
             output.copy_(value)
 
     return compute_and_copy
+
+
+def _copied(function: Any, /, *args: Any, out: Tensor, **kwargs: Any) -> None:
+    out.copy_(function(*args, **kwargs))
 
 
 def _reproduces(output: Tensor, function: Any, out: str, args: Any, kwargs: dict[str, Any]) -> bool:

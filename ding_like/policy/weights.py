@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ding_like.errors import ConfigError, PipelineError
+from ding_like.tensors import as_array
 
 
 class FlatWeights:
@@ -60,7 +61,7 @@ class FlatWeights:
     def load(self, dumped: dict[str, Any]) -> None:
         """For a module on the CPU."""
         self.gather()
-        flat = self.flat.numpy()
+        flat = as_array(self.flat)
         if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")
         flat[:] = dumped["flat"]
@@ -97,7 +98,7 @@ class FlatWeights:
 
 
 def _on_host(tensor: torch.Tensor) -> NDArray[Any]:
-    array = tensor.numpy(force=True)
+    array: NDArray[Any] = as_array(tensor)
     return array.copy() if tensor.is_cpu else array
 
 

@@ -29,7 +29,6 @@ class Record:
     def open(self, listeners: Sequence[Callable[[Row], None]]) -> None:
         """Start the clock, and pass on the rows that came during set-up."""
         self._listeners, self._open = listeners, True
-        self._started = self._started or time.perf_counter()
         early, self._early, resumed, self._resumed = self._early, [], self._resumed, None
         if self.folder is not None:
             if resumed:
@@ -38,6 +37,7 @@ class Record:
                 from ding_like.run.tensorboard import EventFile  # it takes 0.1 s
 
                 self._events = EventFile(self.folder.path / "tensorboard", step_of(resumed) if resumed else None)
+        self._started = self._started or time.perf_counter()
         self._pass_on(early)
 
     def add(self, clock: Mapping[str, Any], measurements: Sequence[Mapping[str, Any]]) -> None:

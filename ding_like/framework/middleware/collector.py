@@ -31,6 +31,7 @@ class StepCollector(Acting):
         super().__init__(cfg)
         self._actor = self._expect(policy, Actor, "policy.collect_mode")
         self._envs = self._expect_envs(env, "collector")
+        self._shares_nothing = type(self) is StepCollector
         self.lag = cfg.collect.max_policy_lag
         reads = ["weights", "collect_kwargs"] if policy.policy.needs_eps else ["weights"]
         tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
@@ -66,7 +67,7 @@ class StepCollector(Acting):
         if (steps := int(np.count_nonzero(arrays["valid"]))) < arrays["valid"].size:
             # An episode that a failure has cut ends with its last whole step, as at a time limit.
             arrays["truncated"][:-1] |= ~arrays["valid"][1:] & ~arrays["terminated"][:-1]
-        ctx.trajectories = player.rollout.tree()
+        ctx.trajectories = player.rollout.tree(copy=running_scope.get().on_lead)
         ctx.env_step += steps
         ctx.env_episode += len(episodes)
         # By env, so that the rows come in one order however the envs are dealt out.
