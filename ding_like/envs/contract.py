@@ -12,6 +12,8 @@ from ding_like.envs.spaces import MASK, Leaf, Spaces
 from ding_like.errors import ConfigError
 
 _AS_IN = ", as in Gymnasium"
+_INFO = (dict, Mapping, type(None))
+"""`dict` comes first, since asking an abstract class is slow."""
 _SOURCES = {"obs": f"observation[{MASK!r}]", "info": f"info[{MASK!r}]", "method": "action_masks()"}
 
 
@@ -37,13 +39,13 @@ def check_spaces(env: Any, expected: Spaces, name: str) -> None:
 
 
 def reset_result(result: Any) -> tuple[Any, Any]:
-    if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], Mapping | None):
+    if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], _INFO):
         raise ConfigError(f"an env's reset() must return (obs, info){_AS_IN}")
     return result[0], result[1] or {}
 
 
 def step_result(result: Any) -> tuple[Any, Any, Any, Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 5 or not isinstance(result[4], Mapping | None):
+    if not isinstance(result, tuple | list) or len(result) != 5 or not isinstance(result[4], _INFO):
         raise ConfigError(f"an env's step() must return (obs, reward, terminated, truncated, info){_AS_IN}")
     return result[0], result[1], result[2], result[3], result[4] or {}
 

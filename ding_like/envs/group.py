@@ -16,6 +16,7 @@ from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
 from ding_like.envs.spaces import MASK
 from ding_like.errors import DingLikeError, RunError
 
+_NUMBER = (float, int)
 Announce = Callable[[int, Phase], None]
 """Told which env is about to do what, so that another process can time it."""
 
@@ -33,8 +34,9 @@ class Group:
         self._cap: int | None = None
         self._phase = Phase.IDLE
         self._adapt = action_adapter(job.spaces.action)
+        self._pairs = list(zip(buffers.now, buffers.next, strict=True))
         leaf = job.spaces.leaves[0]
-        # One array and no mask is the common case, and `step` has a short cut for it.
+        # One array and no mask is the common case, and `step` and `_reset` have a short cut for it.
         self._plain = (None if leaf.path or job.spaces.mask else leaf.space.shape), leaf.space.dtype
 
     def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
@@ -77,7 +79,7 @@ class Group:
                     first[row] = obs
                 else:
                     self._write(buffers.next, row, obs, info, terminated, truncated)
-                if not isinstance(reward, float | int):
+                if not isinstance(reward, _NUMBER):
                     reward = contract.number(reward, "reward")
                 rewards[row] = reward
                 scores[row] += reward
@@ -87,7 +89,7 @@ class Group:
                     ended.append((row, contract.chosen_info(info, self._job.info_keys), GAME_GOES_ON in info))
             except ENV_FAILURES as error:
                 events.append(self._lose(row, Phase.STEP, error))
-        for now, following in zip(buffers.now, buffers.next, strict=True):
+        for now, following in self._pairs:
             now[:] = following
         if self._cap is not None and self._steps >= self._cap:
             others = sorted(set(self._playing) - {row for row, *_ in ended})
@@ -117,7 +119,11 @@ class Group:
 
     def _reset(self, row: int, seed: int | None = None) -> None:
         self._enter(row, Phase.RESET)
-        self._write(self.buffers.now, row, *contract.reset_result(self._envs[row].reset(seed=seed)))
+        obs, info = contract.reset_result(self._envs[row].reset(seed=seed))
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain and MASK not in info:
+            self.buffers.now[0][row] = obs
+        else:
+            self._write(self.buffers.now, row, obs, info)
 
     def _end(self, row: int, info: dict[str, float], goes_on: bool) -> Iterator[Event]:
         if not goes_on:

@@ -2,19 +2,17 @@
 
 import gc
 import json
-import math
 import mmap
 import os
 import pickle
 import signal
-import socket
 import struct
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,21 +54,18 @@ class WorkerProcess:
             self._file = held.enter_context(tempfile.TemporaryFile(buffering=0))
             self._file.write(struct.pack("4d", -1, Phase.IDLE, 0, 0))
             self._status: Any = memoryview(mmap.mmap(self._file.fileno(), worker.STATUS_BYTES)).cast("d")
-            near, far = socket.socketpair()
-            theirs.enter_context(far)
-            if timeouts.start < math.inf:  # for a worker that freezes in the middle of a long message
-                for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                    near.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeouts.start), 0))
-            near.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-            self._line = Line(held.enter_context(near))
+            (requests, asking), (replies, answering) = os.pipe(), os.pipe()
+            theirs.callback(os.close, requests)
+            theirs.callback(os.close, answering)
+            self._line = held.enter_context(closing(Line(replies, asking, timeouts.start)))
             lifeline, kept = os.pipe()
             theirs.callback(os.close, lifeline)
             held.callback(os.close, kept)
-            files = [far.fileno(), lifeline, self._file.fileno()]
+            files = [requests, answering, lifeline, self._file.fileno()]
             if forked is None:
                 self.pid, self.memory = _spawn(files, memory)
             else:
-                self.pid = _fork(files, [kept, near.fileno()], forked)
+                self.pid = _fork(files, [kept, replies, asking], forked)
             self._process = psutil.Process(self.pid)
             self._held: ExitStack | None = held.pop_all()
 
@@ -200,6 +195,6 @@ def _fork(files: list[int], parents: list[int], first: Callable[[worker.Host], A
             os.close(file)
         if "torch" in sys.modules:  # OpenMP's threads are gone, and it would wait for them
             tensors.torch_module().set_num_threads(1)
-        worker.serve(files[0], files[1], files[2], first)
+        worker.serve(files, first)
     finally:
         os._exit(0)

@@ -6,7 +6,6 @@ import mmap
 import os
 import pickle
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -94,18 +93,16 @@ class Host:
             raise Abandoned if status[CONDEMNED] == EVERY_CALL else Overdue
 
 
-def serve(line: int, lifeline: int, status_file: int, first: Callable[[Host], Any] | None = None) -> None:
+def serve(files: list[int], first: Callable[[Host], Any] | None = None) -> None:
     """`first` stands in for the first request, in a forked worker."""
+    requests, replies, lifeline, status_file = files
     # When the parent dies the kernel sends SIGIO, which ends this process and its children wherever they are stuck.
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from a background group
-    end = socket.socket(fileno=line)
-    end.setblocking(True)
-    connection, host = Line(end), Host(status_file)
+    connection, host = Line(requests, replies), Host(status_file)
     # An env's child must not hold the line open, or this process's death would not show.
-    os.set_inheritable(line, False)
     os.register_at_fork(after_in_child=connection.close)
     with suppress(EOFError, ConnectionError):
         if first is not None:
@@ -117,4 +114,4 @@ def serve(line: int, lifeline: int, status_file: int, first: Callable[[Host], An
 
 def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    serve(*map(int, sys.argv[2:5]))  # type: ignore[arg-type]
+    serve(list(map(int, sys.argv[2:6])))

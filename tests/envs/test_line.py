@@ -1,23 +1,30 @@
 import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from ding_like.envs import line
 from ding_like.envs.line import Line
 
+HALVES = [b"\x09\0\0", b"\x09\0\0\0\0\0\0\0half"]
+
 
 @pytest.fixture
 def ends():
-    near, far = socket.socketpair()
-    with near, far:
-        yield near, far
+    """Two lines, and the file through which the first writes."""
+    there, back = os.pipe(), os.pipe()
+    with closing(Line(back[0], there[1], 0.05)) as near, closing(Line(there[0], back[1], 0.05)) as far:
+        yield near, far, there[1]
 
 
-def test_a_message_of_any_length_arrives_whole(ends):
-    near, far = map(Line, ends)
-    with ThreadPoolExecutor(1) as sender:
+def test_a_message_of_any_length_arrives_whole():
+    there, back = os.pipe(), os.pipe()
+    with (
+        ThreadPoolExecutor(1) as sender,
+        closing(Line(back[0], there[1])) as near,
+        closing(Line(there[0], back[1])) as far,
+    ):
         for size in [0, 1, *range(430, 460), 3_000_000]:
             sender.submit(near.send, message := os.urandom(size))
             assert far.wait(10)
@@ -25,18 +32,32 @@ def test_a_message_of_any_length_arrives_whole(ends):
             assert not far.wait(0)
 
 
-@pytest.mark.parametrize("sent", [b"", b"\x09\0\0", b"\x09\0\0\0\0\0\0\0half"])
+@pytest.mark.parametrize("sent", [b"", *HALVES])
 def test_a_message_that_is_cut_short_is_the_end(ends, sent):
-    ends[0].sendall(sent)
-    ends[0].close()
-    assert Line(ends[1]).wait(None)
+    near, far, file = ends
+    os.write(file, sent)
+    near.close()
+    assert far.wait(None)
     with pytest.raises(EOFError):
-        Line(ends[1]).receive()
+        far.receive()
+
+
+@pytest.mark.parametrize("sent", HALVES)
+def test_a_writer_that_freezes_in_a_message_is_given_up(ends, sent):
+    _, far, file = ends
+    os.write(file, sent)
+    with pytest.raises(TimeoutError):
+        far.receive()
+
+
+def test_a_reader_that_freezes_in_a_message_is_given_up(ends):
+    with pytest.raises(TimeoutError):
+        ends[0].send(bytes(3_000_000))
 
 
 def test_it_spins_less_and_less_for_a_slow_peer(ends, monkeypatch):
     monkeypatch.setattr(line, "SPIN_S", 0.02)
-    far, spun = Line(ends[1]), set()
+    far, spun = ends[1], set()
     monkeypatch.setattr(os, "sched_yield", lambda: spun.add(turn))
     for turn in range(200):  # noqa: B007
         assert not far.wait(0)
