@@ -60,7 +60,7 @@ class LauncherLine:
 
     def ask(self, kind: str, value: Any) -> Any:
         self.send(kind, value)
-        answer = self._answers.get()
+        answer = None if self.dismissed.is_set() else self._answers.get()
         if self.dismissed.is_set():
             raise run_ended()
         return answer
@@ -144,5 +144,7 @@ def call_launcher(value: Any) -> None:
 
 
 def tell_launcher(kind: str, value: Any) -> None:
+    """Wait until it has been heard. The lines keep no common order, so what follows from it could be heard first."""
     if _line is not None:
-        _line.send(kind, value)
+        with suppress(PeerLost):
+            _line.ask(kind, value)

@@ -223,7 +223,6 @@ class _Supervisor:
             case "call":
                 assert self._on_call is not None
                 self._on_call(value)
-                node.tell("answer")
             case "returned":
                 node.end, node.result = kind, value
             case "interrupted":
@@ -232,6 +231,8 @@ class _Supervisor:
                     self._on_signal(value, None)
             case "failed":
                 self._fail(node, value)
+        if kind in ("joined", "ended", "profile", "folder", "call"):
+            node.tell("answer")
 
     def _fail(self, node: Node, failure: Failure) -> None:
         node.end = "failed"

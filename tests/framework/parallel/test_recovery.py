@@ -2,12 +2,14 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
 from ding_like.errors import NodeError
 from ding_like.framework import Parallel, Role, tag, task
+from ding_like.framework.parallel import supervisor
 
 ENDS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -45,17 +47,7 @@ class Adder:
         self.sum = state
 
 
-@pytest.mark.usefixtures("light_nodes")
-@pytest.mark.parametrize(
-    ("how", "lag", "options"),
-    [
-        ("kill", 0, {}),
-        ("kill", 1, {"topology": "star", "protocol": "tcp"}),
-        ("raise", 1, {}),
-        ("freeze", 0, {"heartbeat_timeout": 1.5}),
-    ],
-)
-def test_a_replacement_gets_its_state_and_its_open_tickets(how, lag, options):
+def check_three_losses(how, lag, **options):
     def main():
         seen = []
         with task.start():
@@ -69,6 +61,30 @@ def test_a_replacement_gets_its_state_and_its_open_tickets(how, lag, options):
     sums = [sum(range(max(step - lag, 0) + 1)) for step in range(12)]
     assert Parallel.runner(3, auto_recover=True, **options)(main)[0] == [[total] * 2 for total in sums]
     assert len(list(Path().glob("lost-*"))) == 3
+
+
+@pytest.mark.usefixtures("light_nodes")
+@pytest.mark.parametrize(
+    ("how", "lag", "options"),
+    [
+        ("kill", 0, {}),
+        ("kill", 1, {"topology": "star", "protocol": "tcp"}),
+        ("raise", 1, {}),
+        ("freeze", 0, {"heartbeat_timeout": 1.5}),
+    ],
+)
+def test_a_replacement_gets_its_state_and_its_open_tickets(how, lag, options):
+    check_three_losses(how, lag, **options)
+
+
+@pytest.mark.usefixtures("light_nodes")
+def test_a_busy_launcher_hears_that_a_replacement_has_joined_before_it_hears_of_a_later_loss(monkeypatch):
+    def late(*args, wait=supervisor.wait):
+        time.sleep(0.3)  # the fault under test: messages pile up on several lines
+        return wait(*args)
+
+    monkeypatch.setattr(supervisor, "wait", late)
+    check_three_losses("raise", 1)
 
 
 @pytest.mark.usefixtures("light_nodes")
