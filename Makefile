@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-spawn lint learn bench soak fuzz
+.PHONY: run test test-spawn lint learn bench bench-gpu soak fuzz
 
 run: .venv/installed
 	cd ding_like/example && $(BIN)/ditask --package . --main ppo.main --parallel-workers 4 --topology mesh
@@ -24,9 +24,15 @@ learn: .venv/installed
 
 bench: .venv/installed-all
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/update.py
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/events.py
 	$(BIN)/python benchmarks/env_steps.py
 	$(BIN)/python benchmarks/saves.py
+
+bench-gpu: .venv/installed
+	$(BIN)/python benchmarks/update.py --device cuda
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
@@ -36,7 +42,7 @@ fuzz: .venv/installed
 	$(PIP) --editable '.[fuzz]'
 	$(BIN)/python benchmarks/fuzz.py -max_total_time=120
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt setup.py ding_like/policy/capture/kernels.c
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
 	touch $@

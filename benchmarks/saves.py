@@ -11,18 +11,26 @@ from ding_like.data import ReplayBuffer
 from ding_like.data.replay_files import ReplayFiles
 from ding_like.run.saves import Saves
 
-SIZE, ENVS, ITERATION_S = 20_000, 8, 0.01
+SIZE, ENVS, ITERATION_S = 150_000, 8, 0.01
 
 
 def peak_mb():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def play():
+    """Steps of Atari's shape, each with one new frame."""
+    obs = torch.zeros(1, ENVS, 4, 84, 84, dtype=torch.uint8)
+    while True:
+        following = torch.cat([obs[:, :, 1:], torch.randint(256, (1, ENVS, 1, 84, 84), dtype=torch.uint8)], 2)
+        yield {"obs": obs, "next_obs": following}
+        obs = following
+
+
 def main():
-    frames = torch.randint(256, (1, ENVS, 4, 84, 84), dtype=torch.uint8)
-    rollout, buffer, saves = {"obs": frames, "next_obs": frames}, ReplayBuffer(SIZE), Saves()
+    rollouts, buffer, saves = play(), ReplayBuffer(SIZE), Saves()
     while len(buffer) < SIZE:
-        buffer.push(rollout)
+        buffer.push(next(rollouts))
     before = peak_mb()
     with tempfile.TemporaryDirectory(dir=".") as folder:
         files, latest = ReplayFiles(buffer, Path(folder) / "replay"), Path(folder) / "latest"
@@ -30,7 +38,7 @@ def main():
         saves.begin(latest, {"replay": files.list_parts()}, [files])
         pauses = [time.perf_counter() - began]
         while not latest.exists():
-            start = time.perf_counter()
+            rollout, start = next(rollouts), time.perf_counter()
             saves.check()
             buffer.push(rollout)
             time.sleep(ITERATION_S)

@@ -1,55 +1,77 @@
-"""The benchmark's workloads, as ding_like and Stable-Baselines3 each run them. Every measurement is one process."""
+"""The speed workloads, as ding_like and Stable-Baselines3 each run them. Every measurement is one process."""
 
-import json
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-ENVS = 8
+from harness import serve, train
+
+_PPO = {"learning_rate": 3e-4, "clip_ratio": 0.2, "discount": 0.99, "gae_lambda": 0.95, "entropy_weight": 0.0}
+_TWO_MLPS = {"hidden": [64, 64], "activation": "tanh", "shared": False, "log_std": 0.0}
 WORKLOADS = {
     "ppo-small": {
         "algo": "ppo",
-        "max_env_step": 61_440,
-        "model": {"hidden": [64, 64], "activation": "tanh", "shared": False},
+        "max_env_step": 120 * 1024,
+        "env": {"id": "CartPole-v1", "num": 8, "manager": "base"},
+        "model": _TWO_MLPS,
         "collect": {"n_sample": 1024},
-        "learn": {
-            "batch_size": 256,
-            "epochs": 4,
-            "learning_rate": 3e-4,
-            "clip_ratio": 0.2,
-            "discount": 0.99,
-            "gae_lambda": 0.95,
-        },
+        "learn": {**_PPO, "batch_size": 256, "epochs": 4},
+    },
+    "ppo-wide": {
+        "algo": "ppo",
+        "max_env_step": 40 * 8192,
+        "env": {"id": "CartPole-v1", "num": 256, "manager": "native"},
+        "model": _TWO_MLPS,
+        "collect": {"n_sample": 8192},
+        "learn": {**_PPO, "batch_size": 2048, "epochs": 2},
     },
     "dqn": {
         "algo": "dqn",
-        "max_env_step": 24_000,
+        "max_env_step": 40_000,
+        "env": {"id": "CartPole-v1", "num": 8, "manager": "base"},
         "model": {"hidden": [128, 128], "activation": "relu", "dueling": False},
         "collect": {"n_sample": 8, "eps": {"start": 1.0, "end": 0.05, "fraction": 0.1}},
         "learn": {"batch_size": 64, "updates": 1, "learning_rate": 5e-4, "double_q": False, "target_update": 1000},
         "replay": {"size": 100_000, "warmup": 1000},
     },
+    "ppo-mujoco": {
+        "algo": "ppo",
+        "max_env_step": 12 * 2048,
+        "env": {"id": "HalfCheetah-v5", "num": 8, "manager": "base", "normalize": True},
+        "model": _TWO_MLPS,
+        "collect": {"n_sample": 2048},
+        "learn": {**_PPO, "batch_size": 64, "epochs": 10},
+    },
+    "ppo-atari": {
+        "algo": "ppo",
+        "max_env_step": 6 * 1024,
+        "env": {"id": "PongNoFrameskip-v4", "num": 8, "manager": "base"},
+        "model": {"hidden": [], "shared": True},
+        "collect": {"n_sample": 1024},
+        "learn": {**_PPO, "batch_size": 256, "epochs": 4, "clip_ratio": 0.1, "entropy_weight": 0.01, "threads": 2},
+    },
 }
 
 
-def ours(name, workers=1, lag=0):
-    import ding_like
+def config_of(name, **changes):
+    """Evaluation is off, but for the one step of the evaluation that every run ends with."""
+    config = {**WORKLOADS[name], "eval": {"every": None, "stop_value": None, "episodes": 1, "max_episode_steps": 1}}
+    config["learn"] = {**config["learn"], "device": "cpu"}
+    for key, value in changes.items():
+        config[key] = {**config.get(key, {}), **value} if isinstance(value, dict) else value
+    return config
+
+
+def ours(name, workers=1, **changes):
     from ding_like.run import read_checkpoint
 
-    workload = WORKLOADS[name]
+    config = config_of(name, **changes)
+    # A native env's filler rows are not counted as steps, and must not earn the run a further iteration.
+    config["max_env_step"] -= config["collect"]["n_sample"] - 1
     with tempfile.TemporaryDirectory() as folder:
-        config = {
-            **workload,
-            "run_dir": folder,
-            "env": {"id": "CartPole-v1", "num": ENVS},
-            "collect": {**workload["collect"], "max_policy_lag": lag},
-            "learn": {**workload["learn"], "device": "cpu"},
-            "eval": {"every": None, "stop_value": None, "episodes": 1},
-        }
-        summary = ding_like.train(config, workers=workers)
-        model = read_checkpoint(Path(folder) / "ckpt" / "latest.safetensors")["model"]
-    # wall_s includes logging, the closing evaluation and both checkpoints.
+        summary = train(config, Path(folder), f"--parallel-workers={workers}")
+        model = read_checkpoint(Path(folder) / "run" / "ckpt" / "latest.safetensors")["model"]
+    # wall_s includes logging, the recording of the update, and both checkpoints.
     return {
         "seconds": summary["wall_s"],
         "env_steps": summary["env_step"],
@@ -60,15 +82,27 @@ def ours(name, workers=1, lag=0):
 
 def theirs(name):
     import torch
-    from stable_baselines3 import DQN, PPO
-    from stable_baselines3.common.env_util import make_vec_env
 
-    torch.set_num_threads(1)
     workload = WORKLOADS[name]
-    learn, collect = workload["learn"], workload["collect"]
+    torch.set_num_threads(workload["learn"].get("threads", 1))
+    agent = their_agent(workload)
+    start = time.perf_counter()
+    agent.learn(workload["max_env_step"])
+    return {
+        "seconds": time.perf_counter() - start,
+        "env_steps": agent.num_timesteps,
+        "updates": int(next(iter(agent.policy.optimizer.state.values()))["step"]),
+        "parameters": sum(parameter.numel() for parameter in getattr(agent, "q_net", agent.policy).parameters()),
+    }
+
+
+def their_agent(workload):
+    from stable_baselines3 import DQN, PPO
+
+    learn, steps = workload["learn"], workload["collect"]["n_sample"] // workload["env"]["num"]
     common = {
-        "policy": "MlpPolicy",
-        "env": make_vec_env("CartPole-v1", ENVS, seed=0),
+        "policy": "MlpPolicy" if workload["model"]["hidden"] else "CnnPolicy",
+        "env": their_envs(workload["env"]),
         "batch_size": learn["batch_size"],
         "learning_rate": learn["learning_rate"],
         "policy_kwargs": {"net_arch": workload["model"]["hidden"]},
@@ -76,28 +110,29 @@ def theirs(name):
         "seed": 0,
     }
     if workload["algo"] == "ppo":
-        agent = PPO(**common, n_steps=collect["n_sample"] // ENVS, n_epochs=learn["epochs"])
-        network = agent.policy
-    else:
-        agent = DQN(
-            **common,
-            train_freq=collect["n_sample"] // ENVS,
-            gradient_steps=learn["updates"],
-            buffer_size=workload["replay"]["size"],
-            learning_starts=workload["replay"]["warmup"] - 1,  # it starts above this number, and we start at ours
-            target_update_interval=learn["target_update"],
-        )
-        network = agent.q_net
-    start = time.perf_counter()
-    agent.learn(workload["max_env_step"])
-    return {
-        "seconds": time.perf_counter() - start,
-        "env_steps": agent.num_timesteps,
-        "updates": int(next(iter(agent.policy.optimizer.state.values()))["step"]),
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
-    }
+        terms = {"clip_range": learn["clip_ratio"], "ent_coef": learn["entropy_weight"]}
+        return PPO(**common, **terms, n_steps=steps, n_epochs=learn["epochs"])
+    return DQN(
+        **common,
+        train_freq=steps,
+        gradient_steps=learn["updates"],
+        buffer_size=workload["replay"]["size"],
+        learning_starts=workload["replay"]["warmup"] - 1,  # it starts above this number, and we start at ours
+        target_update_interval=learn["target_update"],
+    )
+
+
+def their_envs(env):
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+    if "NoFrameskip" in env["id"]:
+        import ale_py  # noqa: F401
+
+        return VecFrameStack(make_atari_env(env["id"], env["num"], seed=0), 4)
+    envs = make_vec_env(env["id"], env["num"], seed=0)
+    return VecNormalize(envs) if env.get("normalize") else envs
 
 
 if __name__ == "__main__":
-    side, arguments = sys.argv[1], json.loads(sys.argv[2])
-    print(json.dumps({"ours": ours, "theirs": theirs}[side](**arguments)))
+    serve(globals())

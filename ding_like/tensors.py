@@ -47,7 +47,10 @@ def has_array_form(value: Any) -> bool:
 
 def as_array(tensor: Any) -> Any:
     """It may share the tensor's memory. `force=True` alone would dispatch four operations where none is needed."""
-    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):  # it needs a gradient, or is on another device
+        return tensor.numpy(force=True)
 
 
 def is_plain_tensor(value: Any) -> bool:

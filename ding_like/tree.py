@@ -1,6 +1,6 @@
 """Nested dicts of arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 __all__: list[str] = []
@@ -27,3 +27,11 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def with_leaves(tree: Tree, values: Iterable[Any]) -> Tree:
+    """The same structure with other leaves, in the order of `leaves`."""
+    remaining = iter(values)
+    return {
+        key: with_leaves(value, remaining) if type(value) is dict else next(remaining) for key, value in tree.items()
+    }

@@ -11,12 +11,17 @@ from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
 from ding_like.policy import DQNPolicy, PPOPolicy
 from ding_like.policy.actor import Shard
+from ding_like.run import read_checkpoint
 from ding_like.run.options import current_options, using_options
 
 
 def build_policy(config, **parts):
     cfg = compile_config(config)
     return (PPOPolicy if cfg.algo == "ppo" else DQNPolicy)(cfg, make_envs(cfg)[0].spaces, **parts)
+
+
+def weights_of(summary):
+    return read_checkpoint(summary["run_dir"] + "/ckpt/latest.safetensors")["model"]
 
 
 def whole_batch():

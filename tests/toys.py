@@ -60,6 +60,22 @@ class Aim(gym.Env):
         return np.zeros(2), -abs(float(action[0]) - 17), True, False, {}
 
 
+class Film(gym.Env):
+    """Shows its last four frames, each of random pixels, in episodes of seven steps."""
+
+    observation_space = Box(0, 255, (4, 24, 24), np.uint8)
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.frames = [self.np_random.integers(256, size=(24, 24), dtype=np.uint8)] * 4
+        return np.stack(self.frames), {}
+
+    def step(self, action):
+        self.frames.append(self.np_random.integers(256, size=(24, 24), dtype=np.uint8))
+        return np.stack(self.frames[-4:]), float(action), len(self.frames) == 11, False, {}
+
+
 class NormedNet(nn.Module):
     """For CartPole, with buffers, dropout, a frozen part and a parameter that no output uses."""
 

@@ -14,9 +14,11 @@ class Every:
 
     def __init__(self, period: int | None) -> None:
         self._period, self._passed = period, 0
+        self.last = 0
+        """The count at which it last fired."""
 
     def __call__(self, count: int) -> bool:
         if self._period is None or count // self._period <= self._passed:
             return False
-        self._passed = count // self._period
+        self._passed, self.last = count // self._period, count
         return True

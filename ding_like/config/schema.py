@@ -94,6 +94,7 @@ class Learn(_Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     threads: Annotated[Count, Field(le=1024)] = 1
     compile: Annotated[bool | Literal["auto"], _switch("auto")] = "auto"
+    precision: Literal["float32", "tf32", "bf16"] = "float32"
     batch_size: Count = 64
     epochs: Count = 10
     sequence_length: Count = 32
@@ -113,6 +114,7 @@ class Learn(_Section):
 class Replay(_Section):
     size: Count = 100_000
     warmup: CountOrZero = 1000
+    on_device: bool = True
 
 
 class Eval(_Section):

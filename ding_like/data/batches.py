@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
+from ding_like.data.table import Batch, Rows, Table, take_rows
 from ding_like.tree import Tree, leaves, map_leaves
 
 _ALIGNMENT = 64
+_NEARLY_ALL = 0.9
 
 
 def to_device(batch: Tree, device: torch.device) -> Tree:
@@ -50,31 +52,34 @@ def count_rows(batch: Tree) -> int:
     return int(next(leaves(batch))[1].shape[0])
 
 
-def take_rows(batch: Any, rows: torch.Tensor) -> Any:
-    return map_leaves(methodcaller("index_select", 0, rows), batch)
-
-
 def slices(batch: Tree, size: int) -> Iterator[Tree]:
-    """Consecutive minibatches, as views. A last single row joins the one before: batch norm cannot train on it."""
-    rows = count_rows(batch)
-    starts = range(0, max(rows - (size > 1), 1), size)
-    if len(starts) == 1:
-        yield batch
-        return
-    for start, stop in itertools.pairwise([*starts, rows]):
-        yield map_leaves(itemgetter(slice(start, stop)), batch)
+    """Consecutive minibatches, as views."""
+    return (map_leaves(itemgetter(part), batch) for part in _parts(count_rows(batch), size))
 
 
-def epochs(batch: Tree, size: int, count: int, rng: np.random.Generator, device: torch.device) -> Iterator[Tree]:
-    """Minibatches for `count` passes over `batch`: one shuffle a pass, then slices."""
-    rows = count_rows(batch)
-    if rows <= size:
-        yield from [batch] * count
-        return
+def _parts(rows: int, size: int) -> list[slice]:
+    """A last single row joins the one before: batch norm cannot train on it."""
+    return [slice(*ends) for ends in itertools.pairwise([*range(0, max(rows - (size > 1), 1), size), rows])]
+
+
+def epochs(
+    batch: Tree, size: int, count: int, rng: np.random.Generator, device: torch.device, usual: int = 0
+) -> Iterator[Batch]:
+    """Minibatches for `count` passes over `batch`: one shuffle a pass, then slices of that order.
+
+    If it has a little less than the `usual` rows, each pass repeats some to fill its last minibatch. That keeps the
+    shapes as they were recorded.
+    """
+    rows, table = count_rows(batch), Table(map_leaves(torch.Tensor.contiguous, batch))
+    total = min(-(-rows // size) * size, usual) if _NEARLY_ALL * usual <= rows < usual else rows
     # Drawn on the host, so that every device sees the same minibatches, and sent before the first update.
-    orders = torch.from_numpy(np.stack([rng.permutation(rows) for _ in range(count)]))
-    for order in to_device({"orders": orders}, device)["orders"]:
-        yield from slices(take_rows(batch, order), size)
+    is_shuffled = rows > size or total > rows
+    drawn = [np.resize(rng.permutation(rows), total) if is_shuffled else np.arange(rows) for _ in range(count)]
+    orders: Any = np.stack(drawn)
+    if device.type != "cpu":
+        orders = to_device({"orders": torch.from_numpy(orders)}, device)["orders"]
+    parts = _parts(total, size)
+    return (Rows(table, order[part]) for order in orders for part in parts)
 
 
 def sequences(

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ding_like.data.replay import ReplayBuffer
+from ding_like.data.replay import ReplayBuffer, ring_of
+from ding_like.data.ring import unpacked
 from ding_like.errors import UsageError, WriteError
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
 from ding_like.run.files import sync_folder
@@ -50,7 +51,7 @@ class ReplayFiles:
     def write(self) -> None:
         try:
             for part in self._missing:
-                write_checkpoint(self._path(part), {"rows": self._buffer.rows(*part)})
+                write_checkpoint(self._path(part), ring_of(self._buffer).part(*part))
                 self._allow(part[1])
         except WriteError:
             for part in self._missing:  # nothing lists them, and the disk may be full
@@ -78,7 +79,7 @@ class ReplayFiles:
             )
         self._parts = [(int(start), int(stop)) for start, stop in listed["parts"]]
         for part in self._parts:
-            self._buffer.put_back(part[0], read_checkpoint(self._path(part))["rows"])
+            self._buffer.put_back(part[0], unpacked(read_checkpoint(self._path(part))))
         self._on_disk = set(self._parts)
 
     def _path(self, part: Part) -> Path:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
         options.tagged = True
         if not resolve(named, [layer for _, layer in options.overrides])["env"]["id"]:
             raise UsageError("name the env with --env, such as --env CartPole-v1")
-        return partial(run_stock_pipeline, named)
+        return partial(_train, named)
 
     return _run(flags, prepare)
 
@@ -114,6 +115,11 @@ def _in_package(package: str, main: Callable[[], object]) -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     main()
+
+
+def _train(config: Mapping[str, Any]) -> None:
+    import_module("ding_like.entry.preloading")
+    run_stock_pipeline(config)
 
 
 def _call_main(name: str) -> None:

@@ -13,7 +13,7 @@ from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import call_launcher
 from ding_like.run.options import current_options, using_options
 
-PRELOAD = ("ding_like.framework.middleware", __name__)
+PRELOAD = ("ding_like.entry.preloading", __name__)
 OnEval = Callable[[dict[str, Any]], object]
 
 

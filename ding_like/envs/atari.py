@@ -3,6 +3,7 @@
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 
 GAME_GOES_ON = "ding_like/game_goes_on"
 """In the info of a lost life. It ends an episode for learning, but the score that is logged is the whole game's."""
@@ -14,7 +15,9 @@ def make_game(spec: Any, kwargs: dict[str, Any], training: bool) -> gym.Env[Any,
     settings = {"disable_env_checker": True, **kwargs}
     if kwargs.get("obs_type") == "ram":
         return gym.make(spec, **settings)
-    game = gym.make(spec, **{"obs_type": "grayscale", **settings, "frameskip": 1})
+    # The preprocessing fetches the two screens that it needs by itself, and takes only their size from the space.
+    game: Any = gym.Wrapper(gym.make(spec, **{**settings, "obs_type": "ram", "frameskip": 1}))
+    game.observation_space = gym.spaces.Box(0, 255, game.unwrapped.ale.getScreenDims(), np.uint8)
     frames = gym.wrappers.AtariPreprocessing(game, frame_skip=kwargs.get("frameskip", 4))
     return gym.wrappers.FrameStackObservation(Lives(frames, training), 4)
 

@@ -11,6 +11,7 @@ from ding_like.framework.activity import board
 from ding_like.framework.agreement import Agreement
 from ding_like.framework.context import Context, Field, clock_of
 from ding_like.framework.follower import dismiss_followers, follow
+from ding_like.framework.heap import keeping_freed_memory
 from ding_like.framework.interrupts import Interrupts
 from ding_like.framework.lead import Lead
 from ding_like.framework.parallel.line import Joined, tell_launcher
@@ -60,6 +61,8 @@ class Execution:
             log = cleanup.enter_context(logging_node()) if options.run_dir or config else None
             if self.plan.tagged or router is not None:
                 cleanup.enter_context(single_threaded())
+            if config:
+                cleanup.enter_context(keeping_freed_memory())
             with self._interrupts.abandonable():
                 agreement = Agreement(self.plan, config, claimed, router)
             self.plan = plan = agreement.plan

@@ -122,19 +122,25 @@ class Image(nn.Module):
             initialise(convolution, gain)
         self.convolutions = nn.ModuleList(convolutions)
         with torch.no_grad():
-            size = self._convolve(torch.zeros(1, channels, *self._sides)).shape[1]
+            size = self._convolve(torch.zeros(1, channels, *self._sides)).numel()
         self.dense = Dense(size, self.features, gain)
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x.movedim(-1, -3) if self._channels_last else x).reshape(x.shape[0], -1, *self._sides)
-        # oneDNN and cuDNN both compute in this layout, and it is cheapest to reach while the pixels are bytes.
-        x = _as_float(x.contiguous(memory_format=torch.channels_last), self._scale)
-        return torch.relu_(self.dense(self._convolve(x)))
+        # oneDNN and cuDNN both compute with channels last, which is cheapest to reach while the pixels are bytes.
+        if x.stride(1) != 1 and x.shape[1] <= 4:  # in half the time of `contiguous`
+            x = torch.stack(x.unbind(1), -1).permute(0, 3, 1, 2)
+        x = self._convolve(_as_float(x.contiguous(memory_format=torch.channels_last), self._scale))
+        if not x.is_cpu:
+            return torch.relu_(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
+        # As a convolution the dense layer goes to oneDNN, which on AMD processors is twice as fast as MKL.
+        weight = self.dense.weight.view(self.features, *x.shape[2:], -1).permute(0, 3, 1, 2)
+        return torch.relu_(F.conv2d(x, weight, self.dense.bias).flatten(1))
 
     def _convolve(self, x: Tensor) -> Tensor:
         for convolution in self.convolutions:
             x = torch.relu_(convolution(x))
-        return x.permute(0, 2, 3, 1).flatten(1)
+        return x
 
 
 class Rows(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from ding_like.model.encoders import Encoder, Flat, OneHot
+from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
 from ding_like.model.layers import Array, Core, Dense
 from ding_like.tree import map_leaves
 
@@ -104,15 +104,25 @@ class QNetwork(nn.Module):
 
 
 _WITH_TWINS = (ActorCritic, QNetwork, Encoder, Flat, OneHot, Dense, nn.ModuleList)
+_SMALL = (*_WITH_TWINS, RecurrentActorCritic, Core, nn.LSTMCell, nn.GRUCell)
+_LARGE = (Image, Rows, nn.Conv2d, nn.LSTM)
+_SMALL_OF_TORCH = (
+    *(nn.Sequential, nn.Linear, nn.Flatten, nn.Identity, nn.Dropout, nn.LayerNorm),
+    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid),
+)
 
 
 def has_twin(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork]:
     return type(model) in (ActorCritic, QNetwork) and _made_of(model, _WITH_TWINS)
 
 
+def is_stock(model: nn.Module) -> bool:
+    return _made_of(model, (*_SMALL, *_LARGE))
+
+
 def is_worth_capturing(model: nn.Module) -> bool:
     """Whether it is known to keep no state in Python, and is made of operations so small that Python dominates."""
-    return _made_of(model, (*_WITH_TWINS, RecurrentActorCritic, Core, nn.LSTMCell, nn.GRUCell))
+    return _made_of(model, (*_SMALL, *_SMALL_OF_TORCH))
 
 
 def _made_of(model: nn.Module, kinds: tuple[type, ...]) -> bool:

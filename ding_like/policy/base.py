@@ -104,6 +104,8 @@ class Policy(ABC):
             out: dict[str, Tensor] = model(batch[f"{prefix}obs"])
         else:
             out, _ = self.memory.unroll(model, batch["obs"], batch["state"], batch["first"])
+        if self.cfg.learn.precision == "bf16":  # which is for the model, and too coarse for a loss
+            out = {**out, **{name: out[name].float() for name in self.outputs}}
         return self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
 
     def only_legal(self, out: dict[str, Any], mask: Any, where: Callable[..., Any]) -> dict[str, Any]:

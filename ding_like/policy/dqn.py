@@ -52,11 +52,9 @@ class DQNPolicy(Policy):
         self._target = copy.deepcopy(self.model).eval()
         self._weights, self._target_weights = weights, FlatWeights(self._target)
         self._target_is_due = Every(self.cfg.learn.target_update)
-        self._updated_at = 0
 
     def before_updates(self, env_step: int) -> None:
         if self._target_is_due(env_step):
-            self._updated_at = env_step
             self._target_weights.move_towards(self._weights, self.cfg.learn.tau)
 
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -71,12 +69,12 @@ class DQNPolicy(Policy):
         return F.smooth_l1_loss(q, target), {"q": q.mean()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self._target_weights.by_name(self._target_weights.dump()), "target_step": self._updated_at}
+        target = self._target_weights.by_name(self._target_weights.dump())
+        return {"target": target, "target_step": self._target_is_due.last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._target_weights.load_named(state["target"])
-        self._updated_at = state["target_step"]
-        self._target_is_due(self._updated_at)
+        self._target_is_due(state["target_step"])
 
 
 def q_target(reward: Tensor, next_q: Tensor, chooser: Tensor | None, terminated: Tensor, discount: float) -> Tensor:

@@ -1,7 +1,9 @@
 """`learn_mode`: the live model and its optimiser, on the learner's device."""
 
+import logging
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -11,13 +13,16 @@ from torch import Tensor
 
 from ding_like.config.schedule import scheduled
 from ding_like.config.sources import plain
+from ding_like.data.table import Batch
 from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
 from ding_like.framework.threads import torch_threads
-from ding_like.model.networks import is_worth_capturing
 from ding_like.packing import Snapshot
+from ding_like.policy import precision
+from ding_like.policy.capture.captured import Captured
+from ding_like.policy.capture.choice import plan_capture
 from ding_like.policy.normalizer import Normalizer
-from ding_like.policy.update import UpdateStep
+from ding_like.policy.update import Scalar, UpdateStep
 from ding_like.policy.weights import FlatWeights, evaluating, sha256
 from ding_like.tensors import is_tensor_tree, to_dict
 from ding_like.tree import Tree, leaves, map_leaves
@@ -25,7 +30,11 @@ from ding_like.tree import Tree, leaves, map_leaves
 if TYPE_CHECKING:
     from ding_like.policy.base import Policy
 
-_VALUE_ROWS, _VALUE_ELEMENTS = 4096, 2**22
+logger = logging.getLogger("ding_like")
+
+_VALUE_ROWS, _VALUE_ELEMENTS = 1024, 2**22
+"""The critic's batches. On the CPU they should fit the cache."""
+_AS_IT_IS = nullcontext()
 
 
 class Learner:
@@ -62,35 +71,47 @@ class Learner:
         )
 
     @cached_property
-    def _progress(self) -> Tensor:
-        return torch.zeros((), device=self.device)
+    def _progress(self) -> Scalar:
+        return Scalar(self.device)
 
     @cached_property
     def _step(self) -> UpdateStep:
-        policy, learn = self.policy, self._cfg.learn
-        # A replay skips Python, so `auto` captures only code that is known to keep no state there.
-        known = type(policy).__module__.startswith("ding_like.") and is_worth_capturing(policy.model)
-        capture = self.device.type == "cpu" and (known if learn.compile == "auto" else learn.compile)
-        normalizer, progress = self.normalizer, self._progress
+        policy, learn, device = self.policy, self._cfg.learn, self.device
+        normalizer, progress = self.normalizer, self._progress.tensor
+        if learn.precision == "tf32" and device.type != "cuda":
+            logger.warning("learn.precision tf32 has no effect on the CPU.")
 
         def loss(batch: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-            return policy.loss(normalizer.batch(batch), progress)
+            with precision.for_forward(policy.cfg.learn.precision, device):
+                return policy.loss(normalizer.batch(batch), progress)
 
-        return UpdateStep(loss, self.weights, learn.max_grad_norm, policy.adam_eps, capture)
+        return UpdateStep(loss, self.weights, learn.max_grad_norm, policy.adam_eps, *plan_capture(policy, device))
 
-    def update(self, batches: Iterable[Tree], env_step: int) -> dict[str, Tensor]:
+    @cached_property
+    def _critic(self) -> Captured:
+        model, normalizer = self.weights.module, self.normalizer
+        return Captured(
+            lambda rows: model(normalizer.observation(rows["obs"]))["value"],
+            None,
+            *plan_capture(self.policy, self.device),
+        )
+
+    def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
         self.weights.gather()
         step, learn = self._step, self._cfg.learn
         if learn != self._settings:  # a middleware has changed them, and a recording holds the old ones
-            self._settings, step.capture, step.max_grad_norm = plain(learn), False, learn.max_grad_norm
+            self._settings, step.max_grad_norm = plain(learn), learn.max_grad_norm
+            step.take.forget()
         # Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one.
         progress = min(max((env_step - self._cfg.collect.n_sample) / self._cfg.max_env_step, 0.0), 1.0)
-        self._progress.fill_(progress)
-        learning_rate = scheduled(learn.learning_rate, progress)
+        self._progress.set(progress)
+        step.learning_rate.set(scheduled(learn.learning_rate, progress))
         self.policy.before_updates(env_step)
-        with torch_threads(learn.threads):
-            measured = [step(batch, learning_rate) for batch in batches]
+        step.take.check()
+        with torch_threads(learn.threads), precision.tf32() if learn.precision == "tf32" else _AS_IT_IS:
+            measured = list(map(step.take, batches))
+        step.steps += len(measured)
         if len(measured) == 1:
             return dict(zip(step.names, measured[0].split_with_sizes([1] * len(step.names)), strict=True))
         return dict(zip(step.names, torch.stack(measured, dim=1).unbind(), strict=True)) if measured else {}
@@ -111,15 +132,20 @@ class Learner:
         given = {name: rows[name] for name in (("obs", "state", "first") if memory else ("obs",))}
         given = map_leaves(lambda leaf: to_dict(leaf) if is_tensor_tree(leaf) else leaf, given)
         elements = sum(math.prod(leaf.space.shape) for leaf in spaces.leaves)
-        size, values, states = min(_VALUE_ELEMENTS // elements + 1, _VALUE_ROWS), [], []
+        most = _VALUE_ROWS if self.device.type == "cpu" else _VALUE_ELEMENTS
+        size, values, states = min(_VALUE_ELEMENTS // elements + 1, most), [], []
+        self.weights.gather()
         with torch.no_grad(), evaluating(model), torch_threads(self._cfg.learn.threads):
+            self._critic.check()
             for start in range(0, len(spaces.listed(given["obs"])[0]), size):
                 part = map_leaves(itemgetter(slice(start, start + size)), given)
-                obs = self.normalizer.observation(part["obs"])
-                out, state = (
-                    memory.unroll(model, obs, part["state"], part["first"][None]) if memory else (model(obs), {})
-                )
-                values.append(out["value"])
+                if memory is None:
+                    value, state = self._critic(part), dict[str, Any]()
+                else:
+                    obs = self.normalizer.observation(part["obs"])
+                    out, state = memory.unroll(model, obs, part["state"], part["first"][None])
+                    value = out["value"]
+                values.append(value)
                 states.append(state)
         return torch.cat(values), {name: torch.cat([state[name] for state in states]) for name in states[0]}
 

@@ -33,35 +33,36 @@ class FlatWeights:
             parameter.data = self.flat[self._places[name][0]].view(parameter.shape)
             start += parameter.numel()
         self._homes = [
-            (module.get_submodule(owner)._parameters, key, parameter, parameter.data)
+            (module.get_submodule(owner)._parameters, key, parameter, parameter.data, parameter.data_ptr())
             for name, parameter in ordered
             for owner, _, key in [name.rpartition(".")]
         ]
+        self._array = as_array(self.flat) if self.flat.is_cpu else None
         self._has_buffers = any(True for _ in module.buffers())
 
     def gather(self) -> None:
         """Take back a parameter that has moved out of the buffer, as `weight.data = ...` and cuDNN's RNNs make it."""
-        for owner, key, parameter, home in self._homes:
+        for owner, key, parameter, home, address in self._homes:
             if owner.get(key) is not parameter:
                 raise PipelineError(
                     f"the model's parameter {key!r} was replaced, so the new one would never be trained. "
                     "Change it in place instead, under torch.no_grad()."
                 )
-            if parameter.data_ptr() != home.data_ptr():
+            if parameter.data_ptr() != address:
                 parameter.data = home.copy_(parameter.data)
 
     def dump(self) -> dict[str, Any]:
         """A copy on the host."""
         self.gather()
         return {
-            "flat": _on_host(self.flat),
+            "flat": _on_host(self.flat) if self._array is None else self._array.copy(),
             "buffers": {name: _on_host(buffer) for name, buffer in self._buffers()},
         }
 
     def load(self, dumped: dict[str, Any]) -> None:
         """For a module on the CPU."""
         self.gather()
-        flat = as_array(self.flat)
+        flat: Any = self._array
         if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")
         flat[:] = dumped["flat"]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import epochs
+from ding_like.data.table import as_tree
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.tensors import to_tree
 
@@ -39,11 +40,24 @@ def test_a_replay_too_large_for_memory_names_its_key():
         ReplayBuffer(10**18).push(rollout(0, 1, 1))
 
 
+def minibatches(rows, size, usual=0):
+    data = {"a": torch.arange(rows), "b": {"c": torch.arange(rows) * 2}}
+    return list(map(as_tree, epochs(data, size, 2, np.random.default_rng(0), torch.device("cpu"), usual)))
+
+
 def test_each_epoch_visits_every_row_once_in_a_new_order():
-    data = {"a": torch.arange(10), "b": {"c": torch.arange(10) * 2}}
-    batches = list(epochs(data, 4, 2, np.random.default_rng(0), torch.device("cpu")))
+    batches = minibatches(10, 4)
     assert [len(batch["a"]) for batch in batches] == [4, 4, 2] * 2
     assert all(torch.equal(batch["a"] * 2, batch["b"]["c"]) for batch in batches)
     first, second = torch.cat([batch["a"] for batch in batches]).view(2, 10).tolist()
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
+
+
+@pytest.mark.parametrize(
+    ("rows", "size", "sizes"), [(38, 20, [20, 20]), (38, 30, [30, 10]), (38, 64, [40]), (30, 20, [20, 10])]
+)
+def test_a_rollout_that_lacks_a_few_rows_keeps_its_minibatches_sizes(rows, size, sizes):
+    batches = minibatches(rows, size, usual=40)
+    assert [len(batch["a"]) for batch in batches] == sizes * 2
+    assert set(torch.cat([batch["a"] for batch in batches[: len(sizes)]]).tolist()) == set(range(rows))

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import threading
+import zlib
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import torch
 import ding_like
 from ding_like.config import compile_config
 from ding_like.config.resuming import take_stored_config
+from ding_like.data import ReplayBuffer
+from ding_like.data.replay_files import ReplayFiles
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError, UsageError
 from ding_like.framework import OnlineRLContext, Parallel, Role, tag, task
@@ -320,6 +323,18 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
         RunFolder(tmp_path).lock()
     with pytest.raises(RunError, match=r"cannot write .*nodes.json"):
         RunFolder(tmp_path / "gone" / "too").write_nodes([])
+
+
+@pytest.mark.parametrize("name", ["format-1-frames", "format-2"])
+def test_a_replay_of_frames_comes_back_from_each_format(name):
+    shutil.copytree(ROOT / "tests/run" / name, "run")
+    ReplayFiles(buffer := ReplayBuffer(12), Path("run/ckpt/replay-0")).load(
+        read_checkpoint("run/ckpt/latest.safetensors")["replays"][0]
+    )
+    rows = buffer.rows(4, 16)
+    assert zlib.crc32(rows["obs"].tobytes() + rows["next_obs"].tobytes()) == 932621836
+    assert ding_like.train({"run_dir": "run", "max_env_step": 24}, resume=True)["env_step"] == 24
+    assert ding_like.train({"run_dir": "run", "max_env_step": 32}, resume=True)["env_step"] == 32
 
 
 def test_a_run_of_format_1_opens_acts_and_resumes():

@@ -1,5 +1,8 @@
 """The learner's device. `meta` tensors hold no values, so reading one back, or mixing it with a CPU tensor, fails."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,8 +15,8 @@ from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Parallel, task
 from ding_like.framework.middleware import OffPolicyLearner, StepCollector, gae_estimator, multistep_trainer
 from ding_like.policy import learner
-from ding_like.run import read_checkpoint
-from tests.pipelines import build_policy, train
+from ding_like.policy.capture import cuda_graph
+from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
 from tests.toys import NormedNet
 
@@ -33,6 +36,14 @@ CASES = {
     "dqn, cnn": short("dqn", env=PICTURES),
     "dqn, own model": short("dqn"),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def meta_adam():
+    """torch has no meta kernel for an Adam whose rate is a tensor."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_fused_adam_.tensor_lr", lambda *args, **kwargs: None, "Meta")
+        yield
 
 
 def config_of(case, **learn):
@@ -73,7 +84,8 @@ def training_batches(policy):
         if policy.off_policy:
             buffer = ReplayBuffer(1000)
             buffer.push(ctx.trajectories)
-            return list(OffPolicyLearner(cfg, mode, buffer)._sampled())
+            buffer.push(ctx.trajectories)
+            return list(OffPolicyLearner(cfg, mode, buffer)._batches(ctx))
         gae_estimator(cfg, mode)(ctx)
         return list(multistep_trainer(cfg, mode)._batches(ctx))
 
@@ -90,11 +102,74 @@ def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
         batches = prepare()
     with Crossings() as updating:
         measured = policy.learn_mode.update(batches, env_step=1000)
-    # The batch; for PPO the order of its rows; a shift and a scale for observations and for rewards.
-    assert (preparing.transfers, preparing.mixed) == (1 + (not policy.off_policy) + 4 * (case == "normalised"), [])
+    # The new rows; the minibatches' row numbers; a shift and a scale for observations and for rewards.
+    assert (preparing.transfers, preparing.mixed) == (2 + 4 * (case == "normalised"), [])
     assert (updating.transfers, updating.mixed) == (0, [])
     assert measured["loss"].is_meta
     assert measured["loss"].shape == (len(batches),)
+
+
+@pytest.fixture
+def meta_graphs(monkeypatch):
+    """Stands in for CUDA's capture. It lists the captures, and fails if `refusal` is set."""
+    graphs = SimpleNamespace(captured=[], refusal=None)
+
+    def capture(fn, stream):
+        if graphs.refusal:
+            raise RuntimeError(graphs.refusal)
+        with Crossings() as crossings:
+            graphs.captured.append(fn())
+        assert (crossings.transfers, crossings.mixed) == (0, [])
+        return lambda: None, graphs.captured[-1]
+
+    monkeypatch.setattr(learner, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(cuda_graph, "side_stream", nullcontext)
+    monkeypatch.setattr(cuda_graph, "capture", capture)
+    return graphs
+
+
+def updated_twice(policy):
+    prepare = training_batches(policy)
+    return [policy.learn_mode.update(prepare(), env_step) for env_step in (1000, 2000)][-1]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_nothing_in_a_step_stands_in_the_way_of_a_graph(case, meta_graphs, caplog):
+    updated_twice(policy := policy_of(case, compile=True))
+    assert caplog.text == ""
+    assert policy.learn_mode._step.take.replays >= 4
+
+
+def test_graphs_are_opt_in(meta_graphs):
+    updated_twice(policy_of("ppo", compile="auto", epochs=10))
+    assert meta_graphs.captured == []
+
+
+def test_a_capture_that_cuda_refuses_falls_back_with_one_notice(meta_graphs, caplog):
+    meta_graphs.refusal = "CUDA error: operation not permitted when stream is capturing\nSearch for it"
+    assert updated_twice(policy_of("ppo", compile=True))["loss"].shape == (6,)
+    assert caplog.text.count("cannot be captured, because CUDA refused: CUDA error: operation not permitted") == 1
+
+
+def test_a_number_from_the_host_is_not_frozen_into_a_graph(meta_graphs, caplog):
+    class Jittered(NormedNet):
+        def forward(self, obs):
+            return super().forward(obs * torch.rand(()))
+
+    updated_twice(build_policy(config_of("ppo", compile=True), model=Jittered()))
+    assert "on a tensor that is not on meta" in caplog.text
+
+
+def test_tf32_is_on_during_the_update_alone():
+    seen = set()
+
+    class Watching(NormedNet):
+        def forward(self, obs):
+            seen.add((torch.is_grad_enabled(), torch.backends.cuda.matmul.fp32_precision == "tf32"))
+            return super().forward(obs)
+
+    train(short("ppo", learn={"precision": "tf32", "device": "cpu"}), model=Watching)
+    assert seen == {(True, True), (False, False)}
 
 
 def test_one_buffer_carries_leaves_of_any_type_and_shape():
@@ -131,15 +206,59 @@ def test_only_the_learners_node_asks_for_cuda():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("case", [case for case in CASES if "own model" not in case])
-def test_the_gpu_learns_what_the_cpu_does(case, monkeypatch):
+def test_the_gpu_learns_what_the_cpu_does(case, graphs, monkeypatch, caplog):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     weights = []
     for device in ("cpu", "cuda:0"):
-        summary = train(config_of(case, device=device, learning_rate=1e-3) | {"max_env_step": 128})
+        summary = train(config_of(case, device=device, learning_rate=1e-3, compile=graphs) | {"max_env_step": 128})
         assert summary["device"] == device
-        weights.append(read_checkpoint(summary["run_dir"] + "/ckpt/latest.safetensors")["model"])
+        weights.append(weights_of(summary))
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
+    assert "cannot be captured" not in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_schedules_buffers_and_dropout_go_on_under_a_graph(algo, caplog):
+    learn = {"device": "cuda", "learning_rate": {"start": 1e-3, "end": 0}, "clip_ratio": {"start": 0.2, "end": 0}}
+    eager, graphed = (train(short(algo, learn={**learn, "compile": it}), model=NormedNet) for it in (False, True))
+    torch.testing.assert_close(weights_of(graphed), weights_of(eager), atol=2e-4, rtol=0)
+    assert "cannot be captured" not in caplog.text
+
+
+@pytest.mark.gpu
+def test_training_goes_on_after_a_capture_that_cuda_refuses(caplog):
+    class Waiting(NormedNet):
+        def forward(self, obs):
+            if obs.is_cuda:
+                torch.cuda.synchronize()
+            return super().forward(obs)
+
+    summary = train(short("ppo", learn={"device": "cuda", "compile": True}), model=Waiting)
+    assert (summary["train_iter"], caplog.text.count("CUDA refused")) == (30, 1)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("env", [{"id": "CartPole-v1"}, {"id": "tests.toys:Film"}])
+def test_a_replay_on_the_gpu_gives_the_batches_of_one_on_the_host(env, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    configs = [short("dqn", env=env, learn={"device": "cuda"}, replay={"size": 200, "on_device": it}) for it in (0, 1)]
+    torch.testing.assert_close(*(weights_of(train(config)) for config in configs))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("case", ["continuous", "mask", "cnn", "lstm", "dqn"])
+def test_bf16_gives_nearly_the_same_loss_and_gradient(case, device):
+    results = []
+    for precision in ("float32", "bf16"):
+        policy = policy_of(case, device=device, precision=precision, learning_rate=1e-5, compile=True)
+        measured = updated_twice(policy)
+        results.append(torch.stack([measured["loss"], measured["grad_norm"]]))
+    torch.testing.assert_close(*results, rtol=0.1, atol=0.02)
+    assert not torch.equal(*results)
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from ding_like.policy.normalizer import Moments, Normalizer
 from ding_like.run import read_checkpoint
 from ding_like.tree import map_leaves
 from tests.envs.specimens import Sampling
-from tests.pipelines import train, whole_batch
+from tests.pipelines import train, weights_of, whole_batch
 from tests.support import short
 from tests.toys import Counting, NormedNet
 
@@ -90,4 +90,6 @@ def test_clipped_rewards_are_learned_from_and_true_ones_logged():
 
 def test_a_captured_update_follows_the_statistics():
     configs = [short("dqn", env={"normalize": True}, learn={"compile": mode}) for mode in (True, False)]
-    assert len({train(config)["weights_sha256"] for config in [*configs, short("dqn")]}) == 2
+    first, second, plain = (weights_of(train(config)) for config in [*configs, short("dqn")])
+    torch.testing.assert_close(first, second)
+    assert max(abs(first[name] - plain[name]).max() for name in first) > 1e-3

@@ -36,7 +36,7 @@ def test_a_failed_save_keeps_the_last_checkpoint(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (safetensors.numpy.save({}, {"ding_like_format": "2"}), "needs a newer ding_like"),
+        (safetensors.numpy.save({}, {"ding_like_format": "99"}), "needs a newer ding_like"),
         (safetensors.numpy.save({"a": np.ones(1)}), "no ding_like checkpoint"),
         (safetensors.numpy.save({"0": np.ones(9)}, {"ding_like_format": "1"})[:-1], "cannot read the checkpoint"),
     ],

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ding_like.data.batches import flatten_steps, take_rows, to_device
+from ding_like.data.batches import flatten_steps, to_device
+from ding_like.data.table import take_rows
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import Stock

@@ -1,6 +1,7 @@
 """The gradient steps of one iteration, on-policy or from replay."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -8,15 +9,15 @@ import torch
 from ding_like.config.schedule import Every
 from ding_like.config.seeds import generator
 from ding_like.data import ReplayBuffer
-from ding_like.data.batches import count_rows, epochs, sequences, slices, take_rows, to_device
+from ding_like.data.batches import count_rows, epochs, sequences, to_device
+from ding_like.data.sampler import Sampler
+from ding_like.data.table import Batch, take_rows
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.stock import Stock
 from ding_like.policy.learner import Learner
-from ding_like.tree import Tree
 
 _WRITES = ["weights", "train_iter", "train_output"]
-_ROWS_AT_ONCE = 8192
 
 
 class _Trainer(Stock):
@@ -57,7 +58,7 @@ class _Trainer(Stock):
     def _on_resume(self, ctx: Any) -> None:
         self._log_is_due(ctx.env_step)
 
-    def _batches(self, ctx: Any) -> Iterable[Tree] | None:
+    def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         raise NotImplementedError
 
     def _on_end(self, ctx: Any) -> dict[str, Any]:
@@ -69,14 +70,15 @@ class multistep_trainer(_Trainer):
 
     _reads = ("train_data", "env_step")
 
-    def _batches(self, ctx: Any) -> Iterable[Tree] | None:
+    def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         learn, device, data = self.cfg.learn, self._learner.device, self._tensors(ctx, "train_data")
         if (valid := data.pop("valid", None)) is not None:  # a user's own estimator has kept every row
             data = take_rows(data, valid.nonzero().squeeze(1))
         if not count_rows(data):
             return None
         if self._learner.policy.memory is None:
-            return epochs(to_device(data, device), learn.batch_size, learn.epochs, self._rng, device)
+            usual = self.cfg.collect.n_sample
+            return epochs(to_device(data, device), learn.batch_size, learn.epochs, self._rng, device, usual)
         if missing := [name for name in ("state", "first", "env") if name not in data]:
             raise PipelineError(f"a recurrent model trains on sequences, for which ctx.train_data lacks {missing}")
         return sequences(data, learn.batch_size, learn.sequence_length, learn.epochs, self._rng, device)
@@ -93,19 +95,17 @@ class OffPolicyLearner(_Trainer):
         if cfg.replay.warmup > buffer.size:
             raise PipelineError(f"replay.warmup ({cfg.replay.warmup}) is above the buffer's size ({buffer.size})")
 
-    def _batches(self, ctx: Any) -> Iterable[Tree] | None:
+    def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         warmup = max(self.cfg.replay.warmup, 1)
         if not self._buffer and ctx.env_step > warmup + self.cfg.collect.n_sample:
             raise PipelineError("the replay stays empty. Put data_pusher(cfg, buffer) before OffPolicyLearner.")
-        return self._sampled() if len(self._buffer) >= warmup else None
+        if len(self._buffer) < warmup:
+            return None
+        return self._sampler.batches(self.cfg.learn.batch_size, self.cfg.learn.updates, self._rng)
 
     def _replay(self) -> ReplayBuffer:
         return self._buffer
 
-    def _sampled(self) -> Iterator[Tree]:
-        """Many minibatches are drawn, and moved to the device, as one."""
-        size, updates = self.cfg.learn.batch_size, self.cfg.learn.updates
-        at_once = max(_ROWS_AT_ONCE // size, 1)
-        for done in range(0, updates, at_once):
-            rows = self._buffer.sample(min(at_once, updates - done) * size, self._rng)
-            yield from slices(to_device(rows, self._learner.device), size)
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self._buffer, self._learner.device, self.cfg.replay.on_device)

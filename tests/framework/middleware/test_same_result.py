@@ -12,6 +12,9 @@ from tests.toys import NormedNet
 CONFIGS = {
     f"{algo}, lag {lag}": short(algo, collect={"max_policy_lag": lag}) for algo in ("ppo", "dqn") for lag in (0, 1)
 }
+CONFIGS |= {
+    f"{algo}, captured": short(algo, env={"normalize": True}, learn={"compile": True}) for algo in ("ppo", "dqn")
+}
 CONFIGS["continuous"] = short("ppo", env={"id": "Pendulum-v1"}, eval={"lag": 1, "stop_value": 0})
 
 

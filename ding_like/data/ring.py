@@ -1,0 +1,95 @@
+"""A replay's storage: an array for each field, in which the oldest row makes way for the newest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ding_like.data.frames import FramePool, Stack, is_worth_sharing, stack_axis
+from ding_like.data.table import Batch, Index, Rows, Table
+from ding_like.tree import Tree, leaves, map_leaves, with_leaves
+
+
+class Ring:
+    """For a large observation a row holds slots in a pool of frames."""
+
+    def __init__(self, size: int, like: Tree, first: int = 0) -> None:
+        """`like` has arrays of `[T, N, ...]`. Transitions are numbered from `first`."""
+        self.size, self.held = size, range(first, first)
+        self.arrays: list[NDArray[Any]] = []
+        self.pools: list[FramePool] = []
+        self.stacks: dict[int, Stack] = {}
+        """By the leaf's place."""
+        numbers: dict[Any, int] = {}
+        for place, (name, values) in enumerate(leaves(like)):
+            shape, dtype = values.shape[2:], values.dtype
+            if is_worth_sharing(name, shape, dtype):
+                kind = name.partition(".")[2], shape, dtype  # the same for a leaf of obs and of next_obs
+                self.stacks[place] = stack = Stack(numbers.setdefault(kind, len(numbers)), stack_axis(shape))
+                count, *frame = stack.cut(np.empty((0, *shape))).shape[1:]
+                if stack.pool == len(self.pools):
+                    self.pools.append(FramePool(tuple(frame), dtype, size + size // 8 + 64))
+                shape, dtype = (count,), np.int32
+            self.arrays.append(np.empty((size, *shape), dtype))
+        self.table = Table(with_leaves(like, map(torch.from_numpy, self.arrays)))
+
+    def append(self, columns: list[NDArray[Any]]) -> None:
+        size, held, stop = self.size, self.held, self.held.stop + len(columns[0])
+        if stop - held.stop > size:
+            columns = [values[-size:] for values in columns]
+        self.held, count = range(max(held.start, stop - size), stop), len(columns[0])
+        for leaf, stack in self.stacks.items():
+            frames = stack.cut(columns[leaf])
+            columns[leaf] = self.pools[stack.pool].add(frames.reshape(-1, *frames.shape[2:])).reshape(count, -1)
+        for leaf, stack in self.stacks.items():
+            leaving = self.places(held.start, min(self.held.start, held.stop))
+            self.pools[stack.pool].release(self.arrays[leaf][leaving])
+        start = (stop - count) % size
+        place = slice(start, start + count) if start + count <= size else self.places(stop - count, stop)
+        for array, values in zip(self.arrays, columns, strict=True):
+            array[place] = values
+
+    def places(self, start: int, stop: int) -> NDArray[np.intp]:
+        return np.arange(start, stop) % self.size
+
+    def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
+        """Places of held rows, uniformly with replacement."""
+        held = self.held
+        places = (rng.random(count) * len(held)).astype(np.intp)  # a third of the cost of rng.integers
+        return places if not held.start or len(held) == self.size else (places + held.start) % self.size
+
+    def batch(self, places: NDArray[np.intp]) -> Batch:
+        return pick(self.table, places, self.stacks, [torch.from_numpy(pool.array) for pool in self.pools])
+
+    def part(self, start: int, stop: int) -> Tree:
+        """A copy of these transitions, with each of their frames once. `unpacked` reads it."""
+        places, frames = self.places(start, stop), []
+        columns = [array[places] for array in self.arrays]
+        for number, pool in enumerate(self.pools):
+            own = [leaf for leaf, stack in self.stacks.items() if stack.pool == number]
+            slots = np.unique([columns[leaf] for leaf in own])
+            frames.append(pool.array[slots])
+            for leaf in own:
+                columns[leaf] = slots.searchsorted(columns[leaf]).astype(np.int32)
+        stacks = [[leaf, *stack] for leaf, stack in self.stacks.items()]
+        return {"rows": with_leaves(self.table.tree, columns), "frames": frames, "stacks": stacks}
+
+
+def unpacked(part: Tree) -> Tree:
+    """Whole transitions, as arrays. Format 1 has nothing else."""
+    stacks = {leaf: Stack(pool, axis) for leaf, pool, axis in part.get("stacks", ())}
+    frames = list(map(torch.from_numpy, part.get("frames", ())))
+    return map_leaves(torch.Tensor.numpy, _with_frames(map_leaves(torch.from_numpy, part["rows"]), stacks, frames))
+
+
+def pick(table: Table, places: Index, stacks: Mapping[int, Stack], frames: Sequence[torch.Tensor]) -> Batch:
+    return _with_frames(table.take(places), stacks, frames) if stacks else Rows(table, places)
+
+
+def _with_frames(tree: Tree, stacks: Mapping[int, Stack], frames: Sequence[torch.Tensor]) -> Tree:
+    columns = [leaf for _, leaf in leaves(tree)]
+    for leaf, stack in stacks.items():
+        columns[leaf] = stack.join(frames[stack.pool], columns[leaf])
+    return with_leaves(tree, columns)

@@ -1,0 +1,54 @@
+"""Minibatches from a replay, by the cheapest way to the learner's device."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ding_like.data.batches import slices, to_device
+from ding_like.data.mirror import DoesNotFit, Mirror
+from ding_like.data.replay import ReplayBuffer, ring_of
+from ding_like.data.ring import Ring
+from ding_like.data.table import Batch
+
+logger = logging.getLogger("ding_like")
+
+_ROWS_AT_ONCE = 8192
+
+
+class Sampler:
+    """Every way draws the same rows."""
+
+    def __init__(self, buffer: ReplayBuffer, device: torch.device, on_device: bool) -> None:
+        self._buffer, self._device, self._on_device = buffer, device, on_device
+        self._is_cpu = device.type == "cpu"
+        self._mirror: Mirror | None = None
+
+    def batches(self, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
+        if getattr(self._buffer.sample, "__func__", None) is ReplayBuffer.sample:  # else a user has their own
+            ring = ring_of(self._buffer)
+            if self._is_cpu:
+                return map(ring.batch, ring.draw(count * size, rng).reshape(count, size))
+            if mirror := self._mirrored(ring):
+                places = torch.from_numpy(ring.draw(count * size, rng).reshape(count, size))
+                return map(mirror.batch, to_device({"places": places}, self._device)["places"])
+        return self._through_host(size, count, rng)
+
+    def _mirrored(self, ring: Ring) -> Mirror | None:
+        if self._on_device:
+            try:
+                if self._mirror is None or self._mirror.ring is not ring:
+                    self._mirror = Mirror(ring, self._device)
+                self._mirror.catch_up()
+            except DoesNotFit as reason:
+                logger.warning("The replay stays in the host's memory, because on %s %s.", self._device, reason)
+                self._on_device, self._mirror = False, None
+        return self._mirror
+
+    def _through_host(self, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
+        """Many minibatches are drawn, and moved, as one."""
+        at_once = max(_ROWS_AT_ONCE // size, 1)
+        for done in range(0, count, at_once):
+            rows = self._buffer.sample(min(at_once, count - done) * size, rng)
+            yield from slices(to_device(rows, self._device), size)

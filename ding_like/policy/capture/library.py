@@ -1,0 +1,44 @@
+"""Loads the build of kernels.c that suits this processor. Installing the package makes the builds."""
+
+import ctypes
+import zlib
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+BUILDS = ("avx512", "avx2", "plain")
+"""Each also runs where the one before it does."""
+
+
+class Unavailable(Exception):
+    pass
+
+
+class Library:
+    def __init__(self, build: str) -> None:
+        spec = find_spec(f"{__package__}._kernels_{build}")
+        if spec is None or spec.origin is None:
+            raise Unavailable("no C compiler was there to build them when ding_like was installed")
+        try:
+            library: Any = ctypes.CDLL(spec.origin)
+        except OSError as error:
+            raise Unavailable(str(error)) from None
+        library.source_checksum.restype, library.names.restype = ctypes.c_uint32, ctypes.c_char_p
+        if library.source_checksum() != zlib.crc32(Path(__file__).with_name("kernels.c").read_bytes()):
+            raise Unavailable("kernels.c has changed since ding_like was installed")
+        self.codes = {name: code for code, name in enumerate(library.names().decode().split())}
+        self.run = library.run
+        self.run.argtypes = ctypes.c_void_p, ctypes.c_int64
+
+
+def usable_builds() -> tuple[str, ...]:
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    return BUILDS[BUILDS.index(best) if best in BUILDS else -1 :]
+
+
+@cache
+def load() -> Library:
+    return Library(usable_builds()[0])

@@ -1,0 +1,65 @@
+"""What a function may depend on beside its tensors' values. A recording would freeze it."""
+
+import random
+from collections import deque
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_DEPTH = 4
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_MATTERS = {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_IGNORED = frozenset(vars(nn.Module())) - _MATTERS
+
+
+def attributes(owners: Iterable[object]) -> dict[str, Any]:
+    """Each attribute of these objects and their submodules, by name, in a form that is equal while it is unchanged."""
+    found: dict[str, Any] = {}
+    for number, owner in enumerate(owners):
+        for path, part in owner.named_modules() if isinstance(owner, nn.Module) else [("", owner)]:
+            prefix = f"{number}:{path or type(owner).__name__}."
+            found |= {prefix + name: _mark(value, _DEPTH) for name, value in vars(part).items() if name not in _IGNORED}
+    return found
+
+
+def global_generators() -> dict[str, Any]:
+    legacy: Any = np.random.get_state()
+    return {":the state of `random`": random.getstate(), ":the state of `np.random`": (legacy[1].tobytes(), legacy[2:])}
+
+
+def first_change(before: dict[str, Any], after: dict[str, Any]) -> str | None:
+    changed = (name for name in before | after if name not in before or before[name] != after.get(name))
+    return next((name.partition(":")[2] for name in changed), None)
+
+
+def _mark(value: Any, depth: int) -> Any:
+    if type(value) in _PLAIN:
+        return value if value == value else "nan"
+    if isinstance(value, Tensor):
+        return _Same(value), value.data_ptr() if value.layout is torch.strided else None
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.size <= 1024):
+        return value.tobytes()
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if depth and isinstance(value, dict | SimpleNamespace):
+        items = value if isinstance(value, dict) else vars(value)
+        return [(key, _mark(item, depth - 1)) for key, item in dict.items(items)]
+    if depth and isinstance(value, list | tuple | deque):
+        return [_mark(item, depth - 1) for item in value]
+    return _Same(value)
+
+
+class _Same:
+    """Equal to another of the same object. It holds the object, whose id could otherwise be used again."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value

@@ -1,0 +1,120 @@
+"""Notes the torch operations of one call, backward pass included, and whether they can stand in for the call."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Operation(NamedTuple):
+    """Its tensors are detached, so they hold the memory and the shape of that moment, but not the autograd graph."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Tensor]
+    reads: set[int]
+    """Blocks of memory, by `address`."""
+    creates: set[int]
+    changes: set[int]
+
+    @property
+    def name(self) -> str:
+        return str(self.op.overloadpacket.__name__)
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+
+class Trace(TorchDispatchMode):
+    """Use it in a `with` block. Afterwards `obstacle` says why the call cannot be replayed, if it cannot."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operations: list[Operation] = []
+        """Without views, which follow their base."""
+        self.obstacle: str | None = None
+        self._device, self._reads = device, _ValueReads(self)
+
+    def __enter__(self) -> "Trace":
+        self._reads.__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        self._reads.__exit__(*error)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation imports torch._dynamo, which takes two seconds
+
+    def refuse(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if not (self.obstacle or torch.Tag.inplace_view in op.tags):
+            with torch._C.DisableTorchFunction():
+                self._note(op, args, kwargs or {}, tensors_in(result))
+        return result
+
+    def _note(self, op: Any, args: Any, kwargs: dict[str, Any], made: list[Tensor]) -> None:
+        given = tensors_in((args, tuple(kwargs.values())))
+        if _DEPENDS_ON_VALUES.intersection(op.tags) or any(it.layout != torch.strided for it in made + given):
+            return self.refuse(f"it calls {op}")
+        if any(it.device.type != self._device.type and it.numel() for it in made + given):
+            return self.refuse(f"it calls {op} on a tensor that is not on {self._device}")
+        reads = set(map(address, given))
+        creates, changes = set(map(address, made)) - reads, set(map(address, _written(op, args, kwargs)))
+        # torch.tensor(...), whose values arrive without an operation. Memory that is numpy's cannot be resized.
+        if op is torch.ops.aten.lift_fresh.default and made[0].untyped_storage().resizable():
+            op, args, reads, creates = torch.ops.aten.clone.default, (made[0].clone(),), set(), reads
+        if creates or changes:
+            kwargs = {name: _detached(value) for name, value in kwargs.items()}
+            self.operations.append(Operation(op, _detached(args), kwargs, _detached(made), reads, creates, changes))
+        return None
+
+
+class _ValueReads(TorchFunctionMode):
+    """These hand a tensor's values to Python without an operation that the trace would see."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
+            self._trace.refuse(f"it calls Tensor.{func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _detached(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_detached, value))
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = op._schema
+    # Batch norm moves its running statistics, though its schema does not say so.
+    if not (schema.is_mutable or "batch_norm" in schema.name):
+        return []
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    names = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
+    return tensors_in([given.get(name) for name in (*names, "running_mean", "running_var")])

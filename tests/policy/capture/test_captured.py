@@ -1,0 +1,164 @@
+"""Training under `learn.compile`, against the eager update."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ding_like.policy import DQNPolicy
+from ding_like.policy.capture import library
+from ding_like.policy.capture.choice import plan_capture
+from tests.pipelines import build_policy, train, weights_of
+from tests.support import short
+from tests.toys import NormedNet
+
+SCHEDULES = {"clip_ratio": {"start": 0.2, "end": 0}, "learning_rate": {"start": 1e-3, "end": 0}, "entropy_weight": 0.01}
+CASES = {
+    "ppo": ("ppo", {}, None),
+    "continuous": ("ppo", {"env": {"id": "Pendulum-v1", "normalize": True}}, None),
+    "mask": ("ppo", {"env": {"id": "tests.envs.specimens:Masked"}}, None),
+    "cnn": ("ppo", {"env": {"id": "tests.envs.specimens:pictures"}, "max_env_step": 256}, None),
+    "lstm": ("ppo", {"model": {"rnn": "lstm"}, "max_env_step": 256}, None),
+    "own model": ("ppo", {}, NormedNet),
+    "dqn": ("dqn", {}, None),
+    "dqn, one-hot": ("dqn", {"env": {"id": "FrozenLake-v1"}}, None),
+    "dqn, frames": ("dqn", {"env": {"id": "tests.toys:Film"}, "max_env_step": 192}, None),
+    "dqn, own model": ("dqn", {}, NormedNet),
+}
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+
+
+def trained(mode, algo="ppo", changes=None, model=None, each_iteration=lambda ctx, policy: None):
+    """The summary, with the number of steps that were replayed."""
+    policies = []
+
+    def edit(steps, policy):
+        policies.append(policy)
+        steps.append(lambda ctx: each_iteration(ctx, policy))
+
+    summary = train(short(algo, learn={**SCHEDULES, "compile": mode}, **changes or {}), edit, model)
+    return summary | {"replays": policies[0].learn_mode._step.take.replays}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_captured_update_trains_as_an_eager_one(case, request, caplog):
+    eager, captured = trained(False, *CASES[case]), trained(True, *CASES[case])
+    assert (eager["replays"], caplog.text) == (0, "")
+    assert captured["replays"] >= captured["train_iter"] - 4
+    # Adam turns the rounding of a gradient near zero into a whole step, as for a bias in front of batch norm.
+    gaps = np.concatenate([np.ravel(abs(it - weights_of(eager)[name])) for name, it in weights_of(captured).items()])
+    assert np.mean(gaps < 1e-5) > 0.8 if CASES[case][2] else gaps.max() < 1e-4
+
+    request.getfixturevalue("no_compiler")
+    in_torch = trained(True, *CASES[case])
+    assert (in_torch["weights_sha256"], in_torch["replays"]) == (eager["weights_sha256"], captured["replays"])
+    assert caplog.text.count("no C compiler") == 1
+
+
+@pytest.mark.parametrize("case", ["ppo", "continuous", "dqn"])
+def test_a_stock_step_never_returns_to_python(case):
+    def check(ctx, policy):
+        tapes.extend(it.replay.__self__ for it in policy.learn_mode._step.take._recordings.values())
+
+    tapes = []
+    trained(True, *CASES[case], each_iteration=check)
+    assert {tuple(tape.left_to_torch) for tape in tapes} == {()}
+
+
+class Own(nn.Linear):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("changes", "parts", "captured"),
+    [
+        ({}, {}, True),
+        ({"max_env_step": 640}, {}, False),
+        ({}, {"encoder": nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU())}, True),
+        ({}, {"encoder": Own(4, 8)}, False),
+        ({}, {"model": NormedNet()}, False),
+        ({"env": {"id": "tests.toys:Film"}}, {}, False),
+    ],
+)
+def test_auto_captures_long_runs_of_small_known_networks(changes, parts, captured):
+    policy = build_policy(short("dqn", **{"max_env_step": 10_000, **changes}), **parts)
+    assert plan_capture(policy, torch.device("cpu"))[0] is captured
+
+
+def counts(self):
+    self.calls += self.training
+    return 1 + self.calls / 100
+
+
+def replaces_a_buffer(self):
+    if self.training:
+        self.level = self.level * 0.9
+    return self.level
+
+
+@pytest.mark.parametrize(
+    ("factor", "reason"),
+    [
+        (lambda self: 2 if self.head.bias.sum().item() > 0 else 1, "it calls aten._local_scalar_dense"),
+        (counts, "it changes Stateful.calls"),
+        (replaces_a_buffer, "it changes Stateful._buffers"),
+        (lambda self: 1 + self.training * self.rng.random(), "it changes Stateful.rng"),
+        (lambda self: 1 + 0 * random.random(), "it changes the state of `random`"),
+        (lambda self: 1 + 0 * np.random.rand(), "it changes the state of `np.random`"),
+    ],
+)
+def test_a_model_that_depends_on_python_trains_eagerly_with_one_notice(factor, reason, caplog, no_compiler):
+    class Stateful(NormedNet):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.rng = 0, np.random.default_rng(0)
+            self.register_buffer("level", torch.ones(()))
+
+        def forward(self, obs):
+            return super().forward(obs * factor(self))
+
+    assert len({trained(mode, model=Stateful)["weights_sha256"] for mode in (True, False)}) == 1
+    assert caplog.text.count("cannot be captured") == caplog.text.count(reason) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda policy: setattr(policy.cfg.learn, "entropy_weight", 0.5),
+        lambda policy: setattr(policy.cfg.learn, "max_grad_norm", 1e-3),
+        lambda policy: setattr(policy.model.body[3], "p", 0.7),
+        lambda policy: policy.model.body.eval(),
+        lambda policy: policy.model.head.register_forward_hook(lambda module, given, out: out * 2),
+    ],
+)
+def test_what_a_middleware_changes_takes_effect_and_is_recorded_anew(change, no_compiler):
+    def once(ctx, policy):
+        if ctx.total_step == 1:
+            change(policy)
+
+    eager, captured = (trained(mode, model=NormedNet, each_iteration=once) for mode in (False, True))
+    assert captured["weights_sha256"] == eager["weights_sha256"] != trained(False, model=NormedNet)["weights_sha256"]
+    assert captured["replays"] > 8  # which is what the first two iterations have
+
+
+def test_a_users_algorithm_may_anneal_an_attribute(no_compiler, monkeypatch):
+    class Annealed(DQNPolicy):
+        def before_updates(self, env_step):
+            super().before_updates(env_step)
+            self.weight = 1 + env_step // 400
+
+        def loss(self, batch, progress):
+            loss, measured = super().loss(batch, progress)
+            return loss * self.weight, measured
+
+    monkeypatch.setattr("tests.pipelines.DQNPolicy", Annealed)
+    eager, captured = trained(False, "dqn"), trained(True, "dqn")
+    assert captured["weights_sha256"] == eager["weights_sha256"]
+    assert captured["replays"] == captured["train_iter"] - 2 - 5
