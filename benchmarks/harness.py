@@ -57,6 +57,8 @@ def print_machine(*packages):
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     processor = names[0].partition(": ")[2] if names else platform.processor()
-    kernels = ", ".join(f"{pool['internal_api']} {pool.get('architecture')}" for pool in threadpool_info()[:1])
+    kernels = ", ".join(
+        f"{pool['internal_api']} {pool.get('architecture')}" for pool in threadpool_info() if pool["user_api"] == "blas"
+    )
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numpy", "gymnasium", *packages))
     print(f"{processor}, {os.cpu_count()} cores, {kernels}; Python {platform.python_version()}, {versions}")

@@ -117,6 +117,7 @@ def collate_times():
     envs = make_envs(cfg)[0]
     policy = PPOPolicy(cfg, envs.spaces)
     with task.start(ctx=OnlineRLContext()):
+        task.use(lambda ctx: setattr(ctx, "weights", policy.learn_mode.snapshot()))
         task.use(StepCollector(cfg, policy.collect_mode, envs)).run(1)
     ctx, estimator = task.ctx, gae_estimator(cfg, policy.learn_mode)
     replies, value = [ctx.trajectories] * 2, collate([ctx.trajectories] * 2).reward * 10

@@ -59,7 +59,7 @@ class Mirror:
 
     def _like(self, host: torch.Tensor) -> torch.Tensor:
         try:
-            return torch.empty_like(host, device=self._device)
+            return torch.empty(host.shape, dtype=host.dtype, device=self._device)
         except torch.OutOfMemoryError:  # another process has taken it meanwhile
             raise DoesNotFit("the device's memory is full") from None
 
