@@ -16,7 +16,7 @@ LAYOUTS = {
     "ppo-wide": TWO,
     "dqn": TWO,
     "ppo-mujoco": ENV_WORKERS | TWO | FOUR,
-    "ppo-atari": ENV_WORKERS | {"two workers, lag 1": {"workers": 2, **AHEAD, "learn": {"threads": 1}}},
+    "ppo-atari": ENV_WORKERS,
 }
 FILLER = 0.05
 """The share of a native env's rows that may be its resets. They cost us time, and are not counted as steps."""

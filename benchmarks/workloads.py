@@ -11,7 +11,7 @@ _TWO_MLPS = {"hidden": [64, 64], "activation": "tanh", "shared": False, "log_std
 WORKLOADS = {
     "ppo-small": {
         "algo": "ppo",
-        "max_env_step": 120 * 1024,
+        "max_env_step": 200 * 1024,
         "env": {"id": "CartPole-v1", "num": 8, "manager": "base"},
         "model": _TWO_MLPS,
         "collect": {"n_sample": 1024},

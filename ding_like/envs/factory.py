@@ -50,7 +50,8 @@ class Recipe:
             elif _is_atari(source):
                 env = make_game(source, kwargs, self.training)
             else:  # Gymnasium's checker only warns, once for each env. We raise errors instead.
-                env = gym.make(source, **{"disable_env_checker": True, **kwargs})
+                # Each wrapper slows every step, and our envs are always reset first.
+                env = gym.make(replace(source, order_enforce=False), **{"disable_env_checker": True, **kwargs})
         if is_legacy(env):
             return LegacyEnv(env)
         if not isinstance(env, gym.Env | VectorEnv):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ding_like.errors import ConfigError
-from ding_like.model.layers import ACTIVATIONS, Array, Dense, Twin, initialise
+from ding_like.model.layers import ACTIVATIONS, Array, Chain, Dense, Layer, Twin, initialise
 
 _NATURE_SIDE = 36
 """The smallest image that the CNN of Mnih et al. (2015) takes."""
@@ -45,22 +45,16 @@ class Encoder(nn.Module):
             x = activate(F.linear(x, layer.weight, layer.bias))
         return x
 
-    def in_numpy(self) -> Twin:
+    def in_numpy(self, chain: Chain, *heads: Dense) -> Twin:
+        """With `heads` as further layers."""
         parts = [(path, part.in_numpy()) for path, part in zip(self._paths, self.parts, strict=True)]
-        layers, activate = [layer.in_numpy() for layer in self.layers], ACTIVATIONS[self._activation][1]
+        layers = chain([*(Layer(layer, self._activation) for layer in self.layers), *map(Layer, heads)])
 
         def join(obs: Any) -> Array:
             return np.concatenate([part(reduce(getitem, path, obs)) for path, part in parts], -1)
 
         begin = parts[0][1] if self._paths == [()] else join
-
-        def encode(obs: Any) -> Array:
-            x: Array = begin(obs)
-            for layer in layers:
-                x = activate(layer(x))
-            return x
-
-        return encode
+        return lambda obs: layers(begin(obs))
 
 
 class Flat(nn.Module):

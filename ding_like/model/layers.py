@@ -4,8 +4,8 @@
 has the same bits whichever envs share its batch, which a plain matrix product does not promise.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,15 +33,30 @@ class Dense(nn.Linear):
         super().__init__(inputs, outputs)
         initialise(self, gain)
 
-    def in_numpy(self) -> Twin:
-        weight, bias = self.weight.detach().numpy().T, self.bias.detach().numpy()
 
-        def dense(x: Array) -> Array:
-            y: Array = x @ weight
-            y += bias
-            return y
+class Layer(NamedTuple):
+    dense: Dense
+    activation: str | None = None
 
-        return dense
+
+Chain = Callable[[Sequence[Layer]], Twin]
+
+
+def chain_in_numpy(layers: Sequence[Layer]) -> Twin:
+    steps = [
+        (dense.weight.detach().numpy().T, dense.bias.detach().numpy(), activation and ACTIVATIONS[activation][1])
+        for dense, activation in layers
+    ]
+
+    def run(x: Array) -> Array:
+        for weight, bias, activate in steps:
+            x = x @ weight
+            x += bias
+            if activate:
+                activate(x)
+        return x
+
+    return run
 
 
 class Core(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
-from ding_like.model.layers import Array, Core, Dense
+from ding_like.model.layers import Array, Chain, Core, Dense, Layer
 from ding_like.tree import map_leaves
 
 NumpyForward = Callable[[Any], dict[str, Array]]
@@ -36,13 +36,13 @@ class ActorCritic(_Heads):
         features = self.encoder(obs)
         return self._outputs(features, features if self.critic_encoder is None else self.critic_encoder(obs))
 
-    def in_numpy(self) -> NumpyForward:
+    def in_numpy(self, chain: Chain) -> NumpyForward:
         assert isinstance(self.encoder, Encoder)
-        encode, actor = self.encoder.in_numpy(), self.actor.in_numpy()
+        actor = self.encoder.in_numpy(chain, self.actor)
         if self.log_std is None:
-            return lambda obs: {"logits": actor(encode(obs))[:, 0]}
+            return lambda obs: {"logits": actor(obs)[:, 0]}
         log_std = self.log_std.detach().numpy()[None]
-        return lambda obs: {"mean": (mean := actor(encode(obs))[:, 0]), "log_std": log_std.repeat(len(mean), axis=0)}
+        return lambda obs: {"mean": (mean := actor(obs)[:, 0]), "log_std": log_std.repeat(len(mean), axis=0)}
 
 
 class RecurrentActorCritic(_Heads):
@@ -88,19 +88,20 @@ class QNetwork(nn.Module):
             q = q + (self.state_value(features) - q.mean(-1, keepdim=True))
         return {"q": q}
 
-    def in_numpy(self) -> NumpyForward:
+    def in_numpy(self, chain: Chain) -> NumpyForward:
         assert isinstance(self.encoder, Encoder)
-        encode, action_value = self.encoder.in_numpy(), self.action_value.in_numpy()
-        state_value = None if self.state_value is None else self.state_value.in_numpy()
+        if self.state_value is None:
+            plain = self.encoder.in_numpy(chain, self.action_value)
+            return lambda obs: {"q": plain(obs)[:, 0]}
+        encode = self.encoder.in_numpy(chain)
+        action_value, state_value = chain([Layer(self.action_value)]), chain([Layer(self.state_value)])
 
-        def forward(obs: Any) -> dict[str, Array]:
-            features = encode(obs)
-            q = action_value(features)
-            if state_value is not None:
-                q += state_value(features) - q.sum(-1, keepdims=True) / q.shape[-1]
+        def dueling(obs: Any) -> dict[str, Array]:
+            q = action_value(features := encode(obs))
+            q += state_value(features) - q.sum(-1, keepdims=True) / q.shape[-1]
             return {"q": q[:, 0]}
 
-        return forward
+        return dueling
 
 
 _WITH_TWINS = (ActorCritic, QNetwork, Encoder, Flat, OneHot, Dense, nn.ModuleList)

@@ -13,6 +13,7 @@ from ding_like.framework.threads import torch_threads
 from ding_like.model.layers import Array
 from ding_like.model.networks import has_twin
 from ding_like.packing import Snapshot
+from ding_like.policy.capture.chains import fastest_chain
 from ding_like.policy.normalizer import Normalizer
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree, map_leaves
@@ -36,7 +37,7 @@ class Actor:
         self._weights = FlatWeights(self.model)
         self.normalizer = Normalizer(policy.cfg, policy.spaces)
         self._version: int | None = None
-        self._in_numpy = self.model.in_numpy() if has_twin(self.model) else None
+        self._in_numpy = self.model.in_numpy(fastest_chain) if has_twin(self.model) else None
 
     @property
     def row_by_row(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ding_like.envs.spaces import Spaces
 from ding_like.model.layers import Array
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_row_numbers = lru_cache(maxsize=8)(np.arange)
 
 
 def distribution_for(spaces: Spaces) -> "Gaussian | Categorical | Components":
@@ -52,12 +54,12 @@ class Categorical:
         self.outputs: dict[str, tuple[int, ...]] = {"logits": (size,)}
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
-        return rng.gumbel(size=(steps, self.size))
+        return rng.gumbel(size=(steps, self.size)).astype(np.float32)
 
     def sample(self, out: Mapping[str, Array], noise: Array) -> tuple[Array, Array]:
         logits = out["logits"]
         action = (logits + noise).argmax(-1)
-        return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, -1)
+        return action, logits[_row_numbers(len(action)), action] - np.logaddexp.reduce(logits, -1)
 
     def mode(self, out: Mapping[str, Array]) -> Array:
         action: Array = out["logits"].argmax(-1)

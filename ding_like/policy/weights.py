@@ -49,6 +49,8 @@ class FlatWeights:
                     "Change it in place instead, under torch.no_grad()."
                 )
             if parameter.data_ptr() != address:
+                if home.data_ptr() != address:
+                    raise PipelineError("the model's memory was moved. Call share_memory() before task.run().")
                 parameter.data = home.copy_(parameter.data)
 
     def dump(self) -> dict[str, Any]:

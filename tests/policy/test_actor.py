@@ -1,3 +1,7 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,7 @@ from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import PipelineError
 from ding_like.policy import DQNPolicy, PPOPolicy
+from ding_like.policy.capture import library
 from tests.pipelines import build_policy, whole_batch
 from tests.support import short
 from tests.toys import NormedNet
@@ -20,13 +25,15 @@ from tests.toys import NormedNet
     ("kind", "action", "model"),
     [
         (PPOPolicy, Discrete(11), {}),
-        (PPOPolicy, Box(-1, 1, (9,)), {"shared": True}),
+        (PPOPolicy, Box(-1, 1, (9,)), {"shared": True, "hidden": [150, 7]}),
         (PPOPolicy, MultiDiscrete([9, 2, 4] * 4), {}),
         (DQNPolicy, Discrete(11), {"hidden": [256, 256], "activation": "relu"}),
         (DQNPolicy, Discrete(2), {"hidden": [], "dueling": False}),
     ],
 )
-def test_the_numpy_actor_matches_torch_and_ignores_its_batch(kind, action, model, observation):
+@pytest.mark.parametrize("build", [*library.usable_builds(), "absent"])
+def test_the_fast_actor_matches_torch_and_ignores_its_batch(kind, action, model, observation, build, monkeypatch):
+    monkeypatch.setattr(library, "load", lambda: library.Library(build))
     policy = kind(compile_config({"algo": kind.name, "model": model}), Spaces(observation, action))
     policy.learn_mode.weights.flat.normal_(0, 0.1)
     actor = policy.collect_mode
@@ -46,6 +53,18 @@ def test_the_numpy_actor_matches_torch_and_ignores_its_batch(kind, action, model
     for rows in (slice(0, 1), slice(3, 6), slice(17, 37)):
         for name, values in act(rows).items():
             np.testing.assert_array_equal(values, whole[name][rows])
+
+
+def test_an_actor_serves_many_threads_and_survives_pickling():
+    actor = build_policy(short("ppo", model={"hidden": [256, 256]})).eval_mode
+    batches = np.random.default_rng(0).random((200, 64, 4), np.float32)
+
+    def logits(obs, actor=actor):
+        return actor.forward({"obs": obs}, whole_batch())["logits"]
+
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(logits, batches)), list(map(logits, batches)))
+    np.testing.assert_array_equal(logits(batches[0], pickle.loads(cloudpickle.dumps(actor))), logits(batches[0]))
 
 
 def test_actors_change_only_by_snapshots_which_carry_buffers():

@@ -56,6 +56,11 @@ def test_a_parameter_whose_data_is_rebound_goes_on_training(mode):
     assert clamping(in_place=False) == clamping(in_place=True)
 
 
+def test_weights_that_are_moved_during_a_run_are_an_error():
+    with pytest.raises(PipelineError, match="share_memory"):
+        train(short("ppo"), lambda steps, policy: steps.append(lambda ctx: policy.model.share_memory()))
+
+
 def test_a_replaced_parameter_is_an_error():
     def edit(steps, policy):
         steps.append(lambda ctx: setattr(policy.model.actor, "bias", nn.Parameter(torch.zeros(2))))

@@ -53,7 +53,7 @@ class Program:
     def map(self, name: str, *inputs: Value, out: Tensor | None = None) -> Tensor:
         tensors = [_tensor(value) for value in inputs]
         given = torch.broadcast_tensors(*tensors) if out is None else [tensor.expand_as(out) for tensor in tensors]
-        out = torch.empty(given[0].shape, dtype=torch.float32) if out is None else out
+        out = scratch(*given[0].shape) if out is None else out
         self._loop(name, [out, *given])
         return out
 
@@ -61,7 +61,7 @@ class Program:
         """By `add` or `max`, over all dimensions if none is named. A new tensor keeps them, with a size of 1."""
         folded = {dim % max(x.dim(), 1) for dim in dims or range(x.dim())}
         shape = [1 if dim in folded else size for dim, size in enumerate(x.shape)]
-        out = torch.empty(shape, dtype=torch.float32) if out is None else out
+        out = scratch(*shape) if out is None else out
         if out.dtype != torch.float32:
             raise Unsupported
         spread = self.map("copy", 0.0 if name == "add" else -math.inf, out=out).view(shape).expand_as(x)
@@ -83,7 +83,7 @@ class Program:
 
     def product(self, left: Tensor, right: Tensor, start: Tensor | None, out: Tensor) -> None:
         rows, columns = out.shape
-        start = (torch.zeros(columns, dtype=torch.float32) if start is None else start).expand(rows, columns)
+        start = (scratch(columns) if start is None else start).expand(rows, columns)
         if columns > 1 and not out.stride(1) == start.stride(1) == 1:
             raise Unsupported
         tensors = [out, start, left, right]
@@ -102,17 +102,21 @@ class Program:
     def _add(self, name: str, tensors: list[Tensor], sizes: Any, steps: Any, numbers: Sequence[float] = ()) -> None:
         instruction = _Instruction(self._library.codes[name], len(tensors), tuple(sizes), tuple(numbers))
         for place, (tensor, own) in enumerate(zip(tensors, steps, strict=True)):
-            if tensor.dtype not in _TYPES or (name in ("product", "adam") and tensor.dtype != torch.float32):
+            if not tensor.is_cpu or tensor.dtype not in ([torch.float32] if name in ("product", "adam") else _TYPES):
                 raise Unsupported
             instruction.at[place] = _Operand(tensor.data_ptr(), _TYPES[tensor.dtype], tuple(own))
         self.instructions.append(instruction)
         self._kept += tensors
 
 
+def scratch(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float32, device="cpu")
+
+
 def _tensor(value: Value) -> Tensor:
     if not isinstance(value, Tensor | float | int):
         raise Unsupported
-    return value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float32)
+    return value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float32, device="cpu")
 
 
 def _loops(tensors: list[Tensor]) -> tuple[list[int], list[list[int]]]:

@@ -57,7 +57,7 @@ def test_a_captured_update_trains_as_an_eager_one(case, request, caplog):
     assert np.mean(gaps < 1e-5) > 0.8 if CASES[case][2] else gaps.max() < 1e-4
 
     request.getfixturevalue("no_compiler")
-    in_torch = trained(True, *CASES[case])
+    eager, in_torch = trained(False, *CASES[case]), trained(True, *CASES[case])
     assert (in_torch["weights_sha256"], in_torch["replays"]) == (eager["weights_sha256"], captured["replays"])
     assert caplog.text.count("no C compiler") == 1
 
