@@ -60,6 +60,20 @@ class Aim(gym.Env):
         return np.zeros(2), -abs(float(action[0]) - 17), True, False, {}
 
 
+class Rows(gym.Env):
+    """Shows five rows of three random numbers, in episodes of one step."""
+
+    observation_space = Box(0, 1, (5, 3))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random((5, 3)), {}
+
+    def step(self, action):
+        return np.zeros((5, 3)), float(action), True, False, {}
+
+
 class Film(gym.Env):
     """Shows its last four frames, each of random pixels, in episodes of seven steps."""
 
@@ -81,7 +95,7 @@ class NormedNet(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2))
+        self.body = nn.Sequential(nn.Linear(4, 16, bias=False), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2))
         self.frozen = nn.Linear(16, 16).requires_grad_(False)
         self.head = nn.Linear(16, 3)
         self.unused = nn.Parameter(torch.ones(2))

@@ -38,9 +38,7 @@ class ReplayBuffer:
 
     @property
     def row_bytes(self) -> int:
-        """With one new frame a transition."""
-        arrays = [] if self._ring is None else [*self._ring.arrays, *(pool.array for pool in self._ring.pools)]
-        return sum(array[0].nbytes for array in arrays)
+        return 0 if self._ring is None else self._ring.row_bytes
 
     def rows(self, start: int, stop: int) -> Tree:
         """A copy of some of `held`, as arrays."""

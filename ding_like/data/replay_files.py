@@ -39,7 +39,8 @@ class ReplayFiles:
         """What the checkpoint holds. The rows stay as they are until `write` has stored them, or until `release`."""
         held = self._buffer.held
         rows = max(PART_BYTES // max(self._buffer.row_bytes, 1), 1)
-        kept = {stop: start for start, stop in self._on_disk}
+        # The oldest part stays, though its first rows are gone.
+        kept = {stop: start for start, stop in self._on_disk if start <= held.start}
         cells = range(held.start // rows * rows, held.stop, rows)
         wanted = [(max(cell, held.start), min(cell + rows, held.stop)) for cell in cells]
         self._parts = [(min(kept.get(stop, start), start), stop) for start, stop in wanted]

@@ -1,6 +1,7 @@
 """A replay's storage: an array for each field, in which the oldest row makes way for the newest."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,21 @@ class Ring:
                     self.pools.append(FramePool(tuple(frame), dtype, size + size // 8 + 64))
                 shape, dtype = (count,), np.int32
             self.arrays.append(np.empty((size, *shape), dtype))
-        self.table = Table(with_leaves(like, map(torch.from_numpy, self.arrays)))
+        self._tree = with_leaves(like, self.arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the table would no longer share the arrays' memory."""
+        return {name: value for name, value in vars(self).items() if name != "table"}
+
+    @cached_property
+    def table(self) -> Table:
+        return Table(map_leaves(torch.from_numpy, self._tree))
+
+    @property
+    def row_bytes(self) -> int:
+        """In whole frames, so that it stays the same from one save to the next."""
+        frames = sum(pool.array[0].nbytes * max(round(len(pool) / max(len(self.held), 1)), 1) for pool in self.pools)
+        return int(frames + sum(array[0].nbytes for array in self.arrays))
 
     def append(self, columns: list[NDArray[Any]]) -> None:
         size, held, stop = self.size, self.held, self.held.stop + len(columns[0])
@@ -74,7 +89,7 @@ class Ring:
             for leaf in own:
                 columns[leaf] = slots.searchsorted(columns[leaf]).astype(np.int32)
         stacks = [[leaf, *stack] for leaf, stack in self.stacks.items()]
-        return {"rows": with_leaves(self.table.tree, columns), "frames": frames, "stacks": stacks}
+        return {"rows": with_leaves(self._tree, columns), "frames": frames, "stacks": stacks}
 
 
 def unpacked(part: Tree) -> Tree:

@@ -104,6 +104,7 @@ class QNetwork(nn.Module):
         return dueling
 
 
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WITH_TWINS = (ActorCritic, QNetwork, Encoder, Flat, OneHot, Dense, nn.ModuleList)
 _SMALL = (*_WITH_TWINS, RecurrentActorCritic, Core, nn.LSTMCell, nn.GRUCell)
 _LARGE = (Image, Rows, nn.Conv2d, nn.LSTM)
@@ -128,4 +129,6 @@ def is_worth_capturing(model: nn.Module) -> bool:
 
 def _made_of(model: nn.Module, kinds: tuple[type, ...]) -> bool:
     """No part is a user's, subclassed or hooked."""
-    return all(type(part) in kinds and not (part._forward_hooks or part._forward_pre_hooks) for part in model.modules())
+    return not any(parameter._backward_hooks for parameter in model.parameters()) and all(
+        type(part) in kinds and not any(getattr(part, hooks) for hooks in HOOKS) for part in model.modules()
+    )

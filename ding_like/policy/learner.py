@@ -19,7 +19,7 @@ from ding_like.framework.scope import running_scope
 from ding_like.framework.threads import torch_threads
 from ding_like.packing import Snapshot
 from ding_like.policy import precision
-from ding_like.policy.capture.captured import Captured
+from ding_like.policy.capture.captured import Captured, Plan
 from ding_like.policy.capture.choice import plan_capture
 from ding_like.policy.normalizer import Normalizer
 from ding_like.policy.update import Scalar, UpdateStep
@@ -85,16 +85,15 @@ class Learner:
             with precision.for_forward(policy.cfg.learn.precision, device):
                 return policy.loss(normalizer.batch(batch), progress)
 
-        return UpdateStep(loss, self.weights, learn.max_grad_norm, policy.adam_eps, *plan_capture(policy, device))
+        return UpdateStep(loss, self.weights, learn.max_grad_norm, policy.adam_eps, self._plan_capture)
 
     @cached_property
     def _critic(self) -> Captured:
         model, normalizer = self.weights.module, self.normalizer
-        return Captured(
-            lambda rows: model(normalizer.observation(rows["obs"]))["value"],
-            None,
-            *plan_capture(self.policy, self.device),
-        )
+        return Captured(lambda rows: model(normalizer.observation(rows["obs"]))["value"], None, self._plan_capture)
+
+    def _plan_capture(self) -> Plan:
+        return plan_capture(self.policy, self.device)
 
     def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
@@ -103,6 +102,7 @@ class Learner:
         if learn != self._settings:  # a middleware has changed them, and a recording holds the old ones
             self._settings, step.max_grad_norm = plain(learn), learn.max_grad_norm
             step.take.forget()
+            self._critic.forget()
         # Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one.
         progress = min(max((env_step - self._cfg.collect.n_sample) / self._cfg.max_env_step, 0.0), 1.0)
         self._progress.set(progress)

@@ -1,13 +1,13 @@
 """The update step that every algorithm shares: loss, gradient, clipping and Adam over the flat buffer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ding_like.errors import ConfigError
-from ding_like.policy.capture.captured import Captured
+from ding_like.policy.capture.captured import Captured, Plan
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree
 
@@ -26,17 +26,11 @@ class UpdateStep:
     """Nothing in it reads a value back from the device, and all that changes between steps is in tensors."""
 
     def __init__(
-        self,
-        loss: Loss,
-        weights: FlatWeights,
-        max_grad_norm: float | None,
-        eps: float,
-        capture: bool,
-        owners: Sequence[object] = (),
+        self, loss: Loss, weights: FlatWeights, max_grad_norm: float | None, eps: float, choose: Callable[[], Plan]
     ) -> None:
         self.names: list[str] = []
         """What each step measures."""
-        self.take = Captured(self._step, "The update", capture, owners)
+        self.take = Captured(self._step, "The update", choose)
         """One step on a batch. It returns the measurements in the order of `names`."""
         self._loss, self._parameters = loss, weights.trainable
         self.max_grad_norm, self._eps = max_grad_norm, eps

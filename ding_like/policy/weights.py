@@ -33,16 +33,21 @@ class FlatWeights:
             parameter.data = self.flat[self._places[name][0]].view(parameter.shape)
             start += parameter.numel()
         self._homes = [
-            (module.get_submodule(owner)._parameters, key, parameter, parameter.data, parameter.data_ptr())
+            (module.get_submodule(owner)._parameters, key, parameter, parameter.data)
             for name, parameter in ordered
             for owner, _, key in [name.rpartition(".")]
         ]
-        self._array = as_array(self.flat) if self.flat.is_cpu else None
         self._has_buffers = any(True for _ in module.buffers())
+        self._addresses = [home.data_ptr() for *_, home in self._homes]
+        self._array = as_array(self.flat) if self.flat.is_cpu else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copied one by one, the views would come apart."""
+        return FlatWeights, (self.module,)
 
     def gather(self) -> None:
         """Take back a parameter that has moved out of the buffer, as `weight.data = ...` and cuDNN's RNNs make it."""
-        for owner, key, parameter, home, address in self._homes:
+        for (owner, key, parameter, home), address in zip(self._homes, self._addresses, strict=True):
             if owner.get(key) is not parameter:
                 raise PipelineError(
                     f"the model's parameter {key!r} was replaced, so the new one would never be trained. "

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ding_like.data import ReplayBuffer, mirror
+from ding_like.data import ReplayBuffer, mirror, replay_files
 from ding_like.data.mirror import Mirror
 from ding_like.data.replay import ring_of
 from ding_like.data.replay_files import ReplayFiles
@@ -74,6 +74,21 @@ def test_a_stack_of_frames_costs_one_frame_a_step_in_memory_and_on_disk(tmp_path
 
     ReplayFiles(loaded := ReplayBuffer(448), tmp_path / "run/ckpt/replay-0").load({"size": 448, "parts": [[192, 640]]})
     torch.testing.assert_close(*(it.sample(500, np.random.default_rng(0)) for it in (loaded, buffers[0])))
+
+
+def test_parts_keep_their_size_and_stay_whole_when_rows_come_to_share_less(tmp_path, monkeypatch):
+    monkeypatch.setattr(replay_files, "PART_BYTES", 8 * (8 * 576 + 48))
+    rng, files = np.random.default_rng(0), ReplayFiles(buffer := ReplayBuffer(64), tmp_path)
+    for variety in (1, 10**9, 10**9):
+        obs, following = torch.from_numpy(rng.integers(variety, size=(2, 64, 1, 4, 12, 12), dtype=np.int32))
+        buffer.push({"obs": obs, "next_obs": following})
+        listed = files.list_parts()
+        files.write()
+        files.release()
+        files.prune()
+        ReplayFiles(loaded := ReplayBuffer(64), tmp_path).load(listed)
+        np.testing.assert_equal(*(it.rows(it.held.start, it.held.stop) for it in (loaded, buffer)))
+    assert len(listed["parts"]) == 8
 
 
 def test_a_replay_that_does_not_fit_the_device_stays_on_the_host_with_one_notice(monkeypatch, caplog):

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -26,6 +29,15 @@ def test_the_ring_holds_the_latest_transitions_whole(size, shapes):
         assert len(buffer) == min(pushed, size)
         assert set(batch["id"].tolist()) == set(range(pushed - len(buffer), pushed))
         assert torch.equal(batch["obs"]["values"], torch.stack([batch["id"], -batch["id"]], -1).float())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
+def test_a_copy_goes_on_by_itself(duplicate):
+    buffer, rng = ReplayBuffer(4), np.random.default_rng(0)
+    buffer.push(rollout(0, 2, 2))
+    buffer.sample(1, rng)
+    (other := duplicate(buffer)).push(rollout(4, 2, 2))
+    assert [set(it.sample(99, rng)["id"].tolist()) for it in (buffer, other)] == [{0, 1, 2, 3}, {4, 5, 6, 7}]
 
 
 def test_a_rollout_of_another_layout_is_refused():

@@ -1,3 +1,4 @@
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,6 +66,15 @@ def test_an_actor_serves_many_threads_and_survives_pickling():
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(logits, batches)), list(map(logits, batches)))
     np.testing.assert_array_equal(logits(batches[0], pickle.loads(cloudpickle.dumps(actor))), logits(batches[0]))
+
+
+def test_a_copy_of_an_actor_takes_snapshots_by_itself():
+    policy, inputs = build_policy(short("ppo")), {"obs": np.ones((2, 4), np.float32)}
+    other, before = copy.deepcopy(policy.eval_mode), policy.eval_mode.forward(inputs, whole_batch())["logits"]
+    policy.learn_mode.weights.flat.add_(0.1)
+    other.load(policy.learn_mode.snapshot())
+    torch.testing.assert_close(other.model.state_dict(), policy.model.state_dict())
+    np.testing.assert_array_equal(policy.eval_mode.forward(inputs, whole_batch())["logits"], before)
 
 
 def test_actors_change_only_by_snapshots_which_carry_buffers():

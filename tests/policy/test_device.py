@@ -36,6 +36,7 @@ CASES = {
     "dqn, cnn": short("dqn", env=PICTURES),
     "dqn, own model": short("dqn"),
 }
+WITH_CRITIC = ("ppo", "continuous", "one-hot", "normalised", "mask", "cnn")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -212,7 +213,10 @@ def test_the_gpu_learns_what_the_cpu_does(case, graphs, monkeypatch, caplog):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     weights = []
     for device in ("cpu", "cuda:0"):
-        summary = train(config_of(case, device=device, learning_rate=1e-3, compile=graphs) | {"max_env_step": 128})
+        config, policies = config_of(case, device=device, learning_rate=1e-4, compile=graphs), []
+        summary = train(config | {"max_env_step": 384}, lambda steps, policy, seen=policies: seen.append(policy))
+        mode = policies[0].learn_mode
+        assert (mode._step.take.replays > 8, bool(mode._critic.replays)) == (graphs, graphs and case in WITH_CRITIC)
         assert summary["device"] == device
         weights.append(weights_of(summary))
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ding_like.errors import PipelineError
+from ding_like.policy.capture.captured import Plan
 from ding_like.policy.update import UpdateStep
 from ding_like.policy.weights import FlatWeights
 from tests.pipelines import train
@@ -18,7 +19,8 @@ def test_steps_equal_those_of_torchs_adam_and_clipping(capture, max_norm):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
     theirs = copy.deepcopy(ours)
-    step = UpdateStep(lambda batch: (ours(batch["x"]).square().mean(), {}), FlatWeights(ours), max_norm, 1e-5, capture)
+    weights, plan = FlatWeights(ours), Plan(capture)
+    step = UpdateStep(lambda batch: (ours(batch["x"]).square().mean(), {}), weights, max_norm, 1e-5, lambda: plan)
     adam = torch.optim.Adam(theirs.parameters(), eps=1e-5)
     for index in range(20):
         x, rate = torch.randn(4 + index % 2, 3), 1e-2 / (index + 1)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ding_like.data.table import Batch, Rows, Table, as_tree
 from ding_like.policy.capture import cuda_graph, library, python_state
@@ -28,14 +29,19 @@ class _Recording(NamedTuple):
     result: Tensor
 
 
+class Plan(NamedTuple):
+    is_wanted: bool
+    owners: Sequence[object] = ()
+    """The objects in whose attributes a user's code may keep state."""
+
+
 class Captured:
-    def __init__(
-        self, fn: Callable[[Tree], Tensor], what: str | None, enabled: bool, owners: Sequence[object] = ()
-    ) -> None:
-        """`what` names it, if it deserves notices. `owners` are the objects whose attributes it may depend on."""
-        self.enabled = enabled
+    def __init__(self, fn: Callable[[Tree], Tensor], what: str | None, choose: Callable[[], Plan]) -> None:
+        """`what` names it, if it deserves notices."""
         self.replays = 0
-        self._fn, self._what, self._owners = fn, what, owners
+        self._fn, self._what, self._choose = fn, what, choose
+        (self._is_wanted, self._owners), self._is_refused = choose(), False
+        self._hooks_made = RemovableHandle.next_id
         self._recordings: dict[Any, _Recording] = {}
         self._seen: Counter[Any] = Counter()
         self._patience = 1
@@ -43,7 +49,7 @@ class Captured:
         self._attributes: dict[str, Any] = {}
 
     def __call__(self, batch: Batch) -> Tensor:
-        if not self.enabled:
+        if self._is_refused or not self._is_wanted:
             return self._fn(as_tree(batch))
         table, index = batch if isinstance(batch, Rows) else (Table(batch), None)
         layout = table.layout, table.counts if index is None else len(index)
@@ -61,6 +67,9 @@ class Captured:
 
     def check(self) -> None:
         """Call it when other code has run, which may have changed what the recordings froze."""
+        if self._hooks_made != RemovableHandle.next_id:  # somewhere a hook was added, perhaps to a stock model
+            self._hooks_made = RemovableHandle.next_id
+            self._is_wanted, self._owners = self._choose()
         if self._owners and self._recordings and python_state.attributes(self._owners) != self._attributes:
             self.forget()
 
@@ -70,6 +79,7 @@ class Captured:
             self._patience *= 4
         self._recordings.clear()
         self._seen.clear()
+        self._is_wanted, self._owners = self._choose()
 
     def _record(self, layout: Any, inputs: Tree) -> Tensor:
         device = next(leaves(inputs))[1].device
@@ -82,6 +92,7 @@ class Captured:
         else:
             with cuda_graph.side_stream(device) as stream:
                 trace, result = self._trace(inputs, device)
+            trace.operations.clear()  # they hold every activation
             if not trace.obstacle:
                 try:
                     replay, filled = cuda_graph.capture(lambda: self._fn(inputs), stream)
@@ -92,7 +103,7 @@ class Captured:
         if trace.obstacle:
             if self._what:
                 logger.warning("%s cannot be captured, because %s. It runs eagerly.", self._what, trace.obstacle)
-            self.enabled = False
+            self._is_refused = True
             self._recordings.clear()
         return result.clone()
 
@@ -102,7 +113,7 @@ class Captured:
             return library.load()
         except library.Unavailable as reason:
             if self._what:
-                logger.warning("%s is slower without its own kernels: %s. Install it again.", self._what, reason)
+                logger.warning("%s is slower without its kernels: %s. Reinstall with gcc or clang.", self._what, reason)
             return None
 
     def _trace(self, inputs: Tree, device: torch.device) -> tuple[Trace, Tensor]:

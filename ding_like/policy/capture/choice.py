@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ding_like.model.networks import is_stock, is_worth_capturing
+from ding_like.policy.capture.captured import Plan
 
 if TYPE_CHECKING:
     from ding_like.policy.base import Policy
@@ -13,17 +14,15 @@ WORTH_RECORDING = 50
 """Gradient steps. A recording costs about what ten replays save."""
 
 
-def plan_capture(policy: "Policy", device: torch.device) -> tuple[bool, list[object]]:
-    """Whether to capture, and the objects in which a user's code may keep state."""
+def plan_capture(policy: "Policy", device: torch.device) -> Plan:
     stock_algorithm = type(policy).__module__.startswith("ding_like.")
-    owners: list[object] = [] if stock_algorithm and is_stock(policy.model) else [policy.model, policy]
+    owners = [] if stock_algorithm and is_stock(policy.model) else [policy.model, policy]
     if policy.cfg.learn.compile != "auto":
-        return policy.cfg.learn.compile, owners
+        return Plan(policy.cfg.learn.compile, owners)
     # A replay skips Python, and nothing can see all that a user's Python depends on.
     is_known = stock_algorithm and is_worth_capturing(policy.model)
-    return is_known and device.type == "cpu" and _planned_steps(
-        policy.cfg, policy.off_policy
-    ) >= WORTH_RECORDING, owners
+    is_long = _planned_steps(policy.cfg, policy.off_policy) >= WORTH_RECORDING
+    return Plan(is_known and is_long and device.type == "cpu", owners)
 
 
 def _planned_steps(cfg: Any, off_policy: bool) -> float:

@@ -31,7 +31,7 @@ def translate(operation: Operation, program: Program) -> bool:
     tensors = [*tensors_in((operation.args, tuple(kwargs.values()))), *outputs]
     types = (torch.float32, torch.bool, *[torch.int64] * (name in _WITH_INDICES))
     most = _FOR_THREADS if torch.get_num_threads() > 1 else math.inf
-    if name not in _RULES or not all(it.dtype in types and 0 < it.numel() < most for it in tensors):
+    if name not in _RULES or not all(it.dtype in types and not it.is_neg() and 0 < it.numel() < most for it in tensors):
         return False
     arguments = program, outputs[0] if len(outputs) == 1 else outputs, *operation.args
     try:
@@ -83,8 +83,8 @@ def _std_mean(p: Program, outputs: list[Tensor], x: Tensor) -> None:
     p.map("sqrt", p.map("div", p.reduce("add", p.map("mul", gap, gap), out=std), x.numel() - 1), out=std)
 
 
-def _argmax(p: Program, out: Tensor, x: Tensor, dim: int, keepdim: bool = False) -> None:
-    if x.dtype != torch.float32 or not x.dim() or x.shape[dim] > 2**24:
+def _argmax(p: Program, out: Tensor, x: Tensor, dim: int | None, keepdim: bool = False) -> None:
+    if dim is None or x.dtype != torch.float32 or not x.dim() or x.shape[dim] > 2**24:
         raise Unsupported
     x = x.movedim(dim, -1)
     # Negated, so that the greatest is the first of equals. A NaN counts as the greatest value.

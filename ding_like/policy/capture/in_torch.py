@@ -28,7 +28,9 @@ def in_torch(operation: Operation) -> Call:
         return partial(function, *args, **kwargs, **{out: outputs[0]})
 
     def compute_and_copy() -> None:
-        for output, value in zip(outputs, tensors_in(op._op(*args, **kwargs)), strict=True):
+        with torch.set_grad_enabled(operation.with_grad):  # only then does an LSTM give what its backward pass needs
+            values = tensors_in(op._op(*args, **kwargs))
+        for output, value in zip(outputs, values, strict=True):
             output.copy_(value)
 
     return compute_and_copy

@@ -74,7 +74,9 @@ class Program:
 
     def by_index(self, name: str, out: Tensor, source: Tensor, dim: int, index: Tensor) -> None:
         """`gather`, or `scatter_add` into `out`."""
-        if (out.dtype, source.dtype, index.dtype) != (torch.float32, torch.float32, torch.int64) or not index.dim():
+        if (out.dtype, source.dtype, index.dtype) != (torch.float32, torch.float32, torch.int64):
+            raise Unsupported
+        if not out.dim() == source.dim() == index.dim() > 0:
             raise Unsupported
         indexed = source if name == "gather" else out
         strides = [0 if place == dim % index.dim() else stride for place, stride in enumerate(indexed.stride())]

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ding_like.model.networks import HOOKS
+
 _DEPTH = 4
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_MATTERS = {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_MATTERS = {"training", "_parameters", "_buffers", "_modules", *HOOKS}
 _IGNORED = frozenset(vars(nn.Module())) - _MATTERS
 
 
@@ -27,8 +29,7 @@ def attributes(owners: Iterable[object]) -> dict[str, Any]:
 
 
 def global_generators() -> dict[str, Any]:
-    legacy: Any = np.random.get_state()
-    return {":the state of `random`": random.getstate(), ":the state of `np.random`": (legacy[1].tobytes(), legacy[2:])}
+    return {":the state of `random`": random.getstate(), ":the state of `np.random`": _mark(np.random.get_state(), 1)}
 
 
 def first_change(before: dict[str, Any], after: dict[str, Any]) -> str | None:
@@ -40,11 +41,16 @@ def _mark(value: Any, depth: int) -> Any:
     if type(value) in _PLAIN:
         return value if value == value else "nan"
     if isinstance(value, Tensor):
-        return _Same(value), value.data_ptr() if value.layout is torch.strided else None
+        place = value.data_ptr() if value.layout is torch.strided else None
+        return _Same(value), place, list(value._backward_hooks or ())
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.size <= 1024):
         return value.tobytes()
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return _mark(value.get_state(), 1)
+    if isinstance(value, random.Random):
+        return object() if isinstance(value, random.SystemRandom) else value.getstate()
     if depth and isinstance(value, dict | SimpleNamespace):
         items = value if isinstance(value, dict) else vars(value)
         return [(key, _mark(item, depth - 1)) for key, item in dict.items(items)]

@@ -8,6 +8,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_UNTAGGED = {"aten::resize_", "aten::resize_as_", "aten::_pack_padded_sequence"}
+_TO_PYTHON = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__float__, Tensor.__index__}
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 class Operation(NamedTuple):
@@ -21,6 +24,7 @@ class Operation(NamedTuple):
     """Blocks of memory, by `address`."""
     creates: set[int]
     changes: set[int]
+    with_grad: bool
 
     @property
     def name(self) -> str:
@@ -40,6 +44,7 @@ class Trace(TorchDispatchMode):
         """Without views, which follow their base."""
         self.obstacle: str | None = None
         self._device, self._reads = device, _ValueReads(self)
+        self._of_numpy: set[int] = set()
 
     def __enter__(self) -> "Trace":
         self._reads.__enter__()  # type: ignore[no-untyped-call]
@@ -59,6 +64,8 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if op._schema.name in _UNTAGGED:
+            self.refuse(f"it calls {op}")
         if not (self.obstacle or torch.Tag.inplace_view in op.tags):
             with torch._C.DisableTorchFunction():
                 self._note(op, args, kwargs or {}, tensors_in(result))
@@ -72,12 +79,17 @@ class Trace(TorchDispatchMode):
             return self.refuse(f"it calls {op} on a tensor that is not on {self._device}")
         reads = set(map(address, given))
         creates, changes = set(map(address, made)) - reads, set(map(address, _written(op, args, kwargs)))
-        # torch.tensor(...), whose values arrive without an operation. Memory that is numpy's cannot be resized.
-        if op is torch.ops.aten.lift_fresh.default and made[0].untyped_storage().resizable():
-            op, args, reads, creates = torch.ops.aten.clone.default, (made[0].clone(),), set(), reads
+        if op is torch.ops.aten.lift_fresh.default:  # values that have arrived without an operation
+            if made[0].untyped_storage().resizable():
+                op, args, reads, creates = torch.ops.aten.clone.default, (made[0].clone(),), set(), reads
+            else:
+                self._of_numpy |= reads
+        if changes & self._of_numpy:  # which may be new in each call, or kept
+            return self.refuse("it writes into a numpy array")
         if creates or changes:
             kwargs = {name: _detached(value) for name, value in kwargs.items()}
-            self.operations.append(Operation(op, _detached(args), kwargs, _detached(made), reads, creates, changes))
+            memory, with_grad = (reads, creates, changes), torch.is_grad_enabled()
+            self.operations.append(Operation(op, _detached(args), kwargs, _detached(made), *memory, with_grad))
         return None
 
 
@@ -89,8 +101,13 @@ class _ValueReads(TorchFunctionMode):
         self._trace = trace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
+        given = [*args, *(kwargs or {}).values()]
+        if func in _TO_PYTHON:
             self._trace.refuse(f"it calls Tensor.{func.__name__}")
+        elif (func in _FROM_LISTS and tensors_in([it for it in given if not isinstance(it, Tensor)])) or (
+            func in (torch.tensor_split, Tensor.tensor_split) and len(tensors_in(given)) > 1
+        ):
+            self._trace.refuse(f"it has {func.__name__} read a tensor's values")
         return func(*args, **(kwargs or {}))
 
 

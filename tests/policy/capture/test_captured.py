@@ -21,6 +21,7 @@ CASES = {
     "mask": ("ppo", {"env": {"id": "tests.envs.specimens:Masked"}}, None),
     "cnn": ("ppo", {"env": {"id": "tests.envs.specimens:pictures"}, "max_env_step": 256}, None),
     "lstm": ("ppo", {"model": {"rnn": "lstm"}, "max_env_step": 256}, None),
+    "lstm encoder": ("ppo", {"env": {"id": "tests.toys:Rows"}, "model": {"encoder": "lstm"}}, None),
     "own model": ("ppo", {}, NormedNet),
     "dqn": ("dqn", {}, None),
     "dqn, one-hot": ("dqn", {"env": {"id": "FrozenLake-v1"}}, None),
@@ -52,9 +53,7 @@ def test_a_captured_update_trains_as_an_eager_one(case, request, caplog):
     eager, captured = trained(False, *CASES[case]), trained(True, *CASES[case])
     assert (eager["replays"], caplog.text) == (0, "")
     assert captured["replays"] >= captured["train_iter"] - 4
-    # Adam turns the rounding of a gradient near zero into a whole step, as for a bias in front of batch norm.
-    gaps = np.concatenate([np.ravel(abs(it - weights_of(eager)[name])) for name, it in weights_of(captured).items()])
-    assert np.mean(gaps < 1e-5) > 0.8 if CASES[case][2] else gaps.max() < 1e-4
+    torch.testing.assert_close(weights_of(captured), weights_of(eager), atol=1e-4, rtol=0)
 
     request.getfixturevalue("no_compiler")
     eager, in_torch = trained(False, *CASES[case]), trained(True, *CASES[case])
@@ -110,6 +109,8 @@ def replaces_a_buffer(self):
         (counts, "it changes Stateful.calls"),
         (replaces_a_buffer, "it changes Stateful._buffers"),
         (lambda self: 1 + self.training * self.rng.random(), "it changes Stateful.rng"),
+        (lambda self: 1 + self.training * self.old_rng.rand(), "it changes Stateful.old_rng"),
+        (lambda self: 1 + self.training * self.plain_rng.random(), "it changes Stateful.plain_rng"),
         (lambda self: 1 + 0 * random.random(), "it changes the state of `random`"),
         (lambda self: 1 + 0 * np.random.rand(), "it changes the state of `np.random`"),
     ],
@@ -119,6 +120,7 @@ def test_a_model_that_depends_on_python_trains_eagerly_with_one_notice(factor, r
         def __init__(self):
             super().__init__()
             self.calls, self.rng = 0, np.random.default_rng(0)
+            self.old_rng, self.plain_rng = np.random.RandomState(0), random.Random(0)
             self.register_buffer("level", torch.ones(()))
 
         def forward(self, obs):
@@ -136,6 +138,8 @@ def test_a_model_that_depends_on_python_trains_eagerly_with_one_notice(factor, r
         lambda policy: setattr(policy.model.body[3], "p", 0.7),
         lambda policy: policy.model.body.eval(),
         lambda policy: policy.model.head.register_forward_hook(lambda module, given, out: out * 2),
+        lambda policy: policy.model.head.weight.register_hook(lambda grad: -grad),
+        lambda policy: policy.model.head.register_full_backward_hook(lambda module, given, out: (-given[0],)),
     ],
 )
 def test_what_a_middleware_changes_takes_effect_and_is_recorded_anew(change, no_compiler):
@@ -146,6 +150,24 @@ def test_what_a_middleware_changes_takes_effect_and_is_recorded_anew(change, no_
     eager, captured = (trained(mode, model=NormedNet, each_iteration=once) for mode in (False, True))
     assert captured["weights_sha256"] == eager["weights_sha256"] != trained(False, model=NormedNet)["weights_sha256"]
     assert captured["replays"] > 8  # which is what the first two iterations have
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda policy: policy.model.critic.register_forward_hook(lambda module, given, out: out + random.random()),
+        lambda policy: policy.model.actor.weight.register_hook(lambda grad: grad * random.random()),
+        lambda policy: setattr(policy.cfg.learn, "compile", False),
+    ],
+)
+def test_a_hook_on_a_stock_model_ends_an_automatic_capture(change, no_compiler):
+    def once(ctx, policy):
+        if ctx.total_step == 1:
+            random.seed(0)
+            change(policy)
+
+    eager, captured = (trained(it, changes={"max_env_step": 1280}, each_iteration=once) for it in (False, "auto"))
+    assert (captured["weights_sha256"], captured["replays"]) == (eager["weights_sha256"], 8)
 
 
 def test_a_users_algorithm_may_anneal_an_attribute(no_compiler, monkeypatch):

@@ -69,8 +69,25 @@ def test_statistics_move_though_the_result_does_not_depend_on_them(record):
     assert (norm.running_mean.item(), norm.num_batches_tracked.item()) == (6, 2)
 
 
-@pytest.mark.parametrize("read", [torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.nonzero, bool])
-def test_every_way_to_read_a_value_is_an_obstacle(read):
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.Tensor.numpy,
+        torch.Tensor.tolist,
+        torch.Tensor.nonzero,
+        bool,
+        lambda x: torch.tensor([x[0], 2]),
+        lambda x: torch.as_tensor([[x.max()]]),
+        lambda x: x.new_tensor([x.max()]),
+        lambda x: torch.Tensor([x.max()]),
+        lambda x: torch.LongTensor([x.long().max()]),
+        lambda x: torch.ones(3).tensor_split(x.long()),
+        lambda x: torch.nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1), x.long()),
+        lambda x: x.clone().resize_(100),
+        lambda x: torch.from_numpy(np.zeros(1, np.float32)).add_(x),
+    ],
+)
+def test_what_a_replay_would_get_wrong_is_an_obstacle(fn):
     with Trace(torch.device("cpu")) as trace:
-        read(torch.ones(1))
+        fn(torch.ones(1))
     assert trace.obstacle
