@@ -43,12 +43,11 @@ class Mirror:
         return pick(self._table, places, self.ring.stacks, self._frames)
 
     def _copy(self, places: np.ndarray) -> None:
-        ring = self.ring
-        new = [(self._table.columns, places, [array[places] for array in ring.arrays])]
-        for number, pool in enumerate(ring.pools):
-            slots = np.unique([ring.arrays[leaf][places] for leaf, it in ring.stacks.items() if it.pool == number])
-            slots = slots[pool.stored_as[slots] >= self._frames_seen[number]].astype(np.int64)
-            new.append(([self._frames[number]], slots, [pool.array[slots]]))
+        columns, used = self.ring.read(places)
+        new = [(self._table.columns, places, columns)]
+        for pool, slots, frames, seen in zip(self.ring.pools, used, self._frames, self._frames_seen, strict=True):
+            fresh = slots[pool.stored_as[slots] >= seen].astype(np.int64)
+            new.append(([frames], fresh, [pool.array[fresh]]))
         arrays = [array for _, at, values in new for array in (at, *values)]
         staged = {str(number): torch.from_numpy(array) for number, array in enumerate(arrays)}
         moved = iter(to_device(staged, self._device).values())

@@ -78,16 +78,20 @@ class Ring:
     def batch(self, places: NDArray[np.intp]) -> Batch:
         return pick(self.table, places, self.stacks, [torch.from_numpy(pool.array) for pool in self.pools])
 
+    def read(self, places: NDArray[np.intp]) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+        """A copy of these rows of each array, and for each pool the slots that they use, sorted."""
+        columns = [array[places] for array in self.arrays]
+        return columns, [
+            np.unique([columns[leaf] for leaf, stack in self.stacks.items() if stack.pool == number])
+            for number in range(len(self.pools))
+        ]
+
     def part(self, start: int, stop: int) -> Tree:
         """A copy of these transitions, with each of their frames once. `unpacked` reads it."""
-        places, frames = self.places(start, stop), []
-        columns = [array[places] for array in self.arrays]
-        for number, pool in enumerate(self.pools):
-            own = [leaf for leaf, stack in self.stacks.items() if stack.pool == number]
-            slots = np.unique([columns[leaf] for leaf in own])
-            frames.append(pool.array[slots])
-            for leaf in own:
-                columns[leaf] = slots.searchsorted(columns[leaf]).astype(np.int32)
+        columns, slots = self.read(self.places(start, stop))
+        frames = [pool.array[used] for pool, used in zip(self.pools, slots, strict=True)]
+        for leaf, stack in self.stacks.items():
+            columns[leaf] = slots[stack.pool].searchsorted(columns[leaf]).astype(np.int32)
         stacks = [[leaf, *stack] for leaf, stack in self.stacks.items()]
         return {"rows": with_leaves(self._tree, columns), "frames": frames, "stacks": stacks}
 

@@ -22,13 +22,12 @@ class Sampler:
 
     def __init__(self, buffer: ReplayBuffer, device: torch.device, on_device: bool) -> None:
         self._buffer, self._device, self._on_device = buffer, device, on_device
-        self._is_cpu = device.type == "cpu"
         self._mirror: Mirror | None = None
 
     def batches(self, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
         if getattr(self._buffer.sample, "__func__", None) is ReplayBuffer.sample:  # else a user has their own
             ring = ring_of(self._buffer)
-            if self._is_cpu:
+            if self._device.type == "cpu":
                 return map(ring.batch, ring.draw(count * size, rng).reshape(count, size))
             if mirror := self._mirrored(ring):
                 places = torch.from_numpy(ring.draw(count * size, rng).reshape(count, size))
