@@ -1,19 +1,15 @@
-"""Each algorithm's defaults where they differ from the schema's, and settings for particular envs."""
+"""Settings for particular envs."""
 
 import re
 from typing import Any
 
-ALGORITHMS: dict[str, dict[str, Any]] = {
-    "ppo": {},
-    "dqn": {
-        "model": {"hidden": [256, 256], "activation": "relu"},
-        "collect": {"n_sample": 32},
-        "learn": {"updates": 8, "learning_rate": 5e-4, "max_grad_norm": 10.0},
-    },
-}
-
 _ATARI = r"ALE/\w+-v5|\w+NoFrameskip-v4"
 _MUJOCO = r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer|Walker2d)-v[45]"
+_ATARI_ON_POLICY = {
+    "max_env_step": 10_000_000,
+    "model": {"hidden": [], "shared": True},
+    "eval": {"every": 250_000, "episodes": 5},
+}
 
 
 def _falling(start: float) -> dict[str, float]:
@@ -76,9 +72,8 @@ _PPO: dict[str, dict[str, Any]] = {
         "eval": {"every": 100_000},
     },
     _ATARI: {
-        "max_env_step": 10_000_000,
+        **_ATARI_ON_POLICY,
         "env": {"clip_reward": 1.0},
-        "model": {"hidden": [], "shared": True},
         "collect": {"n_sample": 1024},
         "learn": {
             "batch_size": 256,
@@ -87,7 +82,6 @@ _PPO: dict[str, dict[str, Any]] = {
             "clip_ratio": 0.1,
             "entropy_weight": 0.01,
         },
-        "eval": {"every": 250_000, "episodes": 5},
     },
 }
 
@@ -121,7 +115,46 @@ _DQN: dict[str, dict[str, Any]] = {
     },
 }
 
+_A2C: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"eval": {"stop_value": 475}},
+    "Acrobot-v1|MountainCar-v0": {"env": {"num": 16, "normalize": True}, "collect": {"n_sample": 80}},
+    _ATARI: {
+        **_ATARI_ON_POLICY,
+        "env": {"num": 16, "clip_reward": 1.0},
+        "collect": {"n_sample": 80},
+        "learn": {"entropy_weight": 0.01, "value_weight": 0.25},
+    },
+}
+
+_IMPALA: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"eval": {"stop_value": 475}},
+    "Acrobot-v1|MountainCar-v0": {"env": {"normalize": True}},
+    _ATARI: {
+        **_ATARI_ON_POLICY,
+        "env": {"num": 32, "clip_reward": 1.0},
+        "collect": {"n_sample": 640},
+        "learn": {"learning_rate": _falling(6e-4), "value_weight": 0.25},
+    },
+}
+
+_MUJOCO_FROM_REPLAY = {"max_env_step": 1_000_000, "replay": {"warmup": 10_000}, "eval": {"every": 25_000}}
+_SAC: dict[str, dict[str, Any]] = {
+    "Pendulum-v1": {"max_env_step": 20_000, "learn": {"learning_rate": 1e-3}, "eval": {"every": 1000}},
+    _MUJOCO: _MUJOCO_FROM_REPLAY,
+}
+
+_TD3: dict[str, dict[str, Any]] = {
+    "Pendulum-v1": {
+        "max_env_step": 20_000,
+        "learn": {"learning_rate": 1e-3, "discount": 0.98},
+        "eval": {"every": 1000},
+    },
+    _MUJOCO: _MUJOCO_FROM_REPLAY,
+}
+
+_PRESETS = {"ppo": _PPO, "a2c": _A2C, "impala": _IMPALA, "dqn": _DQN, "sac": _SAC, "td3": _TD3}
+
 
 def preset_for(algo: str, env_id: str) -> dict[str, Any]:
-    presets, name = {"ppo": _PPO, "dqn": _DQN}.get(algo, {}), env_id.rpartition(":")[2]
+    presets, name = _PRESETS.get(algo, {}), env_id.rpartition(":")[2]
     return next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name)), {})

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -11,10 +12,12 @@ from pydantic import ValidationError
 
 from ding_like import tensors
 from ding_like.config import resuming
-from ding_like.config.presets import ALGORITHMS, preset_for
+from ding_like.config.defaults import ALGORITHMS, BY_KIND
+from ding_like.config.presets import preset_for
 from ding_like.config.schema import SECTIONS, Config, known_keys
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, suggest
+from ding_like.names import find_callable
 from ding_like.run.options import current_options
 from ding_like.tree import leaves
 
@@ -29,7 +32,8 @@ def compile_config(config: Source) -> EasyDict:
     It seeds torch, so that a module built after it starts alike on every node. It writes nothing.
     """
     options = current_options()
-    resolved = resolve(config, [layer for _, layer in options.overrides])
+    family, given = _with_own_defaults(config)
+    resolved = resolve(given, [], family)
     resuming.refuse_changes(dict(options.overrides).get(resuming.SOURCE, {}), resolved)
     if options.speaks:
         _announce(config, options.overrides)
@@ -48,25 +52,56 @@ def compile_config(config: Source) -> EasyDict:
     return cfg
 
 
+def add_defaults_for(kinds: Sequence[str], cfg: Any, config: Source) -> None:
+    """Fit `cfg`, which was compiled from `config`, to an env with these kinds of spaces and no preset."""
+    family, given = _with_own_defaults(config)
+    for kind in [] if preset_for(family, str(cfg.env.id)) else kinds:
+        taken = dict(leaves(given))
+        added = {key: value for key, value in leaves(BY_KIND[kind].get(family, {})) if key not in taken}
+        for key, value in added.items():
+            section, name = key.split(".")
+            cfg[section][name] = vars(cfg)[resuming.AS_COMPILED][section][name] = value
+        if added and current_options().speaks:
+            logger.info("Defaults for %s: %s", kind, _listed(added))
+
+
+def _with_own_defaults(config: Source) -> tuple[str, dict[str, Any]]:
+    """Whose defaults and presets apply, and what goes over them: a user's algorithm's own, the config and the flags."""
+    layers = [read_layer(config), *(layer for _, layer in current_options().overrides)]
+    algo, kind = str(merged(*layers).get("algo")), None
+    if ":" in algo:
+        with suppress(ConfigError):  # a script that builds its policy itself may give any name
+            module, _, name = algo.rpartition(":")
+            kind = find_callable(module, name, f"algo {algo!r}")
+    if (family := getattr(kind, "config_from", None)) not in (None, *ALGORITHMS):
+        raise ConfigError(f"config_from of {algo} is {family!r}, but must be one of {', '.join(ALGORITHMS)}")
+    return family or algo, merged(plain(getattr(kind, "config_defaults", {})), *layers)
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    return reduce(_overlay, layers, dict[str, Any]())
+
+
 def read_layer(config: Source) -> dict[str, Any]:
     if not isinstance(config, Mapping | str | os.PathLike):
         raise ConfigError(f"a config is a dict or the path of a file, not a {type(config).__name__}")
     return plain(config) if isinstance(config, Mapping) else read_file(config)
 
 
-def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The checked config, without loading torch."""
+def resolve(config: Source, overrides: Sequence[Mapping[str, Any]], family: str | None = None) -> dict[str, Any]:
+    """The checked config, without loading torch. It has the defaults of the algorithm `family`, or else of `algo`."""
     given = [read_layer(config), *overrides]
-    named = reduce(_overlay, given, dict[str, Any]())
+    named = merged(*given)
     algo, env = named.get("algo"), named.get("env")
     if isinstance(algo, str) and algo not in ALGORITHMS and ":" not in algo:
         raise ConfigError(
             f"there is no algorithm {algo!r}.{suggest(algo.lower(), ALGORITHMS)} "
             f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
         )
-    preset = preset_for(str(algo), str(env.get("id") if isinstance(env, dict) else None))
+    family = family or str(algo)
+    preset = preset_for(family, str(env.get("id") if isinstance(env, dict) else None))
     try:
-        checked = Config.model_validate(reduce(_overlay, [preset, *given], ALGORITHMS.get(str(algo), {})))
+        checked = Config.model_validate(merged(ALGORITHMS.get(family, {}), preset, *given))
     except ValidationError as error:
         problems = [_explain(problem) for problem in error.errors()]
         raise ConfigError("\n".join(problems[:10])) from None
@@ -88,7 +123,11 @@ def _announce(config: Source, overrides: list[tuple[str, Mapping[str, Any]]]) ->
             script = dict(leaves(read_layer(config)))
             changes = {key: it for key, it in changes.items() if key != "run_dir" and script.get(key, it) != it}
         if changes:
-            logger.info("%s: %s", source, ", ".join(f"{key} = {value!r}" for key, value in changes.items()))
+            logger.info("%s: %s", source, _listed(changes))
+
+
+def _listed(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} = {value!r}" for key, value in values.items())
 
 
 def _overlay(below: dict[str, Any], above: Mapping[str, Any], top: bool = True) -> dict[str, Any]:

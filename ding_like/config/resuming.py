@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ding_like.config.schema import Config
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, UsageError
 from ding_like.run.folder import BEFORE_SCRIPT, CONFIG, RunFolder
@@ -11,7 +12,7 @@ from ding_like.tree import leaves
 
 SOURCE = "--resume"
 AS_COMPILED = "_as_compiled"
-FIXED = ("algo", "seed", "env.id", "env.normalize", "model", "replay.size")
+FIXED = ("algo", "seed", "env.id", "env.normalize", "model", "replay.size", "replay.nstep")
 """The keys and sections that a checkpoint's state depends on."""
 
 
@@ -40,6 +41,8 @@ def take_stored_config(options: RunOptions) -> None:
 
 def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None:
     then, now = dict(leaves(dict(stored))), dict(leaves(dict(config)))
+    if then:  # a run from before a key existed went as its default does
+        then = dict(leaves(Config(algo="").model_dump())) | then
     changes = [
         f"{key} is {then[key]!r} there, and {value!r} here"
         for key, value in now.items()

@@ -9,6 +9,11 @@ def scheduled(value: float | Mapping[str, float], progress: Any) -> Any:
     return value if isinstance(value, int | float) else value["start"] + (value["end"] - value["start"]) * progress
 
 
+def progress_of(cfg: Any, env_step: int) -> float:
+    """Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one."""
+    return float(min(max((env_step - cfg.collect.n_sample) / cfg.max_env_step, 0.0), 1.0))
+
+
 class Every:
     """Fires once each time that a counter passes a multiple of `period`, so steps of any size add no drift."""
 

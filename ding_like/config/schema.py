@@ -88,6 +88,7 @@ class Collect(_Section):
     n_sample: Count = 2048
     max_policy_lag: Annotated[CountOrZero, Field(le=64)] = 0
     eps: Eps = Field(default_factory=Eps)
+    noise: NonNegative = 0.1
 
 
 class Learn(_Section):
@@ -95,25 +96,38 @@ class Learn(_Section):
     threads: Annotated[Count, Field(le=1024)] = 1
     compile: Annotated[bool | Literal["auto"], _switch("auto")] = "auto"
     precision: Literal["float32", "tf32", "bf16"] = "float32"
-    batch_size: Count = 64
+    batch_size: Count | None = 64
     epochs: Count = 10
     sequence_length: Count = 32
     updates: Count = 1
     learning_rate: Scheduled = 3e-4
+    actor_learning_rate: Scheduled | None = None
     discount: Share = 0.99
     gae_lambda: Share = 0.95
+    normalize_advantage: bool = True
     clip_ratio: Scheduled = 0.2
+    rho_clip: Positive = 1.0
+    trace_clip: Positive = 1.0
     entropy_weight: NonNegative = 0.0
     value_weight: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
     double_q: bool = True
     target_update: Count = 1000
     tau: Annotated[Share, Field(gt=0)] = 1.0
+    temperature: Positive = 1.0
+    target_entropy: _Float | None = None
+    policy_delay: Count = 2
+    target_noise: NonNegative = 0.2
+    target_noise_clip: NonNegative = 0.5
 
 
 class Replay(_Section):
     size: Count = 100_000
     warmup: CountOrZero = 1000
+    nstep: Annotated[Count, Field(le=64)] = 1
+    prioritized: bool = False
+    alpha: Share = 0.6
+    beta: Scheduled = Field(default_factory=lambda: Schedule(start=0.4, end=1.0))
     on_device: bool = True
 
 

@@ -5,16 +5,21 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ding_like.data.batches import slices, to_device
 from ding_like.data.mirror import DoesNotFit, Mirror
 from ding_like.data.replay import ReplayBuffer, ring_of
 from ding_like.data.ring import Ring
-from ding_like.data.table import Batch
+from ding_like.data.table import Batch, as_tree
 
 logger = logging.getLogger("ding_like")
 
 _ROWS_AT_ONCE = 8192
+
+
+def has_own_sample(buffer: ReplayBuffer) -> bool:
+    return getattr(buffer.sample, "__func__", None) is not ReplayBuffer.sample
 
 
 class Sampler:
@@ -25,7 +30,7 @@ class Sampler:
         self._mirror: Mirror | None = None
 
     def batches(self, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
-        if getattr(self._buffer.sample, "__func__", None) is ReplayBuffer.sample:  # else a user has their own
+        if not has_own_sample(self._buffer):
             ring = ring_of(self._buffer)
             if self._device.type == "cpu":
                 return map(ring.batch, ring.draw(count * size, rng).reshape(count, size))
@@ -33,6 +38,17 @@ class Sampler:
                 places = torch.from_numpy(ring.draw(count * size, rng).reshape(count, size))
                 return map(mirror.batch, to_device({"places": places}, self._device)["places"])
         return self._through_host(size, count, rng)
+
+    def weighted(self, places: NDArray[np.intp], importance: NDArray[np.float32]) -> Iterator[Batch]:
+        """The minibatches at `places [count, size]`, each with its `importance`."""
+        ring, device = ring_of(self._buffer), self._device
+        drawn = {"places": torch.from_numpy(places), "importance": torch.from_numpy(importance)}
+        if device.type != "cpu" and (mirror := self._mirrored(ring)):
+            for rows, weights in zip(*to_device(drawn, device).values(), strict=True):
+                yield as_tree(mirror.batch(rows)) | {"importance": weights}
+        else:
+            for own, weights in zip(places, drawn["importance"], strict=True):
+                yield to_device(as_tree(ring.batch(own)) | {"importance": weights}, device)
 
     def _mirrored(self, ring: Ring) -> Mirror | None:
         if self._on_device:

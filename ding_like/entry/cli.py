@@ -152,7 +152,7 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
 @_flags(_SHARED)
 @click.pass_context
 def train(context: click.Context, /, algo: str | None, env: str | None, **flags: Any) -> None:
-    """Train ALGO (ppo, dqn or module:Class) with its stock pipeline.
+    """Train ALGO (ppo, a2c, impala, dqn, sac, td3 or module:Class) with its stock pipeline.
 
     With --resume or --config, ALGO and --env may be left out.
     """

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from ding_like.config.resolve import Source, compile_config, read_layer, resolve
+from ding_like.config.defaults import CONTINUOUS, IMAGES
+from ding_like.config.resolve import Source, add_defaults_for, compile_config, merged, read_layer, resolve
 from ding_like.config.resuming import refuse_changes, stored_config
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
@@ -35,7 +36,7 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
         refuse_changes(layers[0], resolved)
     if workers == 1:
         with using_options(launch.options) if resume else nullcontext():
-            summary = run_stock_pipeline(resolved, on_eval)
+            summary = run_stock_pipeline(merged(*layers), on_eval)
     else:
         from ding_like.framework.parallel.supervisor import supervise
 
@@ -43,7 +44,7 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
         launch.script = any(name.startswith("__main__:") for name in (env_id, resolved["algo"]))
         # An env that the caller registered, in a notebook say, is unknown to the nodes.
         spec = sys.modules["gymnasium"].registry.get(env_id) if "gymnasium" in sys.modules else None
-        arguments = (resolved, on_eval and call_launcher, spec)
+        arguments = (merged(*layers), on_eval and call_launcher, spec)
         summary = supervise(launch, run_stock_pipeline, arguments, on_call=on_eval)[0]
     return summary or {"status": "interrupted"}
 
@@ -57,6 +58,7 @@ def run_stock_pipeline(
     from ding_like.data import ReplayBuffer
     from ding_like.envs import make_envs
     from ding_like.framework import middleware
+    from ding_like.model.encoders import is_large_image
     from ding_like.policy.lookup import policy_class
 
     if env_spec is not None:
@@ -67,7 +69,10 @@ def run_stock_pipeline(
 
     with Task().start(ctx=OnlineRLContext()) as task:
         collector_env, evaluator_env = make_envs(cfg)
-        policy = kind(cfg, collector_env.spaces)
+        spaces = collector_env.spaces
+        has = {CONTINUOUS: not spaces.choices, IMAGES: any(is_large_image(leaf.space) for leaf in spaces.leaves)}
+        add_defaults_for([name for name in has if has[name]], cfg, config)
+        policy = kind(cfg, spaces)
         if policy.needs_eps:
             task.use(middleware.eps_greedy_handler(cfg))
         task.use(middleware.StepCollector(cfg, policy.collect_mode, collector_env))

@@ -20,11 +20,16 @@ def action_layout(space: Any) -> tuple[tuple[int, ...], type]:
     return shape, np.float32 if isinstance(space, Box) else np.int64
 
 
+def bounded_components(space: Box) -> NDArray[np.bool_]:
+    # Some envs write "unbounded" as the largest float, and an integer Box has the largest integer there.
+    is_small = (np.abs(space.low.astype(np.float64)) < 1e30) & (np.abs(space.high.astype(np.float64)) < 1e30)
+    return np.ravel(is_small & space.bounded_below & space.bounded_above)
+
+
 def scale_of(space: Box) -> tuple[NDArray[np.float64], ...]:
     """For each component: what the policy's 0 stands for, what its 1 adds to that, and the two bounds."""
     low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
-    # Some envs write "unbounded" as the largest float, and an integer Box has the largest integer there.
-    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & space.bounded_below.ravel() & space.bounded_above.ravel()
+    bounded = bounded_components(space)
     first, last = np.where(bounded, low, -1), np.where(bounded, high, 1)
     return (first + last) / 2, (last - first) / 2, low, high
 

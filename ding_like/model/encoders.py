@@ -21,7 +21,9 @@ _NATURE_SIDE = 36
 
 
 class Encoder(nn.Module):
-    def __init__(self, leaves: Sequence[tuple[tuple[Any, ...], Any]], settings: Any, gain: float | None = None) -> None:
+    def __init__(
+        self, leaves: Sequence[tuple[tuple[Any, ...], Any]], settings: Any, gain: float | None, hidden: Sequence[int]
+    ) -> None:
         """`leaves` has each leaf's path and space, and `settings` is the config's `model`."""
         super().__init__()
         self._paths, self._activation = [path for path, _ in leaves], settings.activation
@@ -33,7 +35,7 @@ class Encoder(nn.Module):
                 f"model.encoder {settings.encoder} needs a Box {wanted[settings.encoder][1]}, but the observation has "
                 f"{', '.join(str(space) for _, space in leaves)}. For a memory over env steps, set model.rnn."
             )
-        sizes = [sum(part.features for part in parts), *settings.hidden]
+        sizes = [sum(part.features for part in parts), *hidden]
         self.features = sizes[-1]
         self.layers: Any = nn.ModuleList(Dense(inputs, outputs, gain) for inputs, outputs in itertools.pairwise(sizes))
 
@@ -160,10 +162,14 @@ def _part(space: Any, settings: Any, gain: float | None) -> nn.Module:
     if kind == "cnn":
         is_image = 2 <= dimensions <= 4
     elif dimensions == 2:
-        is_image = pixels and min(space.shape) >= _NATURE_SIDE
+        is_image = is_large_image(space)
     else:
         is_image = (dimensions == 3 or (dimensions == 4 and pixels)) and sorted(space.shape)[-2] >= 3
     return Image(space, gain) if is_image and kind != "mlp" else Flat(space)
+
+
+def is_large_image(space: Any) -> bool:
+    return _scale_of(space) != 1 and 2 <= len(space.shape) <= 4 and sorted(space.shape)[-2] >= _NATURE_SIDE
 
 
 def _scale_of(space: Any) -> float:

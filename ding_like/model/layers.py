@@ -4,6 +4,7 @@
 has the same bits whichever envs share its batch, which a plain matrix product does not promise.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +58,22 @@ def chain_in_numpy(layers: Sequence[Layer]) -> Twin:
         return x
 
     return run
+
+
+class Mlp(nn.Module):
+    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+        """Its last layer has no activation."""
+        super().__init__()
+        self.layers: Any = nn.ModuleList(Dense(inputs, outputs) for inputs, outputs in itertools.pairwise(sizes))
+        self._activations = [*[activation] * (len(self.layers) - 1), None]
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer, activation in zip(self.layers, self._activations, strict=True):
+            x = ACTIVATIONS[activation][0](layer(x)) if activation else layer(x)
+        return x
+
+    def in_numpy(self, chain: Chain) -> Twin:
+        return chain(list(map(Layer, self.layers, self._activations)))
 
 
 class Core(nn.Module):

@@ -1,13 +1,13 @@
 """An encoder with the stock heads. If that is stock too, `in_numpy()` gives what acting needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
-from ding_like.model.layers import Array, Chain, Core, Dense, Layer
+from ding_like.model.layers import Array, Chain, Core, Dense, Layer, Mlp
 from ding_like.tree import map_leaves
 
 NumpyForward = Callable[[Any], dict[str, Array]]
@@ -104,8 +104,44 @@ class QNetwork(nn.Module):
         return dueling
 
 
+class TwinCritic(nn.Module):
+    """Two estimates of an action's value, over one encoder."""
+
+    def __init__(self, encoder: nn.Module, inputs: int, hidden: Sequence[int], activation: str) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.heads = nn.ModuleList(Mlp([inputs, *hidden, 1], activation) for _ in range(2))
+
+    def forward(self, obs: Any, action: Tensor) -> list[Tensor]:
+        joined = torch.cat([self.encoder(obs), action], -1)
+        return [head(joined).squeeze(-1) for head in self.heads]
+
+
+class ActorWithQ(nn.Module):
+    """`forward` is the actor's alone, and gives `names` in equal parts of its output."""
+
+    def __init__(self, encoder: nn.Module, actor: Mlp, names: Sequence[str], critic: TwinCritic) -> None:
+        super().__init__()
+        self.critic = critic  # first, so that with a shared encoder its parameters still lie together
+        self.encoder, self.actor, self._names = encoder, actor, tuple(names)
+
+    def forward(self, obs: Any) -> dict[str, Tensor]:
+        return dict(zip(self._names, self.actor(self.encoder(obs)).chunk(len(self._names), -1), strict=True))
+
+    def in_numpy(self, chain: Chain) -> NumpyForward:
+        assert isinstance(self.encoder, Encoder)
+        encode, actor = self.encoder.in_numpy(chain), self.actor.in_numpy(chain)
+
+        def forward(obs: Any) -> dict[str, Array]:
+            parts = (out := actor(encode(obs))).reshape(len(out), len(self._names), -1)
+            return {name: parts[:, place].copy() for place, name in enumerate(self._names)}
+
+        return forward
+
+
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_WITH_TWINS = (ActorCritic, QNetwork, Encoder, Flat, OneHot, Dense, nn.ModuleList)
+_NETWORKS = (ActorCritic, QNetwork, ActorWithQ)
+_WITH_TWINS = (*_NETWORKS, TwinCritic, Mlp, Encoder, Flat, OneHot, Dense, nn.ModuleList)
 _SMALL = (*_WITH_TWINS, RecurrentActorCritic, Core, nn.LSTMCell, nn.GRUCell)
 _LARGE = (Image, Rows, nn.Conv2d, nn.LSTM)
 _SMALL_OF_TORCH = (
@@ -114,8 +150,8 @@ _SMALL_OF_TORCH = (
 )
 
 
-def has_twin(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork]:
-    return type(model) in (ActorCritic, QNetwork) and _made_of(model, _WITH_TWINS)
+def has_twin(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork | ActorWithQ]:
+    return type(model) in _NETWORKS and _made_of(model, _WITH_TWINS)
 
 
 def is_stock(model: nn.Module) -> bool:

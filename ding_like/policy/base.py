@@ -1,7 +1,7 @@
 """What an algorithm fills in, and the three modes that it gets for that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,9 +9,9 @@ import torch
 from gymnasium.spaces import MultiBinary
 from torch import Tensor, nn
 
-from ding_like.config.presets import ALGORITHMS
+from ding_like.config.defaults import ALGORITHMS
 from ding_like.envs.spaces import MASK, Spaces
-from ding_like.errors import ConfigError
+from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework.threads import torch_threads
 from ding_like.model.encoders import Encoder
 from ding_like.model.layers import Array
@@ -19,6 +19,8 @@ from ding_like.policy import trial
 from ding_like.policy.actor import Actor
 from ding_like.policy.learner import Learner
 from ding_like.policy.memory import Memory
+from ding_like.policy.returns import by_step, gae, nstep_target, td_target
+from ding_like.policy.update import Objective
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree
 
@@ -31,10 +33,21 @@ class Policy(ABC):
 
     name: ClassVar[str | None] = None
     """The config's `algo`, for a stock algorithm."""
+    config_from: ClassVar[str | None] = None
+    """Under `algo: module:Class`, the stock algorithm whose defaults and presets it starts from."""
+    config_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its own defaults, which go over those."""
     off_policy: ClassVar[bool] = False
     """Whether it learns from replay. `ditask train` chooses the pipeline by it."""
     needs_eps: ClassVar[bool] = False
     """Whether `explore` takes `eps`, from `eps_greedy_handler`."""
+    warms_up_at_random: ClassVar[bool] = False
+    """Whether `explore` takes `at_random`, which is true for the first `replay.warmup` env steps."""
+    has_q_critic: ClassVar[bool] = False
+    """Whether its model must have a `critic(obs, action)`."""
+    rescores_actions: ClassVar[bool] = False
+    """Whether `estimate_advantages` needs all the outputs of the learner's model, and not only `value`."""
+    adam_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
     adam_eps: ClassVar[float] = 1e-8
 
     def __init__(
@@ -84,6 +97,17 @@ class Policy(ABC):
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """A minibatch's loss under `self.forward(batch)`, and scalars to log. `progress` goes from 0 to 1."""
 
+    def list_objectives(self) -> list[Objective]:
+        """The gradient steps that each minibatch gets, in order. It is asked after `start_learning`."""
+        return [Objective(self.loss, list(self.model.parameters()))]
+
+    def estimate_advantages(self, steps: Tree, envs: int) -> tuple[Tensor, Tensor]:
+        """`adv` and `ret` for a rollout of `[T * envs, ...]` leaves, with `value` and `next_value` among them."""
+        # Without a critic there is nothing to lean on, and the sum is the plain discounted return.
+        gae_lambda = self.cfg.learn.gae_lambda if "value" in self.outputs else 1.0
+        adv = gae(**by_step(steps, envs), discount=self.cfg.learn.discount, gae_lambda=gae_lambda).flatten()
+        return adv, adv + steps["value"]
+
     def start_learning(self, weights: FlatWeights) -> None:  # noqa: B027
         """Called once, on the node that learns, when the model is on its device."""
 
@@ -108,6 +132,17 @@ class Policy(ABC):
             out = {**out, **{name: out[name].float() for name in self.outputs}}
         return self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
 
+    def bootstrapped(self, batch: Tree, next_value: Tensor) -> Tensor:
+        """The targets `[B]` of a minibatch from replay, over `replay.nstep` steps. `next_value` is `next_obs`'s."""
+        final, discount = batch["terminated"], self.cfg.learn.discount
+        if self.spaces.mask:  # a time limit may leave no legal action to bootstrap from
+            final = final | ~batch[f"next_{MASK}"].any(-1)
+        if self.cfg.replay.nstep == 1:
+            return td_target(batch["reward"], next_value, final, discount)
+        if "nstep_reward" not in batch:
+            raise PipelineError("replay.nstep is above 1, but the replay holds single steps. Fill it by data_pusher.")
+        return nstep_target(batch["nstep_reward"], batch["nstep_length"], next_value, final, discount)
+
     def only_legal(self, out: dict[str, Any], mask: Any, where: Callable[..., Any]) -> dict[str, Any]:
         """Illegal actions get `logits` and `q` of -inf. `where` is torch's or numpy's."""
         names: list[str] = [name for name in ("logits", "q") if name in self.outputs and name in out]
@@ -117,13 +152,17 @@ class Policy(ABC):
             legal = {name: where(mask, out[name], -np.inf) for name in names}
         return {**out, **legal}
 
-    def encoder_with_size(self, encoder: nn.Module | None, gain: float | None = None) -> tuple[nn.Module, int]:
-        """`encoder`, or the stock one, and how many features it gives."""
+    def encoder_with_size(
+        self, encoder: nn.Module | None, gain: float | None = None, hidden: Sequence[int] | None = None
+    ) -> tuple[nn.Module, int]:
+        """`encoder`, or the stock one, and how many features it gives. `hidden` takes the place of `model.hidden`."""
         if encoder is not None:
             return encoder, trial.count_features(encoder.cpu(), self.spaces)
         # Without the mask, so that the result is the same wherever the env gives it.
         leaves = [leaf for leaf in self.spaces.leaves if not (self.spaces.mask == "obs" and leaf.path == (MASK,))]
-        stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain)
+        stock = Encoder(
+            leaves or self.spaces.leaves, self.cfg.model, gain, self.cfg.model.hidden if hidden is None else hidden
+        )
         return stock, stock.features
 
     def _check_model(self) -> None:
@@ -133,11 +172,15 @@ class Policy(ABC):
                 f"{name} learns from single transitions, so it cannot train a recurrent model. "
                 "Use PPO, or stack observations with gymnasium.wrappers.FrameStackObservation."
             )
+        if self.off_policy and self.cfg.learn.batch_size is None:
+            raise ConfigError(f"{name} draws its minibatches from replay, so learn.batch_size must be a number")
         if self.cfg.model.rnn and self.memory is None:
             raise ConfigError(f"model.rnn is set, but {name}'s model is not recurrent: it has no initial_state(n)")
         if self.spaces.mask and not {"logits", "q"} & self.outputs.keys():
             raise ConfigError(f"the env has an action mask, but {name} has no output `logits` or `q` to apply it to")
         if self.memory is None:
             trial.check_model(self.model, self.spaces, self.outputs, name)
+            if self.has_q_critic:
+                trial.check_critic(self.model, self.spaces, name)
         else:
             trial.check_recurrent_model(self.model, self.memory, self.spaces, self.outputs, name)

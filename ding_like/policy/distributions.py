@@ -48,6 +48,13 @@ class Gaussian:
         return -0.5 * (z * z).sum(-1) - normaliser, normaliser.mean() + 0.5 * self.size
 
 
+def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The tanh of a Gaussian sample `[B, A]` and its log-probability `[B]`, both with a gradient."""
+    raw = mean + log_std.exp() * noise
+    log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh²), which holds where tanh rounds to 1
+    return raw.tanh(), -(0.5 * noise * noise + log_std + _HALF_LOG_2PI + log_slope).sum(-1)
+
+
 class Categorical:
     def __init__(self, size: int) -> None:
         self.size = size

@@ -1,6 +1,5 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning and a dueling head."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from ding_like.errors import ConfigError
 from ding_like.model.layers import Array
 from ding_like.model.networks import QNetwork
 from ding_like.policy.base import Policy
-from ding_like.policy.returns import td_target
+from ding_like.policy.losses import Measured, q_loss
+from ding_like.policy.target import Target
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree
 
@@ -49,35 +49,29 @@ class DQNPolicy(Policy):
         return action
 
     def start_learning(self, weights: FlatWeights) -> None:
-        self._target = copy.deepcopy(self.model).eval()
-        self._weights, self._target_weights = weights, FlatWeights(self._target)
-        self._target_is_due = Every(self.cfg.learn.target_update)
+        self._trailing, self._target_is_due = Target(weights), Every(self.cfg.learn.target_update)
+        self._target = self._trailing.model
 
     def before_updates(self, env_step: int) -> None:
         if self._target_is_due(env_step):
-            self._target_weights.move_towards(self._weights, self.cfg.learn.tau)
+            self._trailing.follow(self.cfg.learn.tau)
 
-    def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Tree, progress: Tensor) -> Measured:
         with torch.no_grad():
             next_q = self.forward(batch, "next_", self._target)["q"]
             chooser = self.forward(batch, "next_")["q"] if self.cfg.learn.double_q else None
-            final = batch["terminated"]
-            if self.spaces.mask:  # a time limit may leave no legal action to bootstrap from
-                final = final | ~batch["next_action_mask"].any(-1)
-            target = q_target(batch["reward"], next_q, chooser, final, self.cfg.learn.discount)
+            target = self.bootstrapped(batch, best_value(next_q, chooser))
         q = self.forward(batch)["q"].gather(-1, batch["action"].unsqueeze(-1)).squeeze(-1)
-        return F.smooth_l1_loss(q, target), {"q": q.mean()}
+        return q_loss(F.smooth_l1_loss, [q], target, batch.get("importance"))
 
     def state_dict(self) -> dict[str, Any]:
-        target = self._target_weights.by_name(self._target_weights.dump())
-        return {"target": target, "target_step": self._target_is_due.last}
+        return {"target": self._trailing.dump(), "target_step": self._target_is_due.last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._target_weights.load_named(state["target"])
+        self._trailing.load(state["target"])
         self._target_is_due(state["target_step"])
 
 
-def q_target(reward: Tensor, next_q: Tensor, chooser: Tensor | None, terminated: Tensor, discount: float) -> Tensor:
+def best_value(next_q: Tensor, chooser: Tensor | None) -> Tensor:
     """`next_q [B, A]` is the target network's. In double Q-learning `chooser [B, A]` picks the action to value."""
-    best = next_q.amax(-1) if chooser is None else next_q.gather(-1, chooser.argmax(-1, keepdim=True)).squeeze(-1)
-    return td_target(reward, best, terminated, discount)
+    return next_q.amax(-1) if chooser is None else next_q.gather(-1, chooser.argmax(-1, keepdim=True)).squeeze(-1)

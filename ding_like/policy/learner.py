@@ -4,14 +4,13 @@ import logging
 import math
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import cached_property
-from operator import itemgetter
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ding_like.config.schedule import scheduled
+from ding_like.config.schedule import progress_of, scheduled
 from ding_like.config.sources import plain
 from ding_like.data.table import Batch
 from ding_like.errors import ConfigError, PipelineError, RunError
@@ -19,12 +18,14 @@ from ding_like.framework.scope import running_scope
 from ding_like.framework.threads import torch_threads
 from ding_like.packing import Snapshot
 from ding_like.policy import precision
-from ding_like.policy.capture.captured import Captured, Plan
+from ding_like.policy.assessor import Assessor
+from ding_like.policy.capture.captured import Plan
 from ding_like.policy.capture.choice import plan_capture
+from ding_like.policy.losses import Measured
 from ding_like.policy.normalizer import Normalizer
-from ding_like.policy.update import Scalar, UpdateStep
-from ding_like.policy.weights import FlatWeights, evaluating, sha256
-from ding_like.tensors import is_tensor_tree, to_dict
+from ding_like.policy.update import Loss, Objective, Scalar, UpdateStep
+from ding_like.policy.weights import FlatWeights, sha256
+from ding_like.tensors import to_dict
 from ding_like.tree import Tree, leaves, map_leaves
 
 if TYPE_CHECKING:
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ding_like")
 
-_VALUE_ROWS, _VALUE_ELEMENTS = 1024, 2**22
-"""The critic's batches. On the CPU they should fit the cache."""
 _AS_IT_IS = nullcontext()
 
 
@@ -43,6 +42,7 @@ class Learner:
     def __init__(self, policy: "Policy") -> None:
         self.policy, self._cfg = policy, policy.cfg
         self._versions = 0
+        self._assessors: dict[tuple[str, ...], Assessor] = {}
         self._settings = plain(self._cfg.learn)
 
     @cached_property
@@ -75,22 +75,30 @@ class Learner:
         return Scalar(self.device)
 
     @cached_property
-    def _step(self) -> UpdateStep:
-        policy, learn, device = self.policy, self._cfg.learn, self.device
-        normalizer, progress = self.normalizer, self._progress.tensor
-        if learn.precision == "tf32" and device.type != "cuda":
+    def _steps(self) -> list[UpdateStep]:
+        policy, learn, weights = self.policy, self._cfg.learn, self.weights
+        if learn.precision == "tf32" and self.device.type != "cuda":
             logger.warning("learn.precision tf32 has no effect on the CPU.")
+        settings = self._progress.tensor, learn.max_grad_norm, (*policy.adam_betas, policy.adam_eps), self._plan_capture
+        return [UpdateStep(objective, weights, *settings) for objective in self._objectives()]
 
-        def loss(batch: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-            with precision.for_forward(policy.cfg.learn.precision, device):
-                return policy.loss(normalizer.batch(batch), progress)
+    def _objectives(self) -> list[Objective]:
+        objectives = self.policy.list_objectives()
+        if len({objective.name for objective in objectives}) < len(objectives) or not objectives or objectives[0].name:
+            raise ConfigError("list_objectives() must give a first objective without a name, and name each further one")
+        return [objective._replace(loss=partial(self._loss, objective.loss)) for objective in objectives]
 
-        return UpdateStep(loss, self.weights, learn.max_grad_norm, policy.adam_eps, self._plan_capture)
-
-    @cached_property
-    def _critic(self) -> Captured:
-        model, normalizer = self.weights.module, self.normalizer
-        return Captured(lambda rows: model(normalizer.observation(rows["obs"]))["value"], None, self._plan_capture)
+    def _loss(self, loss: Loss, batch: Tree, progress: Tensor) -> Measured:
+        try:
+            with precision.for_forward(self._cfg.learn.precision, self.device):
+                return loss(self.normalizer.batch(batch), progress)
+        except KeyError as error:
+            if error.args != ("reward",) or "nstep_reward" not in batch:
+                raise
+            raise ConfigError(
+                f"replay.nstep is above 1, but {type(self.policy).__name__} takes its target from one step's reward. "
+                "Use self.bootstrapped(batch, next_value) in its loss."
+            ) from error
 
     def _plan_capture(self) -> Plan:
         return plan_capture(self.policy, self.device)
@@ -98,23 +106,25 @@ class Learner:
     def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
         self.weights.gather()
-        step, learn = self._step, self._cfg.learn
+        steps, learn = self._steps, self._cfg.learn
         if learn != self._settings:  # a middleware has changed them, and a recording holds the old ones
-            self._settings, step.max_grad_norm = plain(learn), learn.max_grad_norm
-            step.take.forget()
-            self._critic.forget()
-        # Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one.
-        progress = min(max((env_step - self._cfg.collect.n_sample) / self._cfg.max_env_step, 0.0), 1.0)
-        self._progress.set(progress)
-        step.learning_rate.set(scheduled(learn.learning_rate, progress))
+            self._settings = plain(learn)
+            for step, objective in zip(steps, self._objectives(), strict=True):
+                step.objective, step.max_grad_norm = objective, learn.max_grad_norm
+                step.take.forget()
+            self._assessors.clear()
+        self._progress.set(progress := progress_of(self._cfg, env_step))
         self.policy.before_updates(env_step)
-        step.take.check()
+        for step in steps:
+            rate = step.objective.learning_rate
+            step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))
+            step.take.check()
         with torch_threads(learn.threads), precision.tf32() if learn.precision == "tf32" else _AS_IT_IS:
-            measured = list(map(step.take, batches))
-        step.steps += len(measured)
-        if len(measured) == 1:
-            return dict(zip(step.names, measured[0].split_with_sizes([1] * len(step.names)), strict=True))
-        return dict(zip(step.names, torch.stack(measured, dim=1).unbind(), strict=True)) if measured else {}
+            results = [step(batch) for batch in batches for step in steps]
+        measured: dict[str, Tensor] = {}
+        for place, step in enumerate(steps if results else ()):
+            measured |= step.by_name(results[place :: len(steps)])
+        return measured
 
     def observe(self, trajectories: Any) -> None:
         """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""
@@ -128,33 +138,22 @@ class Learner:
 
     def value_and_state(self, rows: Any) -> tuple[Tensor, Tree]:
         """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
-        model, memory, spaces = self.weights.module, self.policy.memory, self.policy.spaces
-        given = {name: rows[name] for name in (("obs", "state", "first") if memory else ("obs",))}
-        given = map_leaves(lambda leaf: to_dict(leaf) if is_tensor_tree(leaf) else leaf, given)
-        elements = sum(math.prod(leaf.space.shape) for leaf in spaces.leaves)
-        most = _VALUE_ROWS if self.device.type == "cpu" else _VALUE_ELEMENTS
-        size, values, states = min(_VALUE_ELEMENTS // elements + 1, most), [], []
+        out, state = self.assess(rows, ("value",))
+        return out["value"], state
+
+    def assess(self, rows: Any, names: tuple[str, ...]) -> tuple[dict[str, Tensor], Tree]:
+        """The same for any of the model's outputs, without the mask."""
         self.weights.gather()
-        with torch.no_grad(), evaluating(model), torch_threads(self._cfg.learn.threads):
-            self._critic.check()
-            for start in range(0, len(spaces.listed(given["obs"])[0]), size):
-                part = map_leaves(itemgetter(slice(start, start + size)), given)
-                if memory is None:
-                    value, state = self._critic(part), dict[str, Any]()
-                else:
-                    obs = self.normalizer.observation(part["obs"])
-                    out, state = memory.unroll(model, obs, part["state"], part["first"][None])
-                    value = out["value"]
-                values.append(value)
-                states.append(state)
-        return torch.cat(values), {name: torch.cat([state[name] for state in states]) for name in states[0]}
+        if names not in self._assessors:
+            self._assessors[names] = Assessor(self.policy, names, self.normalizer, self._plan_capture)
+        return self._assessors[names](rows, self.device)
 
     def snapshot(self) -> Snapshot:
         """The present weights, for `ctx.weights`."""
         dumped = self.weights.dump()
         if not math.isfinite(dumped["flat"].dot(dumped["flat"])):
             raise RunError(
-                f"the weights are no longer finite after {self._step.steps} updates. "
+                f"the weights are no longer finite after {self._steps[0].steps} updates. "
                 "Lower learn.learning_rate, set learn.max_grad_norm, or scale the rewards."
             )
         self._versions += 1
@@ -163,7 +162,7 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.weights.by_name(self.weights.dump()),
-            "optimizer": self._step.state_dict(),
+            **{_optimizer_key(step): step.state_dict() for step in self._steps},
             "algorithm": self.policy.state_dict(),
             "rng": {"cpu": torch.get_rng_state().numpy()}
             | ({"cuda": torch.cuda.get_rng_state(self.device).numpy()} if self.device.type == "cuda" else {}),
@@ -172,7 +171,10 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.weights.load_named(state["model"])
-        self._step.load_state_dict(state["optimizer"])
+        for step in self._steps:
+            if (key := _optimizer_key(step)) not in state:
+                raise ConfigError(f"the algorithm does not fit the checkpoint, which has no {key}")
+            step.load_state_dict(state[key])
         self.policy.load_state_dict(state["algorithm"])
         if self.normalizer.learns:
             self.normalizer.load(state["normalizer"])
@@ -187,6 +189,10 @@ class Learner:
 
     def _statistics(self) -> Tree:
         return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}
+
+
+def _optimizer_key(step: UpdateStep) -> str:
+    return f"{step.objective.name}_optimizer" if step.objective.name else "optimizer"
 
 
 def choose_device(name: str) -> torch.device:

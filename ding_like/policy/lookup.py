@@ -2,11 +2,9 @@
 
 from ding_like.errors import ConfigError
 from ding_like.names import find_callable
-from ding_like.policy.base import Policy
-from ding_like.policy.dqn import DQNPolicy
-from ding_like.policy.ppo import PPOPolicy
+from ding_like.policy import A2CPolicy, DQNPolicy, IMPALAPolicy, Policy, PPOPolicy, SACPolicy, TD3Policy
 
-_STOCK = {kind.name: kind for kind in (PPOPolicy, DQNPolicy)}
+_STOCK = {kind.name: kind for kind in (PPOPolicy, A2CPolicy, IMPALAPolicy, DQNPolicy, SACPolicy, TD3Policy)}
 
 
 def policy_class(algo: str) -> type[Policy]:

@@ -71,7 +71,12 @@ class Normalizer:
         return reward if self._returns is None else (reward * self._returns.scale).clip(-LIMIT, LIMIT)
 
     def batch(self, batch: Tree) -> Tree:
-        steps = {"obs": self.observation, "next_obs": self.observation, "reward": self.reward}
+        steps = {
+            "obs": self.observation,
+            "next_obs": self.observation,
+            "reward": self.reward,
+            "nstep_reward": self.reward,
+        }
         return batch | {name: step(batch[name]) for name, step in steps.items() if name in batch}
 
     def update(self, rollout: Tree) -> None:

@@ -1,5 +1,6 @@
 """Tries a model or encoder once when the policy is built, so that a misfit is named before the first step."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,18 @@ def check_model(model: nn.Module, spaces: Spaces, outputs: Shapes, policy: str) 
     with _trying(model, spaces, _ROWS) as obs:
         out = model(obs)
     _check_shapes(out, outputs, {"B": _ROWS}, policy)
+
+
+def check_critic(model: Any, spaces: Spaces, policy: str) -> None:
+    need = f"{policy} needs a model with a module `critic`, for which critic(obs, action) gives a list of [B] tensors"
+    if not isinstance(getattr(model, "critic", None), nn.Module):
+        raise ConfigError(f"{need}, but it has none")
+    with _trying(model, spaces, _ROWS) as obs:
+        qs = model.critic(obs, torch.zeros(_ROWS, math.prod(spaces.action.shape)))
+    given = qs if isinstance(qs, list | tuple) else None
+    if not given or not all(isinstance(q, Tensor) and q.shape == (_ROWS,) for q in given):
+        shown = f"no list, but {describe([qs])}" if given is None else describe(given)
+        raise ConfigError(f"{need}, but for B = {_ROWS} it gave {shown}")
 
 
 def check_recurrent_model(model: Any, memory: Memory, spaces: Spaces, outputs: Shapes, policy: str) -> None:

@@ -1,17 +1,34 @@
 """The update step that every algorithm shares: loss, gradient, clipping and Adam over the flat buffer."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ding_like.data.table import Batch
 from ding_like.errors import ConfigError
 from ding_like.policy.capture.captured import Captured, Plan
+from ding_like.policy.losses import Measured
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree
 
-Loss = Callable[[Tree], tuple[Tensor, dict[str, Tensor]]]
+Loss = Callable[[Tree, Tensor], Measured]
+
+
+class Objective(NamedTuple):
+    """A loss and the parameters that it trains, with an Adam of their own."""
+
+    loss: Loss
+    parameters: Sequence[Tensor]
+    name: str = ""
+    """It is logged as `NAME_loss` and `NAME_grad_norm`."""
+    every: int = 1
+    """It takes a step on one minibatch in so many."""
+    learning_rate: float | Mapping[str, float] | None = None
+    """In place of `learn.learning_rate`."""
+    then: Callable[[], None] | None = None
+    """Runs after each of its steps, and is captured with it."""
 
 
 class Scalar:
@@ -26,20 +43,48 @@ class UpdateStep:
     """Nothing in it reads a value back from the device, and all that changes between steps is in tensors."""
 
     def __init__(
-        self, loss: Loss, weights: FlatWeights, max_grad_norm: float | None, eps: float, choose: Callable[[], Plan]
+        self,
+        objective: Objective,
+        weights: FlatWeights,
+        progress: Tensor,
+        max_grad_norm: float | None,
+        adam: tuple[float, float, float],
+        choose: Callable[[], Plan],
     ) -> None:
-        self.names: list[str] = []
-        """What each step measures."""
-        self.take = Captured(self._step, "The update", choose)
-        """One step on a batch. It returns the measurements in the order of `names`."""
-        self._loss, self._parameters = loss, weights.trainable
-        self.max_grad_norm, self._eps = max_grad_norm, eps
-        self._weights = weights
-        self._flat = weights.flat[: sum(parameter.numel() for parameter in self._parameters)]
-        self._grad, self._mean, self._square = (torch.zeros_like(self._flat) for _ in range(3))
-        self._count, self._excess = self._flat.new_zeros(()), self._flat.new_ones(())
-        self.learning_rate = Scalar(self._flat.device)
-        self.steps = 0
+        """`adam` is both betas and epsilon."""
+        self.objective, self.max_grad_norm = objective, max_grad_norm
+        self.take = Captured(self._step, f"The {objective.name}'s update" if objective.name else "The update", choose)
+        self._weights, self._progress, self._adam_settings = weights, progress, adam
+        self._parameters = [parameter for parameter in objective.parameters if parameter.requires_grad]
+        if not self._parameters:
+            raise ConfigError(f"the model has no parameter for the {objective.name or 'first'} loss to train")
+        spans = weights.spans(self._parameters)
+        sizes = [len(span) for span in spans]
+        self._grad, self._mean, self._square = (weights.flat.new_zeros(sum(sizes)) for _ in range(3))
+        self._pieces = list(
+            zip(spans, *(it.split(sizes) for it in (self._grad, self._mean, self._square)), strict=True)
+        )
+        self._count, self._excess = weights.flat.new_zeros(()), weights.flat.new_ones(())
+        self.learning_rate = Scalar(weights.flat.device)
+        self.steps = self._calls = 0
+        self._names: list[str] = []
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """What it measured, for `by_name`. Where it is not due, that is what it measured last."""
+        if not self._calls % self.objective.every:
+            self._latest = self.take(batch)
+            self.steps += 1
+        self._calls += 1
+        return self._latest
+
+    def by_name(self, results: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Each measurement's `[steps]` values. The rows' `td_error` is `[steps, B]`."""
+        names = self._names
+        if len(results) == 1 and len(results[0]) == len(names):
+            return dict(zip(names, results[0].split_with_sizes([1] * len(names)), strict=True))
+        table = torch.stack(list(results), dim=1)
+        errors = {"td_error": table[len(names) :].T} if len(table) > len(names) else {}
+        return dict(zip(names, table[: len(names)].unbind(), strict=True)) | errors
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "mean": self._mean.numpy(force=True), "square": self._square.numpy(force=True)}
@@ -53,34 +98,43 @@ class UpdateStep:
         self._square.copy_(torch.from_numpy(state["square"]))
 
     def _step(self, batch: Tree) -> Tensor:
+        objective = self.objective
         with torch.enable_grad():
-            loss, measured = self._loss(batch)
+            loss, measured = objective.loss(batch, self._progress)
             grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         with torch.no_grad():
             self._weights.gather()
             norm = torch.linalg.vector_norm(torch.cat([part.reshape(-1) for part in grads], out=self._grad))
             if self.max_grad_norm is not None:
                 torch.clamp(norm / self.max_grad_norm, min=1, out=self._excess)
-            self.names = ["loss", "grad_norm", *measured]
-            result = torch.stack([loss, norm, *measured.values()])
+            scalars = {name: value for name, value in measured.items() if name != "td_error" or not value.dim()}
+            prefix = objective.name and f"{objective.name}_"
+            self._names = [f"{prefix}loss", f"{prefix}grad_norm", *scalars]
+            result = torch.stack([loss, norm, *scalars.values()])
+            if len(scalars) < len(measured) and "importance" in batch:
+                result = torch.cat([result, measured["td_error"]])
             self._count += 1
-            self._adam()
+            for piece in self._pieces:
+                self._adam(*piece)
+            if objective.then:
+                objective.then()
         return result
 
-    def _adam(self) -> None:
+    def _adam(self, weights: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> None:
+        beta1, beta2, eps = self._adam_settings
         # torch.optim's own kernel. Building its Adam would import torch._dynamo, which takes two seconds.
         torch._fused_adam_(
-            [self._flat],
-            [self._grad],
-            [self._mean],
-            [self._square],
+            [weights],
+            [grad],
+            [mean],
+            [square],
             [],
             [self._count],
             lr=self.learning_rate.tensor,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=beta1,
+            beta2=beta2,
             weight_decay=0.0,
-            eps=self._eps,
+            eps=eps,
             amsgrad=False,
             maximize=False,
             grad_scale=None if self.max_grad_norm is None else self._excess,

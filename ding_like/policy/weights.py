@@ -1,7 +1,7 @@
 """A module's parameters as views of one flat buffer, so that a step, a copy or a snapshot is one operation."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,8 +21,7 @@ class FlatWeights:
         for name, parameter in named.items():
             if parameter.dtype != torch.float32:
                 raise ConfigError(f"the model's parameter {name} is {parameter.dtype}, but must be float32")
-        self.trainable = [parameter for parameter in named.values() if parameter.requires_grad]
-        if not self.trainable:
+        if not any(parameter.requires_grad for parameter in named.values()):
             raise ConfigError("the model has no parameter to train")
         ordered = sorted(named.items(), key=lambda item: not item[1].requires_grad)
         self.flat = torch.cat([parameter.detach().reshape(-1) for _, parameter in ordered])
@@ -88,6 +87,21 @@ class FlatWeights:
                 raise ConfigError(f"the model does not fit the checkpoint: {name} is {ours} here, and {theirs} there")
         for name, tensor in own.items():
             tensor.copy_(torch.from_numpy(named[name]))
+
+    def spans(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The memory of these, in their order and in few pieces. One that is not the module's is a piece of its own."""
+        places: dict[torch.Tensor, slice] = {
+            parameter: self._places[name][0] for name, parameter in self.module.named_parameters()
+        }
+        pieces: list[slice | torch.Tensor] = []
+        for parameter in parameters:
+            if (place := places.get(parameter)) is None:
+                pieces.append(parameter.detach().view(-1))
+            elif pieces and isinstance(last := pieces[-1], slice) and last.stop == place.start:
+                pieces[-1] = slice(last.start, place.stop)
+            else:
+                pieces.append(place)
+        return [self.flat[piece] if isinstance(piece, slice) else piece for piece in pieces]
 
     def move_towards(self, other: "FlatWeights", share: float) -> None:
         """Buffers are copied whole."""

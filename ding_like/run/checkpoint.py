@@ -14,7 +14,7 @@ from ding_like.errors import UsageError
 from ding_like.packing import Arrays, pack, unpack
 from ding_like.run.files import write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSION_KEY = "ding_like_format"
 
 

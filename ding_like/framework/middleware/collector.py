@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ding_like.config.seeds import generator
+from ding_like.data.nstep import RESTARTED
 from ding_like.envs.batch import EnvBatch
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.acting import Acting
@@ -26,6 +27,7 @@ class StepCollector(Acting):
     """Steps this node's share of the `env.num` envs, for `collect.n_sample` steps over all nodes."""
 
     _player: Any = SetUpFirst()
+    _is_fresh = True
 
     def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
         super().__init__(cfg)
@@ -33,7 +35,9 @@ class StepCollector(Acting):
         self._envs = self._expect_envs(env, "collector")
         self._shares_nothing = type(self) is StepCollector
         self.lag = cfg.collect.max_policy_lag
-        reads = ["weights", "collect_kwargs"] if policy.policy.needs_eps else ["weights"]
+        algorithm = policy.policy
+        reads = ["weights", *["collect_kwargs"] * algorithm.needs_eps, *["env_step"] * algorithm.warms_up_at_random]
+        self._marks_restarts = algorithm.off_policy and cfg.replay.nstep > 1
         tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
 
     def setup(self, ctx: Any) -> None:
@@ -60,9 +64,14 @@ class StepCollector(Acting):
         player, policy = self._player, self._actor.policy
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
         kwargs = ctx.collect_kwargs if policy.needs_eps else {}
+        if policy.warms_up_at_random:
+            kwargs = {**kwargs, "at_random": ctx.env_step < self.cfg.replay.warmup}
         noise = next(self._noise)
         episodes = player.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
 
+        if self._marks_restarts:
+            player.rollout.put(0, {RESTARTED: np.full(len(self._indices), self._is_fresh)})
+            self._is_fresh = False
         arrays = player.rollout.arrays
         if (steps := int(np.count_nonzero(arrays["valid"]))) < arrays["valid"].size:
             # An episode that a failure has cut ends with its last whole step, as at a time limit.
@@ -85,6 +94,7 @@ class StepCollector(Acting):
         self._noise = self._draw_noise([generator(seed, "exploration", index, run) for index in self._indices], steps)
         self._player = Player(self._actor, self._envs, shards, steps)
         self._player.reset(run)
+        self._is_fresh = True
 
     def _draw_noise(self, rngs: list[np.random.Generator], steps: int) -> Iterator[Any]:
         """Each rollout's `[T, N, ...]` noise. Short rollouts share a draw, which costs a call for each env."""

@@ -2,21 +2,34 @@
 
 from typing import Any
 
+import torch
+
 from ding_like.data import ReplayBuffer
+from ding_like.data.nstep import NStep
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import Stock
+from ding_like.tensors import as_array
+from ding_like.tree import map_leaves
 
 
 @tag(Role.LEARNER, reads=["trajectories"])
 class data_pusher(Stock):
-    """Adds each rollout to `buffer`."""
+    """Adds each rollout to `buffer`, as transitions of `replay.nstep` steps."""
 
     def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
         super().__init__(cfg)
         self._buffer = self._expect(buffer, ReplayBuffer, "a ReplayBuffer")
+        self._nstep = NStep(cfg.replay.nstep) if cfg.replay.nstep > 1 else None
+        if self._nstep:
+            self.state_dict, self.load_state_dict = self._nstep.state_dict, self._nstep.load_state_dict
 
     def __call__(self, ctx: Any) -> None:
-        self._buffer.push(self._tensors(ctx, "trajectories"))
+        rollout = self._tensors(ctx, "trajectories")
+        if self._nstep is None:
+            self._buffer.push(rollout)
+            return
+        for transitions in self._nstep.add(map_leaves(as_array, rollout)):
+            self._buffer.push(map_leaves(torch.from_numpy, transitions))
 
     def _replay(self) -> ReplayBuffer:
         return self._buffer

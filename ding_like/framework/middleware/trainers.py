@@ -1,18 +1,21 @@
 """The gradient steps of one iteration, on-policy or from replay."""
 
+import sys
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 
-from ding_like.config.schedule import Every
+from ding_like.config.schedule import Every, progress_of, scheduled
 from ding_like.config.seeds import generator
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import count_rows, epochs, sequences, to_device
-from ding_like.data.sampler import Sampler
+from ding_like.data.priorities import Priorities
+from ding_like.data.replay import ring_of
+from ding_like.data.sampler import Sampler, has_own_sample
 from ding_like.data.table import Batch, take_rows
-from ding_like.errors import PipelineError
+from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.stock import Stock
 from ding_like.policy.learner import Learner
@@ -38,7 +41,7 @@ class _Trainer(Stock):
             return
         learner, batches = self._learner, self._batches(ctx)
         if batches is not None:
-            ctx.train_output = measured = learner.update(batches, ctx.env_step)
+            ctx.train_output = measured = self._train(batches, ctx.env_step)
             ctx.train_iter += measured["loss"].shape[0]
         # After training, so that the loss saw the observations as the collectors did.
         if learner.normalizer.learns:
@@ -61,6 +64,9 @@ class _Trainer(Stock):
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         raise NotImplementedError
 
+    def _train(self, batches: Iterable[Batch], env_step: int) -> dict[str, torch.Tensor]:
+        return self._learner.update(batches, env_step)
+
     def _on_end(self, ctx: Any) -> dict[str, Any]:
         return self._learner.facts()
 
@@ -78,10 +84,11 @@ class multistep_trainer(_Trainer):
             return None
         if self._learner.policy.memory is None:
             usual = self.cfg.collect.n_sample
-            return epochs(to_device(data, device), learn.batch_size, learn.epochs, self._rng, device, usual)
+            size = learn.batch_size or max(usual, count_rows(data))
+            return epochs(to_device(data, device), size, learn.epochs, self._rng, device, usual)
         if missing := [name for name in ("state", "first", "env") if name not in data]:
             raise PipelineError(f"a recurrent model trains on sequences, for which ctx.train_data lacks {missing}")
-        return sequences(data, learn.batch_size, learn.sequence_length, learn.epochs, self._rng, device)
+        return sequences(data, learn.batch_size or sys.maxsize, learn.sequence_length, learn.epochs, self._rng, device)
 
 
 class OffPolicyLearner(_Trainer):
@@ -94,14 +101,43 @@ class OffPolicyLearner(_Trainer):
         self._buffer = self._expect(buffer, ReplayBuffer, "a ReplayBuffer")
         if cfg.replay.warmup > buffer.size:
             raise PipelineError(f"replay.warmup ({cfg.replay.warmup}) is above the buffer's size ({buffer.size})")
+        if cfg.replay.prioritized and has_own_sample(buffer):
+            raise PipelineError(
+                "replay.prioritized chooses the rows itself, so it cannot use the buffer's own sample()"
+            )
+        self._priorities = Priorities(buffer.size) if cfg.replay.prioritized else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | (self._priorities.state_dict() if self._priorities else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._priorities and "priorities" in state:
+            self._priorities.load_state_dict(state)
 
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         warmup = max(self.cfg.replay.warmup, 1)
-        if not self._buffer and ctx.env_step > warmup + self.cfg.collect.n_sample:
+        if not self._buffer and ctx.env_step > warmup + self.cfg.collect.n_sample * self.cfg.replay.nstep:
             raise PipelineError("the replay stays empty. Put data_pusher(cfg, buffer) before OffPolicyLearner.")
         if len(self._buffer) < warmup:
             return None
-        return self._sampler.batches(self.cfg.learn.batch_size, self.cfg.learn.updates, self._rng)
+        size, count = self.cfg.learn.batch_size, self.cfg.learn.updates
+        if self._priorities is None:
+            return self._sampler.batches(size, count, self._rng)
+        beta = scheduled(self.cfg.replay.beta, progress_of(self.cfg, ctx.env_step))
+        self._drawn, importance = self._priorities.draw(ring_of(self._buffer), size, count, beta, self._rng)
+        return self._sampler.weighted(self._drawn, importance)
+
+    def _train(self, batches: Iterable[Batch], env_step: int) -> dict[str, torch.Tensor]:
+        measured = super()._train(batches, env_step)
+        if self._priorities is not None:
+            if (errors := measured.pop("td_error", None)) is None or errors.shape != self._drawn.shape:
+                raise ConfigError(
+                    f"replay.prioritized needs each row's error, but {type(self._learner.policy).__name__} gives none. "
+                    "Have its loss weight the rows by batch['importance'], and return `td_error` [B] with its scalars."
+                )
+            self._priorities.update(self._drawn, errors.numpy(force=True), self.cfg.replay.alpha)
+        return measured
 
     def _replay(self) -> ReplayBuffer:
         return self._buffer

@@ -15,7 +15,7 @@ WORTH_RECORDING = 50
 
 
 def plan_capture(policy: "Policy", device: torch.device) -> Plan:
-    stock_algorithm = type(policy).__module__.startswith("ding_like.")
+    stock_algorithm = type(policy).__module__.startswith("ding_like.policy.")
     owners = [] if stock_algorithm and is_stock(policy.model) else [policy.model, policy]
     if policy.cfg.learn.compile != "auto":
         return Plan(policy.cfg.learn.compile, owners)
@@ -29,4 +29,4 @@ def _planned_steps(cfg: Any, off_policy: bool) -> float:
     learn, rollout = cfg.learn, cfg.collect.n_sample
     if off_policy:
         return float((cfg.max_env_step - cfg.replay.warmup) / rollout * learn.updates)
-    return float(cfg.max_env_step / min(learn.batch_size, rollout) * learn.epochs)
+    return float(cfg.max_env_step / min(learn.batch_size or rollout, rollout) * learn.epochs)

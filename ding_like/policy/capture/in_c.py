@@ -162,6 +162,7 @@ _RULES: dict[str, Callable[..., object]] = {
     "bitwise_or": partial(_direct, "max"),
     "bitwise_not": lambda p, out, x: p.map("eq", x, 0, out=out),
     "masked_fill": lambda p, out, x, mask, value: p.map("where", mask, value, x, out=out),
+    "lerp": lambda p, out, start, end, weight: p.map("add_product", start, p.map("sub", end, start), weight, out=out),
     "clamp": _clamp,
     "pow": _pow,
     "clone": lambda p, out, x, memory_format=None: p.map("copy", x, out=out),

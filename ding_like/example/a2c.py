@@ -1,0 +1,34 @@
+"""A2C on CartPole."""
+
+from ding_like.config import compile_config
+from ding_like.envs import make_envs
+from ding_like.framework import OnlineRLContext, task
+from ding_like.framework.middleware import (
+    CkptSaver,
+    StepCollector,
+    gae_estimator,
+    interaction_evaluator,
+    multistep_trainer,
+    online_logger,
+    termination_checker,
+)
+from ding_like.policy import A2CPolicy
+
+
+def main() -> None:
+    cfg = compile_config({"algo": "a2c", "env": {"id": "CartPole-v1"}})
+    with task.start(ctx=OnlineRLContext()):
+        collector_env, evaluator_env = make_envs(cfg)
+        policy = A2CPolicy(cfg, collector_env.spaces)
+        task.use(StepCollector(cfg, policy.collect_mode, collector_env))
+        task.use(gae_estimator(cfg, policy.learn_mode))
+        task.use(multistep_trainer(cfg, policy.learn_mode))
+        task.use(interaction_evaluator(cfg, policy.eval_mode, evaluator_env))
+        task.use(CkptSaver(cfg, policy))
+        task.use(online_logger(cfg))
+        task.use(termination_checker(cfg))
+        task.run()
+
+
+if __name__ == "__main__":
+    main()

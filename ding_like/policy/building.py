@@ -1,0 +1,29 @@
+"""The stock networks of the actor-critic algorithms, from the config."""
+
+import copy
+import math
+
+from torch import nn
+
+from ding_like.model.layers import Mlp
+from ding_like.model.networks import ActorCritic, ActorWithQ, RecurrentActorCritic, TwinCritic
+from ding_like.policy.base import Policy
+
+
+def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
+    model = policy.cfg.model
+    for_actor, features = policy.encoder_with_size(encoder, gain=math.sqrt(2))
+    for_critic = None if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]
+    parts = for_actor, for_critic, features, actions, None if policy.spaces.choices else model.log_std
+    return RecurrentActorCritic(*parts, model.rnn, model.rnn_size) if model.rnn else ActorCritic(*parts)
+
+
+def actor_with_q(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
+    """The hidden layers are in the heads, since a critic's must see the action."""
+    model, names = policy.cfg.model, list(policy.outputs)
+    for_actor, features = policy.encoder_with_size(encoder, hidden=())
+    for_critic = for_actor if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), hidden=())[0]
+    actor = Mlp([features, *model.hidden, actions * len(names)], model.activation)
+    return ActorWithQ(
+        for_actor, actor, names, TwinCritic(for_critic, features + actions, model.hidden, model.activation)
+    )

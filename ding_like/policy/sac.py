@@ -1,0 +1,88 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ding_like.model.layers import Array
+from ding_like.policy.base import Policy
+from ding_like.policy.bounded import count_actions, critic_then_actor, normal_and_uniform, q_values, squash
+from ding_like.policy.building import actor_with_q
+from ding_like.policy.distributions import squashed_sample
+from ding_like.policy.losses import Measured, q_loss
+from ding_like.policy.target import Target
+from ding_like.policy.update import Objective
+from ding_like.policy.weights import FlatWeights
+from ding_like.tree import Tree
+
+LOG_STD_RANGE = -20, 2
+
+
+class SACPolicy(Policy):
+    name = config_from = "sac"
+    off_policy = warms_up_at_random = has_q_critic = True
+
+    def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        self._actions = count_actions(self.spaces.action, "SAC")
+        return {"mean": (self._actions,), "log_std": (self._actions,)}
+
+    def build_model(self, encoder: nn.Module | None) -> nn.Module:
+        return actor_with_q(self, encoder, self._actions)
+
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        return normal_and_uniform(rng, steps, self._actions)
+
+    def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
+        if kwargs["at_random"]:
+            return {"action": noise[:, 1]}
+        return {"action": np.tanh(out["mean"] + np.exp(out["log_std"].clip(*LOG_STD_RANGE)) * noise[:, 0])}
+
+    def exploit(self, out: dict[str, Array]) -> Array:
+        action: Array = squash(out["mean"])
+        return action
+
+    def start_learning(self, weights: FlatWeights) -> None:
+        self._target = Target(weights)
+        self._log_temperature = weights.flat.new_full((), math.log(self.cfg.learn.temperature)).requires_grad_()
+
+    def list_objectives(self) -> list[Objective]:
+        learn, losses = self.cfg.learn, (self.loss, self.actor_loss)
+        return critic_then_actor(
+            self.model, learn, losses, lambda: self._target.follow(learn.tau), self._log_temperature
+        )
+
+    def loss(self, batch: Tree, progress: Tensor) -> Measured:
+        """The critics'."""
+        with torch.no_grad():
+            action, logp = self._sample(self.forward(batch, "next_"))
+            next_q = reduce(torch.minimum, q_values(self._target.model, batch["next_obs"], action))
+            target = self.bootstrapped(batch, next_q - self._log_temperature.exp() * logp)
+        qs = q_values(self.model, batch["obs"], batch["action"])
+        loss, measured = q_loss(F.mse_loss, qs, target, batch.get("importance"))
+        return loss / 2, measured
+
+    def actor_loss(self, batch: Tree, progress: Tensor) -> Measured:
+        """With the temperature's, which rises while the entropy is below its target."""
+        action, logp = self._sample(self.forward(batch))
+        q = reduce(torch.minimum, q_values(self.model, batch["obs"], action))
+        temperature, entropy = self._log_temperature.detach().exp(), -logp.mean()
+        wanted = -self._actions if self.cfg.learn.target_entropy is None else self.cfg.learn.target_entropy
+        policy_loss = -(q.mean() + temperature * entropy)
+        temperature_loss = self._log_temperature * (entropy.detach() - wanted)
+        measured = {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
+        return policy_loss + temperature_loss, measured
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"target": self._target.dump(), "log_temperature": self._log_temperature.item()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._target.load(state["target"])
+        self._log_temperature.detach().fill_(state["log_temperature"])
+
+    def _sample(self, out: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return squashed_sample(out["mean"], out["log_std"].clamp(*LOG_STD_RANGE), torch.randn_like(out["mean"]))
