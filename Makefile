@@ -7,7 +7,9 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 run: .venv/installed
 	cd ding_like/example && $(BIN)/ditask --package . --main ppo.main --parallel-workers 4 --topology mesh
 
+# Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE would have each of them compile it.
 test: lint
+	$(BIN)/python -m compileall -q ding_like tests
 	$(BIN)/pytest --numprocesses 3
 
 test-spawn: .venv/installed-all
@@ -19,7 +21,7 @@ lint: .venv/installed-all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-learn: .venv/installed
+learn: .venv/installed-all
 	$(BIN)/python benchmarks/learn.py
 
 bench: .venv/installed-all
@@ -37,6 +39,7 @@ bench-gpu: .venv/installed
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/layouts.py
 
 fuzz: .venv/installed
 	$(PIP) --editable '.[fuzz]'

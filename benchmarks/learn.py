@@ -1,68 +1,164 @@
-"""Trains through `ditask` and checks the scores. Name some parts to run only those."""
+"""Trains each algorithm through `ditask`, scores it, and writes the table and the picture that the docs show.
+
+The runs stay in runs/learn/, so after a stop it goes on where it was. Remove a run's folder to train it again.
+"""
 
 import argparse
 import json
+import os
+import re
 import subprocess
 import sys
-import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-EXAMPLES = Path(__file__).parents[1] / "ding_like" / "example"
-SOLVED = 475
+from harness import DITASK
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from ding_like.entry.plot import read_curves
+from ding_like.run.files import write_atomically
+from ding_like.run.folder import RunFolder
 
-def train(*flags):
-    with tempfile.TemporaryDirectory() as folder:
-        command = [Path(sys.executable).with_name("ditask"), *flags, f"--run-dir={folder}"]
-        start = time.perf_counter()
-        done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, timeout=7200)
-        seconds = time.perf_counter() - start
-        if done.returncode:
-            sys.exit(done.stderr)
-        summary = json.loads((Path(folder) / "summary.json").read_text())
-    print(
-        f"{summary['env_step']:9,} steps {seconds:6.1f} s  return {summary['eval_return']:7.1f}  "
-        f"{summary['weights_sha256'][:12]}  {' '.join(flags)}",
-        flush=True,
-    )
-    return summary
+ROOT = Path(__file__).parents[1]
+RUNS, PAGE, PICTURE = ROOT / "runs/learn", ROOT / "docs/figures.md", ROOT / "docs/learning.png"
+SEEDS = 1001, 1002, 1003
+"""Tune on others."""
+EPISODES = 100
+MEMORY = "CartPole, no velocities"
 
 
-def median_return(*flags):
-    return median(train(*flags, f"--seed={seed}")["eval_return"] for seed in range(3))
+class Row(NamedTuple):
+    algorithm: str
+    env: str
+    steps: int
+    published: str
+    bar: float
+    stays_below: bool = False
+
+    @property
+    def name(self):
+        return re.sub(r"\W+", "-", f"{self.algorithm} {self.env}".lower())
+
+    @property
+    def flags(self):
+        if self.env == MEMORY:
+            config = f"--config={ROOT / 'ding_like/example/memory.yaml'}"
+            return ["ppo", config, *["--set=model.rnn=null"] * self.stays_below]
+        return [self.algorithm.lower(), f"--env={self.env}"]
+
+    def folder(self, seed):
+        return RUNS / f"{self.name}-{seed}"
 
 
-def examples():
-    """Five seeds each, then one seed on every layout."""
-    for algo in ("ppo", "dqn"):
-        main = "--package=.", f"--main={algo}.main"
-        seeds = [train(*main, f"--seed={seed}") for seed in range(5)]
-        if sum(summary["eval_return"] >= SOLVED for summary in seeds) < 4:
-            yield f"{algo} solved fewer than four of five seeds"
-        layouts = [
-            train(*main, f"--parallel-workers={workers}", f"--topology={topology}")
-            for workers in range(2, 7)
-            for topology in ("mesh", "star")
+ROWS = [
+    Row("PPO", "CartPole-v1", 100_000, "500", 475),
+    Row("A2C", "CartPole-v1", 500_000, "500", 475),
+    Row("IMPALA", "CartPole-v1", 500_000, "", 475),
+    Row("DQN", "CartPole-v1", 50_000, "500", 475),
+    Row("PPO, LSTM", MEMORY, 100_000, "500", 475),
+    Row("PPO, MLP", MEMORY, 100_000, "", 150, stays_below=True),
+    Row("PPO", "Acrobot-v1", 1_000_000, "-74", -85),
+    Row("DQN", "Acrobot-v1", 100_000, "-77", -85),
+    Row("DQN", "MountainCar-v0", 120_000, "-101", -115),
+    Row("SAC", "Pendulum-v1", 20_000, "-157", -170),
+    Row("TD3", "Pendulum-v1", 20_000, "-152", -170),
+    Row("PPO", "LunarLander-v3", 1_000_000, "242", 240),
+    Row("PPO", "HalfCheetah-v5", 1_000_000, "5,819; CleanRL 1,443", 3000),
+    Row("PPO", "Hopper-v5", 1_000_000, "2,410; CleanRL 2,383", 2400),
+]
+
+
+def ditask(*flags):
+    done = subprocess.run([DITASK, *map(str, flags)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def result_of(row, seed):
+    folder = row.folder(seed)
+    if not (folder / "score.json").exists():
+        ditask("train", *row.flags, f"--seed={seed}", f"--run-dir={folder}", *["--resume"] * folder.exists())
+        # Another seed than the run's own evaluations had, so that the episodes are fresh.
+        score = ditask("eval", folder, "--which=latest", f"--episodes={EPISODES}", f"--seed={seed + 1000}", "--json")
+        write_atomically(folder / "score.json", score.encode())
+    result = json.loads((folder / "summary.json").read_text()) | json.loads((folder / "score.json").read_text())
+    print(f"{folder.name:44} {result['env_step']:10,} steps {result['wall_s']:5.0f} s {result['mean_return']:8.1f}")
+    return result
+
+
+def misses(row, results):
+    score = median(result["mean_return"] for result in results)
+    if (score < row.bar) != row.stays_below:
+        yield f"{row.algorithm} on {row.env} has a median of {score:.1f}, and the bar is {row.bar}"
+    # A run ends with the iteration that reaches its last step.
+    if (steps := max(result["env_step"] for result in results)) > 1.01 * row.steps:
+        yield f"{row.algorithm} on {row.env} took {steps:,} steps, and may take {row.steps:,}"
+
+
+def table(results):
+    seeds = " | ".join(f"Seed {seed}" for seed in SEEDS)
+    lines = [
+        f"| Env | Algorithm | Env steps | Seconds | {seeds} | Median | Bar | Published |",
+        "|---" * (len(SEEDS) + 7) + "|",
+    ]
+    for row, own in results.items():
+        scores, steps = [result["mean_return"] for result in own], sorted({result["env_step"] for result in own})
+        cells = [
+            row.env,
+            row.algorithm,
+            " to ".join(dict.fromkeys(f"{it / 1000:,.0f}k" for it in (steps[0], steps[-1]))),
         ]
-        if {summary["weights_sha256"] for summary in layouts} != {seeds[0]["weights_sha256"]}:
-            yield f"{algo}'s weights depend on the layout"
+        cells += [f"{median(result['wall_s'] for result in own):.0f}", *(f"{score:,.0f}" for score in scores)]
+        cells += [f"**{median(scores):,.0f}**", f"{'under ' * row.stays_below}{row.bar:,}", row.published]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
-def memory():
-    flags = "train", "ppo", "--config=memory.yaml"
-    if median_return(*flags) < SOLVED:
-        yield "the LSTM did not solve CartPole without velocities"
-    if median_return(*flags, "--set=model.rnn=null") >= 150:
-        yield "the MLP did well without velocities, so the task does not test memory"
+def picture():
+    """A panel for each env, with a line for each seed."""
+    figure, envs = Figure(figsize=(12, 5.4), layout="constrained"), list(dict.fromkeys(row.env for row in ROWS))
+    colours = {name: f"C{place}" for place, name in enumerate(["PPO", "DQN", "A2C", "IMPALA", "SAC", "TD3"])}
+    for axes, env in zip(figure.subplots(2, 4).flat, envs, strict=True):
+        for row in (rows := [row for row in ROWS if row.env == env]):
+            colour = "grey" if row.stays_below else colours[row.algorithm.partition(",")[0]]
+            for seed in SEEDS:
+                curve = read_curves(RunFolder(row.folder(seed)))["eval/return"]
+                axes.plot(*curve, color=colour, lw=1.2, alpha=0.8, label=row.algorithm if seed == SEEDS[0] else None)
+        axes.axhline(rows[0].bar, color="black", lw=0.8, ls="--")
+        axes.set(title=env, xlim=(0, None))
+        axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="center right" if env == MEMORY else "lower right", fontsize=9, edgecolor="none")
+    figure.supxlabel("Env steps. Each line is a seed, and the dashes are the score to reach.", fontsize=11)
+    figure.supylabel("Evaluation return", fontsize=11)
+    return figure
 
 
 def main():
-    parts = {part.__name__: part for part in (examples, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    sys.exit("\n".join(miss for name in parser.parse_args().only for miss in parts[name]()) or None)
+    parser.add_argument("--only", nargs="+", choices=[row.name for row in ROWS], help="and leave the docs as they are")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
+    flags = parser.parse_args()
+    rows = [row for row in ROWS if not flags.only or row.name in flags.only]
+    pool = ThreadPoolExecutor(flags.jobs)
+    try:
+        futures = {row: [pool.submit(result_of, row, seed) for seed in SEEDS] for row in rows}
+        results = {row: [future.result() for future in own] for row, own in futures.items()}
+    except KeyboardInterrupt:
+        sys.exit("Stopped. Run it again to go on.")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(table(results))
+    if not flags.only:
+        page, found = re.subn(r"(?m)^\| Env \| Algorithm \|.*(\n\|.*)*", table(results), PAGE.read_text())
+        assert found == 1, f"{PAGE} has no table of scores to replace"
+        PAGE.write_text(page)
+        picture().savefig(PICTURE, dpi=110)
+    sys.exit("\n".join(miss for row, own in results.items() for miss in misses(row, own)) or None)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ LAYOUTS = {
     "ppo-wide": TWO,
     "dqn": TWO,
     "ppo-mujoco": ENV_WORKERS | TWO | FOUR,
+    "sac": TWO | {"two threads": {"learn": {"threads": 2}}},
     "ppo-atari": ENV_WORKERS,
 }
 FILLER = 0.05

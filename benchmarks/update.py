@@ -19,7 +19,7 @@ from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
 from ding_like.framework.heap import keeping_freed_memory
 from ding_like.framework.threads import single_threaded
-from ding_like.policy import DQNPolicy, PPOPolicy
+from ding_like.policy.lookup import policy_class
 
 FRAMES = Box(0, 255, (4, 84, 84), np.uint8)
 DQN = {"collect": {"n_sample": 1024}, "learn": {"updates": 64}}
@@ -27,6 +27,7 @@ CASES = {
     "ppo-small": ("ppo-small", Box(-1, 1, (4,)), Discrete(2), {}),
     "ppo-mujoco": ("ppo-mujoco", Box(-1, 1, (17,)), Box(-1, 1, (6,)), {"learn": {"epochs": 2}}),
     "dqn": ("dqn", Box(-1, 1, (4,)), Discrete(2), DQN),
+    "sac": ("sac", Box(-1, 1, (3,)), Box(-1, 1, (1,)), {**DQN, "learn": {"updates": 16}}),
     "ppo-atari": ("ppo-atari", FRAMES, Discrete(6), {"learn": {"epochs": 1}}),
     "dqn-atari": ("dqn", FRAMES, Discrete(6), {**DQN, "model": {"hidden": []}, "learn": {"updates": 16}}),
 }
@@ -63,7 +64,7 @@ def timer(case, device, on_device=True, **learn):
     changes = {**changes, "learn": {**changes.get("learn", {}), "device": device, "compile": False, **learn}}
     cfg = compile_config(config_of(name, **changes, env={"id": None}, replay={"size": 4096, "on_device": on_device}))
     envs = make_envs(cfg, lambda: Noise(*spaces))[0]
-    policy = (PPOPolicy if cfg.algo == "ppo" else DQNPolicy)(cfg, envs.spaces)
+    policy = policy_class(cfg.algo)(cfg, envs.spaces)
     with task.start(ctx=OnlineRLContext()):
         task.use(lambda ctx: ctx.collect_kwargs.update(eps=1.0))
         task.use(stock.StepCollector(cfg, policy.collect_mode, envs)).run(1)
@@ -82,7 +83,7 @@ def timer(case, device, on_device=True, **learn):
         return (time.perf_counter() - start) / steps
 
     seconds_a_step()
-    if cfg.learn.compile and not policy.learn_mode._step.take.replays:
+    if cfg.learn.compile and not policy.learn_mode._steps[0].take.replays:
         sys.exit(f"{case} was not captured")
     return seconds_a_step
 
@@ -97,7 +98,9 @@ def main():
     print_machine()
     print(f"On {torch.cuda.get_device_name() if flags.device == 'cuda' else 'the CPU'}, in {flags.rounds} rounds.")
     for case in CASES:
-        variants = {name: it for name, it in VARIANTS[flags.device].items() if "dqn" in case or "on_device" not in it}
+        variants = {
+            name: it for name, it in VARIANTS[flags.device].items() if "ppo" not in case or "on_device" not in it
+        }
         timers = {name: timer(case, flags.device, **variant) for name, variant in variants.items()}
         with single_threaded(), keeping_freed_memory():
             rounds = [[seconds_a_step() for seconds_a_step in timers.values()] for _ in range(flags.rounds)]

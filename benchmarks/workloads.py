@@ -42,6 +42,15 @@ WORKLOADS = {
         "collect": {"n_sample": 2048},
         "learn": {**_PPO, "batch_size": 64, "epochs": 10},
     },
+    "sac": {
+        "algo": "sac",
+        "max_env_step": 2000,
+        "env": {"id": "Pendulum-v1", "num": 1, "manager": "base"},
+        "model": {"hidden": [256, 256], "activation": "relu"},
+        "collect": {"n_sample": 1},
+        "learn": {"batch_size": 256, "updates": 1, "learning_rate": 1e-3},
+        "replay": {"size": 100_000, "warmup": 100},
+    },
     "ppo-atari": {
         "algo": "ppo",
         "max_env_step": 6 * 1024,
@@ -88,16 +97,19 @@ def theirs(name):
     agent = their_agent(workload)
     start = time.perf_counter()
     agent.learn(workload["max_env_step"])
+    seconds, is_sac = time.perf_counter() - start, workload["algo"] == "sac"
+    networks = [agent.actor, agent.critic] if is_sac else [getattr(agent, "q_net", agent.policy)]
+    optimizer = (agent.critic if is_sac else agent.policy).optimizer
     return {
-        "seconds": time.perf_counter() - start,
+        "seconds": seconds,
         "env_steps": agent.num_timesteps,
-        "updates": int(next(iter(agent.policy.optimizer.state.values()))["step"]),
-        "parameters": sum(parameter.numel() for parameter in getattr(agent, "q_net", agent.policy).parameters()),
+        "updates": int(next(iter(optimizer.state.values()))["step"]),
+        "parameters": sum(parameter.numel() for network in networks for parameter in network.parameters()),
     }
 
 
 def their_agent(workload):
-    from stable_baselines3 import DQN, PPO
+    from stable_baselines3 import DQN, PPO, SAC
 
     learn, steps = workload["learn"], workload["collect"]["n_sample"] // workload["env"]["num"]
     common = {
@@ -112,14 +124,13 @@ def their_agent(workload):
     if workload["algo"] == "ppo":
         terms = {"clip_range": learn["clip_ratio"], "ent_coef": learn["entropy_weight"]}
         return PPO(**common, **terms, n_steps=steps, n_epochs=learn["epochs"])
-    return DQN(
-        **common,
-        train_freq=steps,
-        gradient_steps=learn["updates"],
-        buffer_size=workload["replay"]["size"],
-        learning_starts=workload["replay"]["warmup"] - 1,  # it starts above this number, and we start at ours
-        target_update_interval=learn["target_update"],
-    )
+    common |= {
+        "train_freq": steps,
+        "gradient_steps": learn["updates"],
+        "buffer_size": workload["replay"]["size"],
+        "learning_starts": workload["replay"]["warmup"] - 1,  # it starts above this number, and we start at ours
+    }
+    return SAC(**common) if workload["algo"] == "sac" else DQN(**common, target_update_interval=learn["target_update"])
 
 
 def their_envs(env):

@@ -9,15 +9,15 @@ from ding_like.data import ReplayBuffer
 from ding_like.envs import make_envs
 from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
-from ding_like.policy import DQNPolicy, PPOPolicy
 from ding_like.policy.actor import Shard
+from ding_like.policy.lookup import policy_class
 from ding_like.run import read_checkpoint
 from ding_like.run.options import current_options, using_options
 
 
 def build_policy(config, **parts):
     cfg = compile_config(config)
-    return (PPOPolicy if cfg.algo == "ppo" else DQNPolicy)(cfg, make_envs(cfg)[0].spaces, **parts)
+    return policy_class(cfg.algo)(cfg, make_envs(cfg)[0].spaces, **parts)
 
 
 def weights_of(summary):
@@ -33,12 +33,17 @@ def train(config, edit=None, model=None, env_fn=None, sinks=()):
     cfg = compile_config(config)
     with task.start(ctx=OnlineRLContext()):
         collector_env, evaluator_env = make_envs(cfg, env_fn)
-        policy = (PPOPolicy if cfg.algo == "ppo" else DQNPolicy)(cfg, collector_env.spaces, model=model and model())
+        policy = policy_class(cfg.algo)(cfg, collector_env.spaces, model=model and model())
         steps = [stock.StepCollector(cfg, policy.collect_mode, collector_env)]
         if policy.off_policy:
             buffer = ReplayBuffer(cfg.replay.size)
             learner = stock.OffPolicyLearner(cfg, policy.learn_mode, buffer)
-            steps = [stock.eps_greedy_handler(cfg), *steps, stock.data_pusher(cfg, buffer), learner]
+            steps = [
+                *[stock.eps_greedy_handler(cfg)] * policy.needs_eps,
+                *steps,
+                stock.data_pusher(cfg, buffer),
+                learner,
+            ]
         else:
             steps += [stock.gae_estimator(cfg, policy.learn_mode), stock.multistep_trainer(cfg, policy.learn_mode)]
         steps += [

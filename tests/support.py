@@ -22,6 +22,14 @@ DITASK = str(Path(sys.executable).with_name("ditask"))
 _SHORT = {
     "ppo": {"collect": {"n_sample": 128}, "learn": {"batch_size": 48, "epochs": 2}},
     "dqn": {"collect": {"n_sample": 64}, "learn": {"updates": 3, "target_update": 128}, "replay": {"warmup": 100}},
+    "a2c": {"collect": {"n_sample": 64}},
+    "impala": {"env": {"id": "CartPole-v1", "num": 8}, "collect": {"n_sample": 64}},
+}
+_SHORT["sac"] = _SHORT["td3"] = {
+    "env": {"id": "Pendulum-v1", "num": 8},
+    "collect": {"n_sample": 64},
+    "learn": {"updates": 3, "batch_size": 64},
+    "replay": {"size": 10_000, "warmup": 100},
 }
 
 

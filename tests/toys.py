@@ -60,6 +60,39 @@ class Aim(gym.Env):
         return np.zeros(2), -abs(float(action[0]) - 17), True, False, {}
 
 
+class Detour(gym.Env):
+    """Action 0 pays 1 and ends the episode. Action 1 pays nothing until its third time, and then 4."""
+
+    observation_space = Discrete(4)
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place += action
+        return self.place, 4.0 * (self.place == 3) if action else 1.0, not action or self.place == 3, False, {}
+
+
+class Steer(gym.Env):
+    """Two steps. Only the second pays: 4, less the first action's distance from 17 and its own from 12, over 4."""
+
+    observation_space = Box(0, 1, (2,))
+    action_space = Box(10, 20, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.miss = None
+        return np.zeros(2), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        if self.miss is None:
+            self.miss = abs(float(action[0]) - 17)
+            return np.array([1, self.miss / 7]), 0.0, False, False, {}
+        return np.ones(2), 4 - (self.miss + abs(float(action[0]) - 12)) / 4, True, False, {}
+
+
 class Rows(gym.Env):
     """Shows five rows of three random numbers, in episodes of one step."""
 
@@ -72,6 +105,17 @@ class Rows(gym.Env):
 
     def step(self, action):
         return np.zeros((5, 3)), float(action), True, False, {}
+
+
+class Screen(gym.Env):
+    observation_space = Box(0, 255, (36, 36, 3), np.uint8)
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.low, {}
+
+    def step(self, action):
+        return self.observation_space.high, float(action), True, False, {}
 
 
 class Film(gym.Env):

@@ -4,7 +4,7 @@ max_env_step: 100000
 env:
   id: ding_like.example.envs.hidden_speeds:cartpole
   normalize: true
-  eval_num: 20
+  eval_num: 10
 model:
   rnn: lstm
   hidden: [64]
@@ -18,6 +18,3 @@ learn:
   gae_lambda: 0.8
   learning_rate: {start: 1e-3, end: 0}
   clip_ratio: {start: 0.2, end: 0}
-eval:
-  every: null
-  episodes: 100

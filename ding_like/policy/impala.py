@@ -17,7 +17,7 @@ from ding_like.tree import Tree
 class IMPALAPolicy(Policy):
     name = config_from = "impala"
     rescores_actions = True
-    adam_eps = 1e-5
+    adam_betas, adam_eps = (0.0, 0.99), 1e-5  # RMSprop, as in the paper: momentum would add to the lag
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
         self._actions = distribution_for(self.spaces)

@@ -84,8 +84,10 @@ class Learner:
 
     def _objectives(self) -> list[Objective]:
         objectives = self.policy.list_objectives()
-        if len({objective.name for objective in objectives}) < len(objectives) or not objectives or objectives[0].name:
-            raise ConfigError("list_objectives() must give a first objective without a name, and name each further one")
+        if [(first.name, first.every) for first in objectives[:1]] != [("", 1)]:
+            raise ConfigError("list_objectives() must begin with an objective that has neither `name` nor `every`")
+        if len({objective.name for objective in objectives}) < len(objectives):
+            raise ConfigError("list_objectives() must give each further objective a name of its own")
         return [objective._replace(loss=partial(self._loss, objective.loss)) for objective in objectives]
 
     def _loss(self, loss: Loss, batch: Tree, progress: Tensor) -> Measured:
@@ -120,10 +122,13 @@ class Learner:
             step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))
             step.take.check()
         with torch_threads(learn.threads), precision.tf32() if learn.precision == "tf32" else _AS_IT_IS:
-            results = [step(batch) for batch in batches for step in steps]
+            results: Any = [
+                step(batch, number) for number, batch in enumerate(batches, steps[0].steps) for step in steps
+            ]
         measured: dict[str, Tensor] = {}
         for place, step in enumerate(steps if results else ()):
-            measured |= step.by_name(results[place :: len(steps)])
+            if results[place] is not None:
+                measured |= step.by_name(results[place :: len(steps)])
         return measured
 
     def observe(self, trajectories: Any) -> None:

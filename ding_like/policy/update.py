@@ -66,15 +66,15 @@ class UpdateStep:
         )
         self._count, self._excess = weights.flat.new_zeros(()), weights.flat.new_ones(())
         self.learning_rate = Scalar(weights.flat.device)
-        self.steps = self._calls = 0
+        self.steps = 0
+        self._latest: Tensor | None = None
         self._names: list[str] = []
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """What it measured, for `by_name`. Where it is not due, that is what it measured last."""
-        if not self._calls % self.objective.every:
+    def __call__(self, batch: Batch, number: int) -> Tensor | None:
+        """What it measured on the run's minibatch of this `number`, or else on the last that it was due for."""
+        if not number % self.objective.every:
             self._latest = self.take(batch)
             self.steps += 1
-        self._calls += 1
         return self._latest
 
     def by_name(self, results: Sequence[Tensor]) -> dict[str, Tensor]:

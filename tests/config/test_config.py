@@ -6,7 +6,9 @@ import pytest
 import torch
 import yaml
 
-from ding_like.config import compile_config
+from ding_like.config import compile_config, presets
+from ding_like.config.defaults import ALGORITHMS, BY_KIND
+from ding_like.config.resolve import resolve
 from ding_like.config.schedule import Every
 from ding_like.config.schema import Config
 from ding_like.config.sources import plain, read_assignment
@@ -30,6 +32,12 @@ def test_each_layer_wins_over_those_before_it():
         2,
         3,
     )
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_preset_is_a_valid_config(algo):
+    for preset in [*presets._PRESETS[algo].values(), *(by_algo.get(algo, {}) for by_algo in BY_KIND.values())]:
+        assert dict(leaves(resolve({"algo": algo}, [preset]))).items() >= dict(leaves(preset)).items()
 
 
 def test_it_seeds_torch_and_writes_nothing(tmp_path):

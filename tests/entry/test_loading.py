@@ -58,7 +58,7 @@ VECTOR = Box(5, 9, (3,))
 CASES = {
     "mlp, offset": ("dqn", partial(Sampling, VECTOR, Discrete(3, start=-1)), {}, None),
     "dropout, Box(10, 20)": ("ppo", partial(Sampling, VECTOR, Box(10, 20, (1,))), {}, Dropping),
-    "cnn, scalar float64": ("ppo", partial(Sampling, IMAGE_AND_TUPLE, Box(0, 1, (), np.float64)), {}, None),
+    "cnn, scalar float64": ("sac", partial(Sampling, IMAGE_AND_TUPLE, Box(0, 1, (), np.float64)), {}, None),
     "dict, grid": (
         "ppo",
         partial(Sampling, ODD_KEYS, MultiDiscrete([[2, 3], [4, 5]], np.int32, start=[[1, 0], [0, -2]])),
@@ -66,13 +66,13 @@ CASES = {
         None,
     ),
     "lstm encoder, fixed": (
-        "ppo",
+        "td3",
         partial(Sampling, Box(0, 1, (4, 3)), Box(np.float32([2, 0]), np.float32([2, 1]))),
         {"encoder": "lstm"},
         None,
     ),
-    "mask in obs, bits": ("ppo", partial(Masked, "obs", "binary"), {}, None),
-    "mask in info, gru": ("ppo", partial(Masked, "info", "multi"), {"rnn": "gru"}, None),
+    "mask in obs, bits": ("impala", partial(Masked, "obs", "binary"), {}, None),
+    "mask in info, gru": ("a2c", partial(Masked, "info", "multi"), {"rnn": "gru"}, None),
     "lstm": ("ppo", Recall, {"rnn": "lstm"}, None),
 }
 
@@ -82,7 +82,7 @@ def test_the_evaluator_load_policy_and_onnxruntime_give_the_same_actions(case):
     (algo, make, network, model), pages = CASES[case], []
     env = {"normalize": True, "eval_num": 1, "eval_kwargs": {"watched": True}, "manager": "base", "max_retry": 0}
     config = short(algo, max_env_step=256, env=env, model=network, eval={"every": None, "episodes": 4}, run_dir="run")
-    config["learn"]["learning_rate"] = 1e-2
+    config["learn"] = {**config.get("learn", {}), "learning_rate": 1e-2}
     train(config, model=model, env_fn=lambda watched=False: Diary(make(), pages if watched else []))
     rng = torch.get_rng_state() if model is None else None
     policy = ding_like.load_policy("run", model=model and model())

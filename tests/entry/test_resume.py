@@ -88,6 +88,25 @@ def test_a_resumed_learner_ends_with_the_weights_of_one_that_never_stopped(algo)
     assert [row["env_step"] for row in read_metrics("run", "resumed")] == [384, 896]
 
 
+@pytest.mark.parametrize("algo", ["sac", "td3"])
+def test_so_do_several_optimisers_a_temperature_and_priorities(algo):
+    @tag(Role.COLLECTOR, writes=["trajectories", "env_step"])
+    def steer(ctx):
+        recite(ctx)
+        rollout = ctx.trajectories
+        rollout.obs, rollout.next_obs = rollout.obs[..., :3], rollout.next_obs[..., :3]
+        rollout.action = rollout.reward[..., None].sin()
+
+    def run_of(start, run_dir, *more):
+        replay = {"size": 300, "prioritized": True, "nstep": 3}
+        config = stored(algo, run_dir, collect={"n_sample": 128}, learn={"tau": 0.5, "compile": False}, replay=replay)
+        return start(config, lambda steps, policy: steps.__setitem__(slice(None), [steer, *steps[1:], *more]))
+
+    with pytest.raises(Crash):
+        run_of(train, "run", crash_at(512))
+    assert run_of(resume, "run")["weights_sha256"] == run_of(train, "whole")["weights_sha256"]
+
+
 @pytest.mark.parametrize(("algo", "lag"), [("ppo", 1), ("dqn", 0)])
 def test_a_checkpoint_resumes_alike_on_any_worker_count(algo, lag):
     ding_like.train(stored(algo, max_env_step=384, collect={"max_policy_lag": lag}))

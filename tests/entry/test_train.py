@@ -40,3 +40,20 @@ gymnasium.register("Own-v0", Own, kwargs={{"length": 7}})
 print(ding_like.train({short("ppo", env={"id": "Own-v0"})}, workers=2)["eval_return"])
 """)
     assert run(sys.executable, "script.py").stdout == "7.0\n"
+
+
+@pytest.mark.parametrize(
+    ("env", "normalize", "shared"),
+    [
+        ({"id": "tests.toys:Echo"}, False, False),
+        ({"id": "tests.toys:Aim"}, True, False),
+        ({"id": "tests.toys:Aim", "normalize": False}, False, False),
+        ({"id": "Pendulum-v1"}, False, False),
+        ({"id": "tests.toys:Screen"}, False, True),
+    ],
+)
+def test_an_env_without_a_preset_gets_the_defaults_of_its_kind_and_the_config_wins(env, normalize, shared):
+    run_dir = ding_like.train(short("ppo", env=env, max_env_step=8, collect={"n_sample": 8}))["run_dir"]
+    ding_like.train({"run_dir": run_dir, "max_env_step": 16}, resume=True)
+    cfg = ding_like.load_policy(run_dir).config
+    assert (cfg.env.normalize, cfg.model.shared) == (normalize, shared)

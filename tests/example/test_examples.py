@@ -6,10 +6,11 @@ import yaml
 from tests.support import EXAMPLES, ditask, read_json, run, short, write_config
 
 
-@pytest.mark.parametrize("workers", range(1, 7))
-@pytest.mark.parametrize("inside", [True, False], ids=["from their folder", "from elsewhere"])
-def test_the_examples_finish_on_any_worker_count(workers, inside, tmp_path):
-    algo, topology = ("ppo", "dqn")[(workers + inside) % 2], ("mesh", "star")[workers // 2 % 2]
+@pytest.mark.parametrize(
+    ("algo", "workers"), [("a2c", 1), ("td3", 2), ("dqn", 3), ("ppo", 4), ("sac", 5), ("impala", 6)]
+)
+def test_the_examples_finish_on_any_worker_count(algo, workers, tmp_path):
+    inside, topology = workers % 2 == 0, ("mesh", "star")[workers // 2 % 2]
     main = ["--package", ".", "--main", f"{algo}.main"] if inside else ["--main", f"ding_like.example.{algo}.main"]
     flags = ["--parallel-workers", workers, "--topology", topology, "--config", write_config(short(algo))]
     done = ditask(*main, *flags, "--run-dir", tmp_path / "run", cwd=EXAMPLES if inside else tmp_path)

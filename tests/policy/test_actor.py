@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import PipelineError
-from ding_like.policy import DQNPolicy, PPOPolicy
+from ding_like.policy import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
 from ding_like.policy.capture import library
 from tests.pipelines import build_policy, whole_batch
 from tests.support import short
@@ -30,6 +30,8 @@ from tests.toys import NormedNet
         (PPOPolicy, MultiDiscrete([9, 2, 4] * 4), {}),
         (DQNPolicy, Discrete(11), {"hidden": [256, 256], "activation": "relu"}),
         (DQNPolicy, Discrete(2), {"hidden": [], "dueling": False}),
+        (SACPolicy, Box(-1, 1, (5,)), {"hidden": [40, 33]}),
+        (TD3Policy, Box(-1, 1, (1,)), {"hidden": [], "shared": True}),
     ],
 )
 @pytest.mark.parametrize("build", [*library.usable_builds(), "absent"])
@@ -46,7 +48,7 @@ def test_the_fast_actor_matches_torch_and_ignores_its_batch(kind, action, model,
 
     def act(rows):
         out = actor.forward({"obs": obs[rows]}, whole_batch())
-        return {**out, **policy.explore(out, noise[rows], eps=0.5)}
+        return {**out, **policy.explore(out, noise[rows], eps=0.5, at_random=False)}
 
     whole, in_torch = act(slice(None)), policy.model(torch.from_numpy(obs))
     for name in whole.keys() & in_torch.keys():

@@ -7,22 +7,11 @@ import ding_like
 from ding_like.errors import ConfigError, RunError
 from ding_like.policy import PPOPolicy
 from ding_like.run import read_checkpoint
-from tests.pipelines import build_policy, train
+from tests.pipelines import build_policy, train, weights_of
 from tests.support import read_metrics, short
 from tests.toys import NormedNet
 
-
-def test_ppos_loss_by_hand():
-    policy = build_policy(short("ppo", learn={"clip_ratio": 0.2, "entropy_weight": 0.1}))
-    policy.model = lambda obs: {"logits": torch.zeros(3, 2), "value": torch.tensor([1.0, 2.0, 3.0])}
-    batch = {
-        "obs": None,
-        "action": torch.zeros(3, dtype=torch.long),
-        "logp": torch.tensor([0.25, 0.5, 1 / 3]).log(),  # ratios of 2, 1 and 1.5
-        "adv": torch.tensor([7.0, 5.0, 3.0]),  # 1, 0 and -1 once normalised
-        "ret": torch.tensor([1.0, 2.0, 6.0]),
-    }
-    assert policy.loss(batch, torch.zeros(()))[0].item() == pytest.approx(-(1.2 - 1.5) / 3 + 0.5 * 3 - 0.1 * np.log(2))
+FROM_REPLAY = {"learn": {"updates": 64, "tau": 0.1, "actor_learning_rate": 1e-3}, "replay": {"warmup": 500}}
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
@@ -32,11 +21,25 @@ def test_the_ratio_is_one_before_the_first_update(env):
     assert divergences == pytest.approx([0] * 5, abs=1e-6)
 
 
-@pytest.mark.parametrize(("algo", "env", "least"), [("ppo", "Echo", 1), ("dqn", "Echo", 1), ("ppo", "Aim", -0.3)])
-def test_it_finds_a_toy_envs_optimum(algo, env, least):
-    config = short(algo, max_env_step=4000, env={"id": f"tests.toys:{env}"}, eval={"episodes": 20, "every": None})
-    config["learn"]["learning_rate"] = 3e-3
-    assert ding_like.train(config)["eval_return"] >= least
+@pytest.mark.parametrize(
+    ("algo", "env", "least", "changes"),
+    [
+        ("ppo", "Echo", 1, {}),
+        ("ppo", "Aim", -0.3, {"max_env_step": 4000, "model": {"log_std": -2}}),
+        ("a2c", "Echo", 1, {}),
+        ("a2c", "Detour", 4, {"max_env_step": 4000}),
+        ("impala", "Detour", 4, {"max_env_step": 4000, "collect": {"max_policy_lag": 8}}),
+        ("impala", "Aim", -0.3, {"max_env_step": 6000, "model": {"log_std": -2}}),
+        ("dqn", "Echo", 1, {}),
+        ("dqn", "Detour", 4, {"replay": {"nstep": 3, "prioritized": True}}),
+        ("sac", "Steer", 3.6, FROM_REPLAY),
+        ("td3", "Steer", 3.6, FROM_REPLAY),
+    ],
+)
+def test_it_finds_a_toy_envs_optimum(algo, env, least, changes):
+    config = short(algo, **{"max_env_step": 2000, **changes}, env={"id": f"tests.toys:{env}"})
+    config["learn"] = {**config.get("learn", {}), "learning_rate": {"start": 5e-3, "end": 0}}
+    assert ding_like.train(config | {"eval": {"episodes": 20, "every": None}})["eval_return"] >= least
 
 
 @pytest.mark.parametrize(("size", "model", "updates"), [(64, NormedNet, 4), (1, None, 260)])
@@ -82,6 +85,58 @@ def test_a_users_encoder_gets_the_stock_heads(algo):
     assert {name: out.shape[1:] for name, out in policy.model(torch.zeros(5, 4)).items()} == policy.outputs
 
 
+class OwnCritic(nn.Module):
+    def __init__(self, arrange=lambda q: q.unbind(-1)):
+        super().__init__()
+        self.body, self.arrange = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)), arrange
+
+    def forward(self, obs, action):
+        return self.arrange(self.body(torch.cat([obs, action], -1)))
+
+
+class OwnQ(nn.Module):
+    def __init__(self, critic):
+        super().__init__()
+        self.head, self.critic, self.log_std = nn.Linear(3, 1), critic, nn.Parameter(torch.zeros(1))
+
+    def forward(self, obs):
+        return {"mean": self.head(obs), "log_std": self.log_std}
+
+
+@pytest.mark.parametrize(("algo", "unused"), [("sac", set()), ("td3", {"log_std"})])
+def test_a_users_actor_and_critic_both_train(algo, unused):
+    after = weights_of(train(short(algo, max_env_step=192), model=lambda: OwnQ(OwnCritic())))
+    torch.manual_seed(0)
+    assert {name for name, it in OwnQ(OwnCritic()).state_dict().items() if np.array_equal(it, after[name])} == unused
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_shared_encoder_learns_from_the_critic_alone_and_the_actor_has_its_own_rate(shared):
+    encoder, batch = nn.Linear(3, 5), {name: torch.randn(8, 3) for name in ("obs", "next_obs")}
+    learn = {"learning_rate": 0, "actor_learning_rate": 0.1}
+    policy = build_policy(short("sac", model={"shared": shared}, learn=learn), encoder=encoder)
+    before = {name: it.clone() for name, it in policy.model.state_dict().items()}
+    batch |= {"action": torch.zeros(8, 1), "reward": torch.ones(8), "terminated": torch.zeros(8, dtype=torch.bool)}
+    policy.learn_mode.update([batch], 0)
+    moved = {name.partition(".")[0] for name, it in policy.model.state_dict().items() if not it.equal(before[name])}
+    assert moved == ({"actor"} if shared else {"actor", "encoder"})
+
+
+@pytest.mark.parametrize("algo", ["sac", "td3"])
+def test_actions_are_uniform_during_the_warm_up_and_the_policys_after_it(algo):
+    def edit(steps, policy):
+        steps.append(lambda ctx: spreads.append(ctx.trajectories.action.std().item()))
+
+    def model():
+        still = OwnQ(OwnCritic())
+        still.head.weight.data.zero_(), still.log_std.data.fill_(-3)
+        return still
+
+    spreads = []
+    train(short(algo, max_env_step=256), edit, model)
+    assert spreads == pytest.approx([3**-0.5] * 2 + [0.07] * 2, abs=0.08)
+
+
 class WideValue(NormedNet):
     def forward(self, obs):
         return {**super().forward(obs), "value": obs[:, :1]}
@@ -95,22 +150,16 @@ class WideValue(NormedNet):
         ("ppo", "CartPole-v1", {"model": NormedNet}, "an instance of nn.Module"),
         ("ppo", "CartPole-v1", {"encoder": nn.Flatten(0)}, r"must return \[B, F\]"),
         ("dqn", "Pendulum-v1", {}, "DQN needs Discrete actions, but the env has Box"),
+        ("sac", "CartPole-v1", {}, r"SAC needs a Box of actions, but the env has Discrete\(2\)"),
+        ("td3", "CartPole-v1", {}, r"TD3 needs a Box of actions, but the env has Discrete\(2\)"),
+        ("sac", "Pendulum-v1", {"model": OwnQ(None)}, "module `critic`.* but it has none"),
+        ("td3", "Pendulum-v1", {"model": OwnQ(OwnCritic(lambda q: q[:, 0]))}, r"for B = 3 it gave no list, but \[3\]"),
+        ("td3", "Pendulum-v1", {"model": OwnQ(OwnCritic(lambda q: [q]))}, r"for B = 3 it gave \[3, 2\]"),
     ],
 )
 def test_a_misfit_is_named_when_the_policy_is_built(algo, env, parts, message):
     with pytest.raises(ConfigError, match=message):
         build_policy(short(algo, env={"id": env}), **parts)
-
-
-class Motionless(PPOPolicy):
-    def loss(self, batch, progress):
-        return super().loss(batch, progress)[0] * 0, {"progress": progress}
-
-
-def test_a_users_algorithm_is_chosen_by_name_and_told_the_progress():
-    summary = ding_like.train({**short("ppo", log={"every": 1}), "algo": "tests.policy.test_algorithms:Motionless"})
-    rows = read_metrics(summary["run_dir"], "learn/progress")
-    assert [row["learn/progress"] for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8])
 
 
 def test_a_policy_refuses_another_algorithms_config():

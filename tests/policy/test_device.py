@@ -13,7 +13,13 @@ from ding_like.data.batches import through_one_buffer
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Parallel, task
-from ding_like.framework.middleware import OffPolicyLearner, StepCollector, gae_estimator, multistep_trainer
+from ding_like.framework.middleware import (
+    OffPolicyLearner,
+    StepCollector,
+    data_pusher,
+    gae_estimator,
+    multistep_trainer,
+)
 from ding_like.policy import learner
 from ding_like.policy.capture import cuda_graph
 from tests.pipelines import build_policy, train, weights_of
@@ -35,8 +41,14 @@ CASES = {
     "dqn, mask": short("dqn", env=MASKED),
     "dqn, cnn": short("dqn", env=PICTURES),
     "dqn, own model": short("dqn"),
+    "dqn, n-step": short("dqn", replay={"nstep": 3, "warmup": 64}),
+    "impala, mask": short("impala", env=MASKED, learn={"epochs": 3}),
+    "sac": short("sac"),
+    "td3": short("td3"),
 }
-WITH_CRITIC = ("ppo", "continuous", "one-hot", "normalised", "mask", "cnn")
+WITH_CRITIC = ("ppo", "continuous", "one-hot", "normalised", "mask", "cnn", "impala, mask")
+RANDOM = ("own model", "dqn, own model", "sac", "td3")
+"""Each device draws other numbers."""
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -84,8 +96,8 @@ def training_batches(policy):
     def batches():
         if policy.off_policy:
             buffer = ReplayBuffer(1000)
-            buffer.push(ctx.trajectories)
-            buffer.push(ctx.trajectories)
+            for push in [data_pusher(cfg, buffer)] * 2:
+                push(ctx)
             return list(OffPolicyLearner(cfg, mode, buffer)._batches(ctx))
         gae_estimator(cfg, mode)(ctx)
         return list(multistep_trainer(cfg, mode)._batches(ctx))
@@ -138,7 +150,17 @@ def updated_twice(policy):
 def test_nothing_in_a_step_stands_in_the_way_of_a_graph(case, meta_graphs, caplog):
     updated_twice(policy := policy_of(case, compile=True))
     assert caplog.text == ""
-    assert policy.learn_mode._step.take.replays >= 4
+    assert policy.learn_mode._steps[0].take.replays >= 4
+
+
+@pytest.mark.parametrize(("on_device", "transfers"), [(True, 2), (False, 3)])
+def test_prioritised_minibatches_reach_the_device_with_their_weights(on_device, transfers, meta_graphs):
+    policy = build_policy(short("sac", replay={"prioritized": True, "on_device": on_device}, learn={"compile": True}))
+    prepare = training_batches(policy)
+    with Crossings() as preparing:
+        batches = prepare()
+    assert (preparing.transfers, preparing.mixed) == (transfers, [])
+    assert policy.learn_mode.update(batches, env_step=1000)["td_error"].shape == (3, 64)
 
 
 def test_graphs_are_opt_in(meta_graphs):
@@ -208,7 +230,7 @@ def test_only_the_learners_node_asks_for_cuda():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("case", [case for case in CASES if "own model" not in case])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in RANDOM])
 def test_the_gpu_learns_what_the_cpu_does(case, graphs, monkeypatch, caplog):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     weights = []
@@ -216,7 +238,8 @@ def test_the_gpu_learns_what_the_cpu_does(case, graphs, monkeypatch, caplog):
         config, policies = config_of(case, device=device, learning_rate=1e-4, compile=graphs), []
         summary = train(config | {"max_env_step": 384}, lambda steps, policy, seen=policies: seen.append(policy))
         mode = policies[0].learn_mode
-        assert (mode._step.take.replays > 8, bool(mode._critic.replays)) == (graphs, graphs and case in WITH_CRITIC)
+        assessed = any(assessor.captured.replays for assessor in mode._assessors.values())
+        assert (mode._steps[0].take.replays > 8, assessed) == (graphs, graphs and case in WITH_CRITIC)
         assert summary["device"] == device
         weights.append(weights_of(summary))
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
@@ -229,6 +252,17 @@ def test_schedules_buffers_and_dropout_go_on_under_a_graph(algo, caplog):
     learn = {"device": "cuda", "learning_rate": {"start": 1e-3, "end": 0}, "clip_ratio": {"start": 0.2, "end": 0}}
     eager, graphed = (train(short(algo, learn={**learn, "compile": it}), model=NormedNet) for it in (False, True))
     torch.testing.assert_close(weights_of(graphed), weights_of(eager), atol=2e-4, rtol=0)
+    assert "cannot be captured" not in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algo", ["sac", "td3"])
+def test_noise_targets_and_priorities_go_on_under_a_graph(algo, caplog):
+    replay = {"nstep": 2, "prioritized": True, "alpha": 0.01}
+    eager, graphed = (
+        train(short(algo, learn={"device": "cuda", "compile": it}, replay=replay)) for it in (False, True)
+    )
+    torch.testing.assert_close(weights_of(graphed), weights_of(eager), atol=2e-3, rtol=0)
     assert "cannot be captured" not in caplog.text
 
 
@@ -254,7 +288,7 @@ def test_a_replay_on_the_gpu_gives_the_batches_of_one_on_the_host(env, monkeypat
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("case", ["continuous", "mask", "cnn", "lstm", "dqn"])
+@pytest.mark.parametrize("case", ["continuous", "mask", "cnn", "lstm", "dqn", "sac"])
 def test_bf16_gives_nearly_the_same_loss_and_gradient(case, device):
     results = []
     for precision in ("float32", "bf16"):

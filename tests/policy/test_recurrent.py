@@ -91,10 +91,13 @@ def test_only_the_ended_envs_state_resets_in_collection_evaluation_and_bootstrap
     assert torch.cat([data["ret"] for data in kept[1:]]).view(8, 2).tolist() == (1 + 0.5 * (values + 1)).tolist()
 
 
-@pytest.mark.parametrize(("rnn", "solves"), [("lstm", True), ("gru", True), (None, False)])
-def test_memory_solves_what_an_mlp_cannot(rnn, solves):
+@pytest.mark.parametrize(
+    ("algo", "rnn", "solves"),
+    [("ppo", "lstm", True), ("a2c", "gru", True), ("impala", "gru", True), ("ppo", None, False)],
+)
+def test_memory_solves_what_an_mlp_cannot(algo, rnn, solves):
     model, learn = {"rnn": rnn, "rnn_size": 16, "hidden": [16]}, {"learning_rate": 1e-2, "sequence_length": 8}
-    config = short("ppo", max_env_step=4000, env=RECALL, model=model, learn=learn, eval={"every": None, "episodes": 40})
+    config = short(algo, max_env_step=4000, env=RECALL, model=model, learn=learn, eval={"every": None, "episodes": 40})
     score = train(config)["eval_return"]
     assert score == 1 if solves else score < 0.75
 

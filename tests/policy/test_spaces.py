@@ -1,6 +1,7 @@
 """Every kind of observation and action, and masks."""
 
 import itertools
+import re
 from functools import partial
 
 import numpy as np
@@ -64,12 +65,26 @@ def test_every_observation_trains(name):
     env = {"normalize": True, "max_retry": 0}
     assert divergences(train(one_update_a_rollout(env=env), env_fn=make)) == pytest.approx([0, 0], abs=1e-6)
     assert train(brief("dqn", env=env), env_fn=make)["train_iter"] == 6
+    make = partial(Sampling, OBSERVATIONS[name], VECTOR)
+    assert train(brief("sac", env=env, replay={"nstep": 2}), env_fn=make)["train_iter"] == 6
 
 
 @pytest.mark.parametrize("space", ACTIONS, ids=str)
 def test_ppo_acts_legally_and_scores_its_actions_as_it_drew_them(space):
     summary = train(one_update_a_rollout(), env_fn=partial(Sampling, VECTOR, space))
     assert divergences(summary) == pytest.approx([0, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("algo", ["a2c", "impala", "sac", "td3"])
+@pytest.mark.parametrize("space", [*ACTIONS, Box(0, np.inf, (2,)), Box(-3e38, 3e38, (1,))], ids=str)
+def test_an_algorithm_acts_legally_or_refuses_the_space_by_name(algo, space, tmp_path):
+    config, make = brief(algo, eval={"every": None}), partial(Sampling, VECTOR, space)
+    if algo in ("a2c", "impala") or (isinstance(space, Box) and space.high.max() < 10):
+        assert train(config, env_fn=make)["train_iter"] >= 3
+    else:
+        with pytest.raises(ConfigError, match=f"{algo.upper()} needs .*, but the env has {re.escape(str(space))}"):
+            train(config, env_fn=make)
+        assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("space", [MultiDiscrete([2, 4]), MultiBinary(3)], ids=str)

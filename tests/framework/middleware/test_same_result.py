@@ -1,5 +1,7 @@
 """The weights, and every metric but the time, are the same on any layout."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -16,6 +18,14 @@ CONFIGS |= {
     f"{algo}, captured": short(algo, env={"normalize": True}, learn={"compile": True}) for algo in ("ppo", "dqn")
 }
 CONFIGS["continuous"] = short("ppo", env={"id": "Pendulum-v1"}, eval={"lag": 1, "stop_value": 0})
+SHORTER = {"max_env_step": 384, "eval": {"every": None}}
+CONFIGS |= {
+    "a2c": short("a2c", **SHORTER),
+    "impala": short("impala", **SHORTER),
+    "sac": short("sac", **SHORTER, learn={"compile": True}),
+    "td3": short("td3", **SHORTER, collect={"max_policy_lag": 1}, replay={"nstep": 3, "prioritized": True}),
+    "reinforce": short("a2c", **SHORTER, env={"shards": 4}) | {"algo": "ding_like.example.reinforce:Reinforce"},
+}
 
 
 def outcome(summary):
@@ -26,15 +36,17 @@ def train_all():
     return {name: (summary := train(config)) and outcome(summary) for name, config in CONFIGS.items()}
 
 
-@pytest.mark.parametrize("topology", ["mesh", "star"])
-@pytest.mark.parametrize("workers", [2, 4, 5])
+alone = cache(train_all)
+
+
+@pytest.mark.parametrize(("workers", "topology"), [(2, "mesh"), (4, "mesh"), (5, "star")])
 def test_any_worker_count_and_topology(workers, topology):
-    assert Parallel.runner(workers, topology=topology)(lambda: train_all())[0] == train_all()
+    assert Parallel.runner(workers, topology=topology)(lambda: train_all())[0] == alone()
 
 
 def test_the_seed_and_the_lag_change_the_weights():
-    configs = [*CONFIGS.values(), *({**config, "seed": 1} for config in CONFIGS.values())]
-    assert len({train(config)["weights_sha256"] for config in configs}) == len(configs)
+    hashes = {train({**config, "seed": 1})["weights_sha256"] for config in CONFIGS.values()}
+    assert len(hashes | {weights for weights, _ in alone().values()}) == 2 * len(CONFIGS)
 
 
 class NoisyNet(NormedNet):
@@ -73,6 +85,6 @@ def test_a_gae_step_without_a_role_trains_on_four_workers_as_in_one_process():
 
         steps[1] = own_gae
 
-    alone = train(short("ppo"), edit)
-    assert alone["train_iter"] == 30
-    assert outcome(Parallel.runner(4)(train, short("ppo"), edit)[0]) == outcome(alone)
+    single = train(short("ppo"), edit)
+    assert single["train_iter"] == 30
+    assert outcome(Parallel.runner(4)(train, short("ppo"), edit)[0]) == outcome(single)

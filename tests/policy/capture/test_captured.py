@@ -27,6 +27,10 @@ CASES = {
     "dqn, one-hot": ("dqn", {"env": {"id": "FrozenLake-v1"}}, None),
     "dqn, frames": ("dqn", {"env": {"id": "tests.toys:Film"}, "max_env_step": 192}, None),
     "dqn, own model": ("dqn", {}, NormedNet),
+    "a2c": ("a2c", {}, None),
+    "impala": ("impala", {"env": {"id": "Pendulum-v1"}}, None),
+    "sac": ("sac", {"max_env_step": 384}, None),
+    "td3, n-step, prioritised": ("td3", {"replay": {"nstep": 3, "prioritized": True}, "max_env_step": 384}, None),
 }
 
 
@@ -45,7 +49,7 @@ def trained(mode, algo="ppo", changes=None, model=None, each_iteration=lambda ct
         steps.append(lambda ctx: each_iteration(ctx, policy))
 
     summary = train(short(algo, learn={**SCHEDULES, "compile": mode}, **changes or {}), edit, model)
-    return summary | {"replays": policies[0].learn_mode._step.take.replays}
+    return summary | {"replays": policies[0].learn_mode._steps[0].take.replays}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -61,10 +65,10 @@ def test_a_captured_update_trains_as_an_eager_one(case, request, caplog):
     assert caplog.text.count("no C compiler") == 1
 
 
-@pytest.mark.parametrize("case", ["ppo", "continuous", "dqn"])
+@pytest.mark.parametrize("case", ["ppo", "continuous", "dqn", "a2c"])
 def test_a_stock_step_never_returns_to_python(case):
     def check(ctx, policy):
-        tapes.extend(it.replay.__self__ for it in policy.learn_mode._step.take._recordings.values())
+        tapes.extend(it.replay.__self__ for it in policy.learn_mode._steps[0].take._recordings.values())
 
     tapes = []
     trained(True, *CASES[case], each_iteration=check)

@@ -1,0 +1,86 @@
+"""An algorithm of the user's, as `algo: module:Class`."""
+
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+
+import ding_like
+from ding_like.config import compile_config
+from ding_like.errors import ConfigError
+from ding_like.example import reinforce
+from ding_like.policy import DQNPolicy, Objective, PPOPolicy, SACPolicy
+from tests.pipelines import train
+from tests.support import read_metrics, short
+from tests.toys import Counting
+
+REINFORCE = "ding_like.example.reinforce:Reinforce"
+
+
+def own(kind):
+    return f"tests.policy.test_own_algorithms:{kind.__name__}"
+
+
+class Motionless(PPOPolicy):
+    def loss(self, batch, progress):
+        return super().loss(batch, progress)[0] * 0, {"progress": progress}
+
+
+def test_it_is_chosen_by_name_and_told_the_progress():
+    summary = ding_like.train({**short("ppo", log={"every": 1}), "algo": own(Motionless)})
+    rows = read_metrics(summary["run_dir"], "learn/progress")
+    assert [row["learn/progress"] for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8])
+
+
+def test_reinforce_is_short_and_learns_resumes_loads_and_exports():
+    assert len(Path(reinforce.__file__).read_text().splitlines()) < 60
+    config = {"algo": REINFORCE, "run_dir": "run", "env": {"id": "tests.toys:Detour"}, "collect": {"n_sample": 128}}
+    assert ding_like.train(config | {"max_env_step": 1280})["train_iter"] == 10
+    summary = ding_like.train({"run_dir": "run", "max_env_step": 2560}, resume=True)
+    assert (summary["train_iter"], summary["eval_return"]) == (20, 4)
+    policy = ding_like.load_policy("run")
+    policy.export("policy.onnx")
+    assert policy.act(0) == 1
+
+
+def test_without_a_critic_ret_is_the_discounted_return():
+    def edit(steps, policy):
+        steps.append(lambda ctx: returns.extend(ctx.train_data.ret.tolist()))
+
+    returns, sizes = [], {"max_env_step": 6, "env": {"num": 1}, "collect": {"n_sample": 6}}
+    train({"algo": REINFORCE, "learn": {"discount": 0.5}, **sizes}, edit, env_fn=Counting)
+    assert returns == [1.75, 1.5, 1] * 2
+
+
+class Hasty(SACPolicy):
+    config_defaults: ClassVar = {"learn": {"tau": 0.5, "discount": 0.5}}
+
+
+def test_its_defaults_go_over_its_parents_and_under_the_config():
+    learn = compile_config({"algo": own(Hasty), "env": {"id": "Pendulum-v1"}, "learn": {"discount": 0.9}}).learn
+    assert (learn.batch_size, learn.learning_rate, learn.tau, learn.discount) == (256, 1e-3, 0.5, 0.9)
+    assert compile_config({"algo": own(Motionless), "env": {"id": "CartPole-v1"}}).learn.epochs == 10
+    assert compile_config({"algo": "only:a_label"}).learn.epochs == 10
+
+
+class OneStep(DQNPolicy):
+    def loss(self, batch, progress):
+        return (self.forward(batch)["q"][:, 0] - batch["reward"]).square().mean(), {}
+
+
+class Unnamed(DQNPolicy):
+    def list_objectives(self):
+        return [Objective(self.loss, list(self.model.parameters()))] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "replay", "message"),
+    [
+        (OneStep, {"nstep": 2}, "replay.nstep is above 1, but OneStep takes its target from one step's reward"),
+        (OneStep, {"prioritized": True}, "replay.prioritized needs each row's error, but OneStep gives none"),
+        (Unnamed, {}, "each further objective a name of its own"),
+    ],
+)
+def test_what_it_would_get_wrong_in_silence_is_refused(kind, replay, message):
+    with pytest.raises(ConfigError, match=message):
+        ding_like.train({**short("dqn", replay=replay), "algo": own(kind)})
