@@ -21,7 +21,7 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     },
     "impala": {
         "max_env_step": 500_000,
-        "env": {"num": 16},
+        "env": {"num": 16, "normalize": True},
         "collect": {"n_sample": 256, "max_policy_lag": 2},
         "learn": {**_ONE_STEP_A_ROLLOUT, "learning_rate": 1e-3, "entropy_weight": 0.01},
     },
@@ -36,7 +36,7 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
 
 CONTINUOUS, IMAGES = "continuous actions", "large images"
 BY_KIND: dict[str, dict[str, dict[str, Any]]] = {
-    CONTINUOUS: {algo: {"env": {"normalize": True}} for algo in ("ppo", "a2c", "impala")},
+    CONTINUOUS: {algo: {"env": {"normalize": True}} for algo in ("ppo", "a2c")},
     IMAGES: {
         "ppo": {"model": {"shared": True}, "learn": {"batch_size": 256, "epochs": 4, "entropy_weight": 0.01}},
         "a2c": {"model": {"shared": True}, "learn": {"entropy_weight": 0.01}},

@@ -52,9 +52,16 @@ _PPO: dict[str, dict[str, Any]] = {
     },
     "LunarLander(Continuous)?-v3": {
         "max_env_step": 1_000_000,
-        "env": {"num": 16},
-        "collect": {"n_sample": 16_384},
-        "learn": {"epochs": 4, "discount": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
+        "env": {"num": 16, "normalize": True},
+        "collect": {"n_sample": 4096},
+        "learn": {
+            "batch_size": 128,
+            "epochs": 4,
+            "learning_rate": _falling(5e-4),
+            "discount": 0.999,
+            "gae_lambda": 0.98,
+            "entropy_weight": 0.01,
+        },
         "eval": {"every": 50_000},
     },
     "BipedalWalker-v3": {
@@ -98,11 +105,14 @@ _DQN: dict[str, dict[str, Any]] = {
         "learn": {"batch_size": 128, "updates": 8, "learning_rate": 6.3e-4, "target_update": 250},
         "replay": {"size": 50_000, "warmup": 0},
     },
+    # It explores by its optimism about untried actions, which a dueling head would spread over all of them.
     "MountainCar-v0": {
         "max_env_step": 120_000,
-        "collect": {"n_sample": 16, "eps": {"end": 0.07, "fraction": 0.2}},
-        "learn": {"batch_size": 128, "updates": 8, "learning_rate": 4e-3, "discount": 0.98, "target_update": 600},
-        "replay": {"size": 10_000},
+        "env": {"normalize": "obs"},
+        "model": {"hidden": [128, 128], "dueling": False},
+        "collect": {"n_sample": 16, "eps": {"end": 0.02, "fraction": 0.05}},
+        "learn": {"batch_size": 128, "learning_rate": _falling(1e-3), "double_q": False, "target_update": 600},
+        "replay": {"size": 50_000},
     },
     _ATARI: {
         "max_env_step": 10_000_000,
@@ -117,7 +127,7 @@ _DQN: dict[str, dict[str, Any]] = {
 
 _A2C: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"eval": {"stop_value": 475}},
-    "Acrobot-v1|MountainCar-v0": {"env": {"num": 16, "normalize": True}, "collect": {"n_sample": 80}},
+    "Acrobot-v1": {"env": {"num": 16, "normalize": True}, "collect": {"n_sample": 80}},
     _ATARI: {
         **_ATARI_ON_POLICY,
         "env": {"num": 16, "clip_reward": 1.0},
@@ -128,10 +138,9 @@ _A2C: dict[str, dict[str, Any]] = {
 
 _IMPALA: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"eval": {"stop_value": 475}},
-    "Acrobot-v1|MountainCar-v0": {"env": {"normalize": True}},
     _ATARI: {
         **_ATARI_ON_POLICY,
-        "env": {"num": 32, "clip_reward": 1.0},
+        "env": {"num": 32, "normalize": False, "clip_reward": 1.0},
         "collect": {"n_sample": 640},
         "learn": {"learning_rate": _falling(6e-4), "value_weight": 0.25},
     },
@@ -153,8 +162,10 @@ _TD3: dict[str, dict[str, Any]] = {
 }
 
 _PRESETS = {"ppo": _PPO, "a2c": _A2C, "impala": _IMPALA, "dqn": _DQN, "sac": _SAC, "td3": _TD3}
+_STOCK_ONLY: dict[str, dict[str, Any]] = {"dqn": {"MountainCar-v0": {"replay": {"nstep": 5}}}}
+"""What only a stock pipeline adds, since a script's own loss or pusher may not take it."""
 
 
-def preset_for(algo: str, env_id: str) -> dict[str, Any]:
-    presets, name = _PRESETS.get(algo, {}), env_id.rpartition(":")[2]
+def preset_for(algo: str, env_id: str, stock_only: bool = False) -> dict[str, Any]:
+    presets, name = (_STOCK_ONLY if stock_only else _PRESETS).get(algo, {}), env_id.rpartition(":")[2]
     return next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name)), {})

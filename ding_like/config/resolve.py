@@ -52,12 +52,15 @@ def compile_config(config: Source) -> EasyDict:
     return cfg
 
 
-def add_defaults_for(kinds: Sequence[str], cfg: Any, config: Source) -> None:
-    """Fit `cfg`, which was compiled from `config`, to an env with these kinds of spaces and no preset."""
+def add_stock_defaults(kinds: Sequence[str], cfg: Any, config: Source) -> None:
+    """Fit `cfg`, which was compiled from `config`, to its env, which has these kinds of spaces."""
     family, given = _with_own_defaults(config)
-    for kind in [] if preset_for(family, str(cfg.env.id)) else kinds:
-        taken = dict(leaves(given))
-        added = {key: value for key, value in leaves(BY_KIND[kind].get(family, {})) if key not in taken}
+    env_id, taken = str(cfg.env.id), dict(leaves(given))
+    layers = {kind: BY_KIND[kind].get(family, {}) for kind in kinds}
+    if preset_for(family, env_id):
+        layers = {env_id: preset_for(family, env_id, stock_only=True)}
+    for kind, layer in layers.items():
+        added = {key: value for key, value in leaves(layer) if key not in taken}
         for key, value in added.items():
             section, name = key.split(".")
             cfg[section][name] = vars(cfg)[resuming.AS_COMPILED][section][name] = value

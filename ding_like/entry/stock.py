@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from ding_like.config.defaults import CONTINUOUS, IMAGES
-from ding_like.config.resolve import Source, add_defaults_for, compile_config, merged, read_layer, resolve
+from ding_like.config.resolve import Source, add_stock_defaults, compile_config, merged, read_layer, resolve
 from ding_like.config.resuming import refuse_changes, stored_config
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
@@ -71,7 +71,7 @@ def run_stock_pipeline(
         collector_env, evaluator_env = make_envs(cfg)
         spaces = collector_env.spaces
         has = {CONTINUOUS: not spaces.choices, IMAGES: any(is_large_image(leaf.space) for leaf in spaces.leaves)}
-        add_defaults_for([name for name in has if has[name]], cfg, config)
+        add_stock_defaults([name for name in has if has[name]], cfg, config)
         policy = kind(cfg, spaces)
         if policy.needs_eps:
             task.use(middleware.eps_greedy_handler(cfg))

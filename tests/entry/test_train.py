@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import ding_like
+from ding_like.config import compile_config
 from tests.support import read_json, run, short
 
 
@@ -57,3 +58,9 @@ def test_an_env_without_a_preset_gets_the_defaults_of_its_kind_and_the_config_wi
     ding_like.train({"run_dir": run_dir, "max_env_step": 16}, resume=True)
     cfg = ding_like.load_policy(run_dir).config
     assert (cfg.env.normalize, cfg.model.shared) == (normalize, shared)
+
+
+def test_a_scripts_own_pipeline_does_not_get_what_only_stock_parts_take():
+    config = short("dqn", env={"id": "MountainCar-v0"}, max_env_step=64)
+    assert ding_like.load_policy(ding_like.train(config)["run_dir"]).config.replay.nstep == 5
+    assert compile_config(config).replay.nstep == 1
