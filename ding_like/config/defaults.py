@@ -34,9 +34,10 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "td3": _Q_CRITICS,
 }
 
-CONTINUOUS, IMAGES = "continuous actions", "large images"
+CONTINUOUS, VECTORS, IMAGES = "continuous actions", "small observations", "large images"
 BY_KIND: dict[str, dict[str, dict[str, Any]]] = {
     CONTINUOUS: {algo: {"env": {"normalize": True}} for algo in ("ppo", "a2c")},
+    VECTORS: {"dqn": {"learn": {"learning_rate": {"start": 1e-3, "end": 0.0}, "target_update": 250}}},
     IMAGES: {
         "ppo": {"model": {"shared": True}, "learn": {"batch_size": 256, "epochs": 4, "entropy_weight": 0.01}},
         "a2c": {"model": {"shared": True}, "learn": {"entropy_weight": 0.01}},

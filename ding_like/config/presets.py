@@ -126,7 +126,7 @@ _DQN: dict[str, dict[str, Any]] = {
 }
 
 _A2C: dict[str, dict[str, Any]] = {
-    "CartPole-v1": {"eval": {"stop_value": 475}},
+    "CartPole-v1": {"eval": {"stop_value": 500}},
     "Acrobot-v1": {"env": {"num": 16, "normalize": True}, "collect": {"n_sample": 80}},
     _ATARI: {
         **_ATARI_ON_POLICY,
@@ -137,7 +137,7 @@ _A2C: dict[str, dict[str, Any]] = {
 }
 
 _IMPALA: dict[str, dict[str, Any]] = {
-    "CartPole-v1": {"eval": {"stop_value": 475}},
+    "CartPole-v1": {"eval": {"stop_value": 500}},
     _ATARI: {
         **_ATARI_ON_POLICY,
         "env": {"num": 32, "normalize": False, "clip_reward": 1.0},

@@ -53,24 +53,28 @@ def compile_config(config: Source) -> EasyDict:
 
 
 def add_stock_defaults(kinds: Sequence[str], cfg: Any, config: Source) -> None:
-    """Fit `cfg`, which was compiled from `config`, to its env, which has these kinds of spaces."""
-    family, given = _with_own_defaults(config)
-    env_id, taken = str(cfg.env.id), dict(leaves(given))
-    layers = {kind: BY_KIND[kind].get(family, {}) for kind in kinds}
-    if preset_for(family, env_id):
-        layers = {env_id: preset_for(family, env_id, stock_only=True)}
+    """Fit a stock algorithm's `cfg`, which was compiled from `config`, to its env, which has these kinds of spaces."""
+    env_id, given = str(cfg.env.id), merged(*_given(config))
+    layers = {kind: BY_KIND[kind].get(cfg.algo, {}) for kind in kinds}
+    if preset_for(cfg.algo, env_id):
+        layers = {env_id: preset_for(cfg.algo, env_id, stock_only=True)}
     for kind, layer in layers.items():
-        added = {key: value for key, value in leaves(layer) if key not in taken}
-        for key, value in added.items():
-            section, name = key.split(".")
-            cfg[section][name] = vars(cfg)[resuming.AS_COMPILED][section][name] = value
+        added = {}
+        for section, values in layer.items():
+            for name in [name for name in values if name not in given.get(section, ())]:
+                cfg[section][name] = vars(cfg)[resuming.AS_COMPILED][section][name] = values[name]
+                added[f"{section}.{name}"] = values[name]
         if added and current_options().speaks:
             logger.info("Defaults for %s: %s", kind, _listed(added))
 
 
+def _given(config: Source) -> list[Mapping[str, Any]]:
+    return [read_layer(config), *(layer for _, layer in current_options().overrides)]
+
+
 def _with_own_defaults(config: Source) -> tuple[str, dict[str, Any]]:
     """Whose defaults and presets apply, and what goes over them: a user's algorithm's own, the config and the flags."""
-    layers = [read_layer(config), *(layer for _, layer in current_options().overrides)]
+    layers = _given(config)
     algo, kind = str(merged(*layers).get("algo")), None
     if ":" in algo:
         with suppress(ConfigError):  # a script that builds its policy itself may give any name

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from ding_like.config.defaults import CONTINUOUS, IMAGES
+from ding_like.config.defaults import CONTINUOUS, IMAGES, VECTORS
 from ding_like.config.resolve import Source, add_stock_defaults, compile_config, merged, read_layer, resolve
 from ding_like.config.resuming import refuse_changes, stored_config
 from ding_like.errors import ConfigError
@@ -70,8 +70,8 @@ def run_stock_pipeline(
     with Task().start(ctx=OnlineRLContext()) as task:
         collector_env, evaluator_env = make_envs(cfg)
         spaces = collector_env.spaces
-        has = {CONTINUOUS: not spaces.choices, IMAGES: any(is_large_image(leaf.space) for leaf in spaces.leaves)}
-        add_stock_defaults([name for name in has if has[name]], cfg, config)
+        has_images = any(is_large_image(leaf.space) for leaf in spaces.leaves)
+        add_stock_defaults([IMAGES if has_images else VECTORS, *[CONTINUOUS] * (not spaces.choices)], cfg, config)
         policy = kind(cfg, spaces)
         if policy.needs_eps:
             task.use(middleware.eps_greedy_handler(cfg))

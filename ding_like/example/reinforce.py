@@ -27,7 +27,7 @@ class Reinforce(Policy):
     config_defaults: ClassVar = {
         "max_env_step": 200_000,
         "collect": {"n_sample": 4096},
-        "learn": {"epochs": 1, "batch_size": None, "learning_rate": 5e-3},
+        "learn": {"epochs": 1, "batch_size": None, "learning_rate": {"start": 5e-3, "end": 0}},
     }
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -53,7 +53,8 @@ class UpdateStep:
     ) -> None:
         """`adam` is both betas and epsilon."""
         self.objective, self.max_grad_norm = objective, max_grad_norm
-        self.take = Captured(self._step, f"The {objective.name}'s update" if objective.name else "The update", choose)
+        what = f"The {objective.name}'s update" if objective.name else "The update"
+        self.take = Captured(self._step, what, choose, is_main=not objective.name)
         self._weights, self._progress, self._adam_settings = weights, progress, adam
         self._parameters = [parameter for parameter in objective.parameters if parameter.requires_grad]
         if not self._parameters:

@@ -68,7 +68,7 @@ def test_help_loads_nothing_heavy():
         (["-m", "own.main", "--ports", "50515;50516"], "no list of whole numbers"),
         (["--seed", "1", *CARTPOLE], "put it after the command"),
         (["train", "ppo"], "name the env with --env"),
-        (["train", "pop", "--env", "CartPole-v1"], "Choose ppo, dqn"),
+        (["train", "pop", "--env", "CartPole-v1"], "Choose ppo, a2c"),
         (["train", "ppo", "--env", "CartPol-v1", "--parallel-workers", "4"], "Did you mean: `CartPole`"),
         ([*CARTPOLE, "--set", "learn.epoch=1"], "Did you mean 'learn.epochs'"),
         ([*CARTPOLE, "--set", "seed"], "KEY=VALUE"),

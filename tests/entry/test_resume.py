@@ -356,6 +356,22 @@ def test_a_replay_of_frames_comes_back_from_each_format(name):
     assert ding_like.train({"run_dir": "run", "max_env_step": 32}, resume=True)["env_step"] == 32
 
 
+def test_a_run_of_format_3_opens_acts_and_resumes_with_all_its_state():
+    shutil.copytree(ROOT / "tests/run/format-3", "run")
+    assert ding_like.load_policy("run").act([1, 0, 0]).shape == (1,)
+    before = read_checkpoint("run/ckpt/latest.safetensors")
+    ding_like.train({"run_dir": "run", "max_env_step": 24, "learn": {"learning_rate": 0}}, resume=True)
+    after = read_checkpoint("run/ckpt/latest.safetensors")
+    assert (after["optimizer"]["steps"], after["actor_optimizer"]["steps"], after["replays"][0]["parts"]) == (
+        3,
+        3,
+        [[0, 20]],
+    )
+    assert after["algorithm"]["log_temperature"] == before["algorithm"]["log_temperature"] != 0
+    priorities = [it["task"]["middleware"]["learner"][0]["OffPolicyLearner"]["priorities"] for it in (before, after)]
+    assert len(set(priorities[0]) & set(priorities[1]) - {1}) >= 2
+
+
 def test_a_run_of_format_1_opens_acts_and_resumes():
     shutil.copytree(ROOT / "tests/run/format-1", "run")
     saved = read_checkpoint("run/ckpt/latest.safetensors")

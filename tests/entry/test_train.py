@@ -54,10 +54,18 @@ print(ding_like.train({short("ppo", env={"id": "Own-v0"})}, workers=2)["eval_ret
     ],
 )
 def test_an_env_without_a_preset_gets_the_defaults_of_its_kind_and_the_config_wins(env, normalize, shared):
-    run_dir = ding_like.train(short("ppo", env=env, max_env_step=8, collect={"n_sample": 8}))["run_dir"]
+    run_dir = ding_like.train(short("ppo", env={**env, "manager": "base"}, max_env_step=8, collect={"n_sample": 8}))[
+        "run_dir"
+    ]
     ding_like.train({"run_dir": run_dir, "max_env_step": 16}, resume=True)
     cfg = ding_like.load_policy(run_dir).config
     assert (cfg.env.normalize, cfg.model.shared) == (normalize, shared)
+
+
+@pytest.mark.parametrize(("given", "rate"), [({}, {"start": 1e-3, "end": 0}), ({"learning_rate": 0.5}, 0.5)])
+def test_such_a_default_may_be_a_schedule(given, rate):
+    run_dir = ding_like.train(short("dqn", env={"id": "FrozenLake-v1"}, max_env_step=192, learn=given))["run_dir"]
+    assert ding_like.load_policy(run_dir).config.learn.learning_rate == rate
 
 
 def test_a_scripts_own_pipeline_does_not_get_what_only_stock_parts_take():

@@ -116,7 +116,7 @@ def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
     with Crossings() as updating:
         measured = policy.learn_mode.update(batches, env_step=1000)
     # The new rows; the minibatches' row numbers; a shift and a scale for observations and for rewards.
-    assert (preparing.transfers, preparing.mixed) == (2 + 4 * (case == "normalised"), [])
+    assert (preparing.transfers, preparing.mixed) == (2 + 4 * policy.cfg.env.normalize, [])
     assert (updating.transfers, updating.mixed) == (0, [])
     assert measured["loss"].is_meta
     assert measured["loss"].shape == (len(batches),)

@@ -36,9 +36,11 @@ class Plan(NamedTuple):
 
 
 class Captured:
-    def __init__(self, fn: Callable[[Tree], Tensor], what: str | None, choose: Callable[[], Plan]) -> None:
-        """`what` names it, if it deserves notices."""
-        self.replays = 0
+    def __init__(
+        self, fn: Callable[[Tree], Tensor], what: str | None, choose: Callable[[], Plan], is_main: bool = False
+    ) -> None:
+        """`what` names it, if it deserves notices. The main one also gives those that hold for all."""
+        self.replays, self._is_main = 0, is_main
         self._fn, self._what, self._choose = fn, what, choose
         (self._is_wanted, self._owners), self._is_refused = choose(), False
         self._hooks_made = RemovableHandle.next_id
@@ -112,7 +114,7 @@ class Captured:
         try:
             return library.load()
         except library.Unavailable as reason:
-            if self._what:
+            if self._is_main:
                 logger.warning("%s is slower without its kernels: %s. Reinstall with gcc or clang.", self._what, reason)
             return None
 

@@ -184,7 +184,7 @@ def test_a_users_algorithm_may_anneal_an_attribute(no_compiler, monkeypatch):
             loss, measured = super().loss(batch, progress)
             return loss * self.weight, measured
 
-    monkeypatch.setattr("tests.pipelines.DQNPolicy", Annealed)
+    monkeypatch.setattr("tests.pipelines.policy_class", lambda algo: Annealed)
     eager, captured = trained(False, "dqn"), trained(True, "dqn")
     assert captured["weights_sha256"] == eager["weights_sha256"]
     assert captured["replays"] == captured["train_iter"] - 2 - 5
