@@ -1,6 +1,6 @@
 """Trains each algorithm through `ditask`, scores it, and writes the table and the picture that the docs show.
 
-The runs stay in runs/learn/, so after a stop it goes on where it was. Remove a run's folder to train it again.
+After a stop it goes on with the runs in runs/learn/. Once the docs are written it moves them aside, to start afresh.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -102,8 +103,8 @@ def misses(row, results):
 def table(results):
     seeds = " | ".join(f"Seed {seed}" for seed in SEEDS)
     lines = [
-        f"| Env | Algorithm | Env steps | Seconds | {seeds} | Median | Bar | Published |",
-        "|---" * (len(SEEDS) + 7) + "|",
+        f"| Env | Algorithm | Env steps | {seeds} | Median | Bar | Published |",
+        "|---" * (len(SEEDS) + 6) + "|",
     ]
     for row, own in results.items():
         scores, steps = [result["mean_return"] for result in own], sorted({result["env_step"] for result in own})
@@ -112,7 +113,7 @@ def table(results):
             row.algorithm,
             " to ".join(dict.fromkeys(f"{it / 1000:,.0f}k" for it in (steps[0], steps[-1]))),
         ]
-        cells += [f"{median(result['wall_s'] for result in own):.0f}", *(f"{score:,.0f}" for score in scores)]
+        cells += [f"{score:,.0f}" for score in scores]
         cells += [f"**{median(scores):,.0f}**", f"{'under ' * row.stays_below}{row.bar:,}", row.published]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -158,6 +159,7 @@ def main():
         assert found == 1, f"{PAGE} has no table of scores to replace"
         PAGE.write_text(page)
         picture().savefig(PICTURE, dpi=110)
+        print("The runs are in", RUNS.rename(RUNS.with_name(time.strftime("learn-%Y%m%d-%H%M%S"))))
     sys.exit("\n".join(miss for row, own in results.items() for miss in misses(row, own)) or None)
 
 

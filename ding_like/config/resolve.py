@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -13,11 +12,11 @@ from pydantic import ValidationError
 from ding_like import tensors
 from ding_like.config import resuming
 from ding_like.config.defaults import ALGORITHMS, BY_KIND
+from ding_like.config.own_defaults import defaults_of
 from ding_like.config.presets import preset_for
-from ding_like.config.schema import SECTIONS, Config, known_keys
+from ding_like.config.schema import SECTIONS, Config, Replay, known_keys
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, suggest
-from ding_like.names import find_callable
 from ding_like.run.options import current_options
 from ding_like.tree import leaves
 
@@ -32,8 +31,9 @@ def compile_config(config: Source) -> EasyDict:
     It seeds torch, so that a module built after it starts alike on every node. It writes nothing.
     """
     options = current_options()
-    family, given = _with_own_defaults(config)
-    resolved = resolve(given, [], family)
+    given = _given(config)
+    family, own = defaults_of(str(merged(*given).get("algo")))
+    resolved = resolve(own, given, family)
     resuming.refuse_changes(dict(options.overrides).get(resuming.SOURCE, {}), resolved)
     if options.speaks:
         _announce(config, options.overrides)
@@ -55,6 +55,8 @@ def compile_config(config: Source) -> EasyDict:
 def add_stock_defaults(kinds: Sequence[str], cfg: Any, config: Source) -> None:
     """Fit a stock algorithm's `cfg`, which was compiled from `config`, to its env, which has these kinds of spaces."""
     env_id, given = str(cfg.env.id), merged(*_given(config))
+    if given.keys() >= SECTIONS:  # a run's stored config, which lacks only keys that did not exist yet
+        return
     layers = {kind: BY_KIND[kind].get(cfg.algo, {}) for kind in kinds}
     if preset_for(cfg.algo, env_id):
         layers = {env_id: preset_for(cfg.algo, env_id, stock_only=True)}
@@ -70,19 +72,6 @@ def add_stock_defaults(kinds: Sequence[str], cfg: Any, config: Source) -> None:
 
 def _given(config: Source) -> list[Mapping[str, Any]]:
     return [read_layer(config), *(layer for _, layer in current_options().overrides)]
-
-
-def _with_own_defaults(config: Source) -> tuple[str, dict[str, Any]]:
-    """Whose defaults and presets apply, and what goes over them: a user's algorithm's own, the config and the flags."""
-    layers = _given(config)
-    algo, kind = str(merged(*layers).get("algo")), None
-    if ":" in algo:
-        with suppress(ConfigError):  # a script that builds its policy itself may give any name
-            module, _, name = algo.rpartition(":")
-            kind = find_callable(module, name, f"algo {algo!r}")
-    if (family := getattr(kind, "config_from", None)) not in (None, *ALGORITHMS):
-        raise ConfigError(f"config_from of {algo} is {family!r}, but must be one of {', '.join(ALGORITHMS)}")
-    return family or algo, merged(plain(getattr(kind, "config_defaults", {})), *layers)
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,14 +94,21 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]], family: str 
             f"there is no algorithm {algo!r}.{suggest(algo.lower(), ALGORITHMS)} "
             f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
         )
-    family = family or str(algo)
+    is_whole, family = family is not None or algo in tuple(ALGORITHMS), family or str(algo)
     preset = preset_for(family, str(env.get("id") if isinstance(env, dict) else None))
+    schedules = {"replay": {"beta": Replay().beta.model_dump()}}  # type: ignore[union-attr]
     try:
-        checked = Config.model_validate(merged(ALGORITHMS.get(family, {}), preset, *given))
+        checked = Config.model_validate(merged(schedules, ALGORITHMS.get(family, {}), preset, *given))
     except ValidationError as error:
         problems = [_explain(problem) for problem in error.errors()]
         raise ConfigError("\n".join(problems[:10])) from None
 
+    if is_whole:  # a launcher does not import a user's algorithm, whose defaults may make the keys fit
+        _check_together(checked)
+    return checked.model_dump()
+
+
+def _check_together(checked: Config) -> None:
     if checked.replay.warmup > checked.replay.size:
         raise ConfigError(
             f"replay.warmup ({checked.replay.warmup}) is above replay.size ({checked.replay.size}), "
@@ -120,7 +116,6 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]], family: str 
         )
     if (checked.env.shards or 0) > checked.env.num:
         raise ConfigError(f"env.shards ({checked.env.shards}) is above env.num ({checked.env.num}). Lower it.")
-    return checked.model_dump()
 
 
 def _announce(config: Source, overrides: list[tuple[str, Mapping[str, Any]]]) -> None:

@@ -10,6 +10,8 @@ from gymnasium.spaces import MultiBinary
 from torch import Tensor, nn
 
 from ding_like.config.defaults import ALGORITHMS
+from ding_like.config.own_defaults import defaults_of
+from ding_like.config.sources import plain
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework.threads import torch_threads
@@ -63,6 +65,12 @@ class Policy(ABC):
                 f"the pipeline builds {type(self).__name__}, but the config's algo is {cfg.algo!r}, whose defaults "
                 f"it has. Set algo to {self.name!r}, or use `ditask train {cfg.algo}`."
             )
+        own = self.config_from or cfg.algo, plain(self.config_defaults)
+        if (self.config_from or self.config_defaults) and defaults_of(cfg.algo) != own:
+            raise ConfigError(
+                f"the config's algo is {cfg.algo!r}, so it lacks the defaults of {type(self).__name__}. "
+                f"Set algo to '{type(self).__module__}:{type(self).__name__}'."
+            )
         self.cfg, self.spaces = cfg, spaces
         self.own = "model" if model is not None else "encoder" if encoder is not None else None
         """The part of the network that the user gave, and has to give again to load a checkpoint."""
@@ -102,7 +110,7 @@ class Policy(ABC):
         return [Objective(self.loss, list(self.model.parameters()))]
 
     def estimate_advantages(self, steps: Tree, envs: int) -> tuple[Tensor, Tensor]:
-        """`adv` and `ret` for a rollout of `[T * envs, ...]` leaves, with `value` and `next_value` among them."""
+        """Flat `adv` and `ret` for a rollout of `[T * envs, ...]` leaves, with `value` and `next_value` among them."""
         # Without a critic there is nothing to lean on, and the sum is the plain discounted return.
         gae_lambda = self.cfg.learn.gae_lambda if "value" in self.outputs else 1.0
         adv = gae(**by_step(steps, envs), discount=self.cfg.learn.discount, gae_lambda=gae_lambda).flatten()
@@ -135,6 +143,8 @@ class Policy(ABC):
     def bootstrapped(self, batch: Tree, next_value: Tensor) -> Tensor:
         """The targets `[B]` of a minibatch from replay, over `replay.nstep` steps. `next_value` is `next_obs`'s."""
         final, discount = batch["terminated"], self.cfg.learn.discount
+        if next_value.shape != final.shape:
+            raise ConfigError(f"bootstrapped() takes a next_value of {list(final.shape)}, not {list(next_value.shape)}")
         if self.spaces.mask:  # a time limit may leave no legal action to bootstrap from
             final = final | ~batch[f"next_{MASK}"].any(-1)
         if self.cfg.replay.nstep == 1:

@@ -88,6 +88,8 @@ class Learner:
             raise ConfigError("list_objectives() must begin with an objective that has neither `name` nor `every`")
         if len({objective.name for objective in objectives}) < len(objectives):
             raise ConfigError("list_objectives() must give each further objective a name of its own")
+        if wrong := [it.every for it in objectives if not isinstance(it.every, int) or it.every < 1]:
+            raise ConfigError(f"an objective's `every` must be a whole number from 1, but is {wrong[0]!r}")
         return [objective._replace(loss=partial(self._loss, objective.loss)) for objective in objectives]
 
     def _loss(self, loss: Loss, batch: Tree, progress: Tensor) -> Measured:
@@ -128,7 +130,10 @@ class Learner:
         measured: dict[str, Tensor] = {}
         for place, step in enumerate(steps if results else ()):
             if results[place] is not None:
-                measured |= step.by_name(results[place :: len(steps)])
+                own = step.by_name(results[place :: len(steps)])
+                measured |= (
+                    {f"{step.objective.name}_{it}" if it in measured else it: own[it] for it in own} if place else own
+                )
         return measured
 
     def observe(self, trajectories: Any) -> None:

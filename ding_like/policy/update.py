@@ -10,6 +10,7 @@ from ding_like.data.table import Batch
 from ding_like.errors import ConfigError
 from ding_like.policy.capture.captured import Captured, Plan
 from ding_like.policy.losses import Measured
+from ding_like.policy.memory import describe
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree
 
@@ -29,6 +30,14 @@ class Objective(NamedTuple):
     """In place of `learn.learning_rate`."""
     then: Callable[[], None] | None = None
     """Runs after each of its steps, and is captured with it."""
+
+
+def _scalars_in(measured: dict[str, Tensor]) -> dict[str, Tensor]:
+    for name, value in measured.items():
+        if not isinstance(value, Tensor) or value.dim() > (name == "td_error"):
+            wanted = "[B]" if name == "td_error" else "a tensor of one number, such as a mean"
+            raise ConfigError(f"the loss's {name!r} must be {wanted}, but is {describe([value])}")
+    return {name: value for name, value in measured.items() if not value.dim()}
 
 
 class Scalar:
@@ -108,7 +117,7 @@ class UpdateStep:
             norm = torch.linalg.vector_norm(torch.cat([part.reshape(-1) for part in grads], out=self._grad))
             if self.max_grad_norm is not None:
                 torch.clamp(norm / self.max_grad_norm, min=1, out=self._excess)
-            scalars = {name: value for name, value in measured.items() if name != "td_error" or not value.dim()}
+            scalars = _scalars_in(measured)
             prefix = objective.name and f"{objective.name}_"
             self._names = [f"{prefix}loss", f"{prefix}grad_norm", *scalars]
             result = torch.stack([loss, norm, *scalars.values()])

@@ -70,6 +70,10 @@ def test_a_mistake_is_refused_with_its_key(config, message):
         compile_config({"algo": "ppo", **config})
 
 
+def test_one_end_of_a_default_schedule_can_be_set():
+    assert compile_config({"algo": "dqn", "replay": {"beta": {"start": 0.5}}}).replay.beta == {"start": 0.5, "end": 1}
+
+
 def test_rounding_is_announced(caplog):
     assert compile_config({"algo": "ppo", "collect": {"n_sample": 100}}).collect.n_sample == 104
     assert "from 100 to 104" in caplog.text

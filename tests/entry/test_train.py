@@ -72,3 +72,11 @@ def test_a_scripts_own_pipeline_does_not_get_what_only_stock_parts_take():
     config = short("dqn", env={"id": "MountainCar-v0"}, max_env_step=64)
     assert ding_like.load_policy(ding_like.train(config)["run_dir"]).config.replay.nstep == 5
     assert compile_config(config).replay.nstep == 1
+
+
+def test_a_stored_config_from_before_a_key_existed_does_not_get_it():
+    config = short("dqn", env={"id": "MountainCar-v0"}, max_env_step=64, replay={"nstep": 1}, run_dir="run")
+    ding_like.train(config)
+    (stored := Path("run/config.yaml")).write_text(stored.read_text().replace("  nstep: 1\n", ""))
+    assert "nstep" not in stored.read_text()
+    assert ding_like.train({"run_dir": "run", "max_env_step": 128}, resume=True)["env_step"] == 128

@@ -1,17 +1,19 @@
 """An algorithm of the user's, as `algo: module:Class`."""
 
+import sys
 from pathlib import Path
 from typing import ClassVar
 
 import pytest
+import torch
 
 import ding_like
 from ding_like.config import compile_config
 from ding_like.errors import ConfigError
 from ding_like.example import reinforce
 from ding_like.policy import DQNPolicy, Objective, PPOPolicy, SACPolicy
-from tests.pipelines import train
-from tests.support import read_metrics, short
+from tests.pipelines import build_policy, train
+from tests.support import read_metrics, run, short
 from tests.toys import Counting
 
 REINFORCE = "ding_like.example.reinforce:Reinforce"
@@ -63,6 +65,44 @@ def test_its_defaults_go_over_its_parents_and_under_the_config():
     assert compile_config({"algo": "only:a_label"}).learn.epochs == 10
 
 
+@pytest.mark.parametrize(("algo", "kind"), [("sac", Hasty), ("mistyped:Hasty", Hasty), ("only:a_label", SACPolicy)])
+def test_a_config_without_its_defaults_is_refused(algo, kind):
+    with pytest.raises(ConfigError, match=f"lacks the defaults of {kind.__name__}"):
+        kind(compile_config({"algo": algo}), build_policy(short("sac")).spaces)
+
+
+def test_keys_are_checked_against_its_own_defaults():
+    config = {**short("sac", max_env_step=64), "algo": own(Hasty)}
+    assert ding_like.train(config | {"replay": {"warmup": 200_000}})["status"] == "finished"
+    with pytest.raises(ConfigError, match=r"is above replay.size \(1000000\)"):
+        ding_like.train(config | {"replay": {"warmup": 2_000_000}})
+
+
+def test_a_script_that_names_its_own_class_runs_once():
+    Path("mine.py").write_text(
+        "from ding_like.config import compile_config\n"
+        "class Mine: config_defaults = {'seed': 7}\n"
+        "print(compile_config({'algo': 'mine:Mine'}).seed)\n"
+    )
+    assert run(sys.executable, "mine.py").stdout == "7\n"
+
+
+class Echoing(SACPolicy):
+    def list_objectives(self):
+        def loss(batch, progress):
+            return self.extra.square(), {"entropy": progress * 0 + 7}
+
+        self.extra = torch.ones((), requires_grad=True)
+        return [*super().list_objectives(), Objective(loss, [self.extra], "extra", every=2)]
+
+
+def test_a_further_objective_trains_its_own_tensor_and_logs_under_its_own_name():
+    summary = ding_like.train({**short("sac", log={"every": 1}), "algo": own(Echoing)})
+    first, *_, last = read_metrics(summary["run_dir"], "learn/extra_loss")
+    assert last["learn/extra_loss"] < first["learn/extra_loss"]
+    assert last["learn/entropy"] < last["learn/extra_entropy"] == 7
+
+
 class OneStep(DQNPolicy):
     def loss(self, batch, progress):
         return (self.forward(batch)["q"][:, 0] - batch["reward"]).square().mean(), {}
@@ -73,12 +113,24 @@ class Unnamed(DQNPolicy):
         return [Objective(self.loss, list(self.model.parameters()))] * 2
 
 
+class Wide(DQNPolicy):
+    def loss(self, batch, progress):
+        return self.bootstrapped(batch, torch.zeros(64, 1))
+
+
+class Chatty(DQNPolicy):
+    def loss(self, batch, progress):
+        return super().loss(batch, progress)[0], {"rows": 64.0}
+
+
 @pytest.mark.parametrize(
     ("kind", "replay", "message"),
     [
         (OneStep, {"nstep": 2}, "replay.nstep is above 1, but OneStep takes its target from one step's reward"),
         (OneStep, {"prioritized": True}, "replay.prioritized needs each row's error, but OneStep gives none"),
         (Unnamed, {}, "each further objective a name of its own"),
+        (Wide, {}, r"takes a next_value of \[64\], not \[64, 1\]"),
+        (Chatty, {}, "'rows' must be a tensor of one number, such as a mean, but is a float"),
     ],
 )
 def test_what_it_would_get_wrong_in_silence_is_refused(kind, replay, message):

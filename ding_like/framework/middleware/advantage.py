@@ -11,6 +11,7 @@ from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import Stock
 from ding_like.policy.learner import Learner
+from ding_like.policy.memory import describe
 from ding_like.tensors import to_tree
 from ding_like.tree import Tree
 
@@ -48,6 +49,8 @@ class gae_estimator(Stock):
         data = moved["data"]
         estimates = {**self._assessed(moved, envs), "reward": learner.normalizer.reward(data["reward"])}
         adv, ret = learner.policy.estimate_advantages(data | estimates, envs)
+        if not adv.shape == ret.shape == (steps * envs,):
+            raise PipelineError(f"estimate_advantages must give two flat [{steps * envs}], not {describe([adv, ret])}")
         data = {**data, "value": estimates["value"], "adv": adv, "ret": ret}
         if "kept" in moved:
             data = take_rows(data, moved["kept"])
@@ -58,12 +61,13 @@ class gae_estimator(Stock):
     def _assessed(self, moved: Tree, envs: int) -> Tree:
         """`value` and `next_value`, which are 0 without a critic, and any other outputs that the algorithm needs."""
         learner, policy, data, rows = self._learner, self._learner.policy, moved["data"], moved["rows"]
-        if "value" not in policy.outputs:
-            return dict.fromkeys(["value", "next_value"], torch.zeros_like(data["reward"]))
-        out, state = learner.assess(data, tuple(policy.outputs) if policy.rescores_actions else ("value",))
+        names = tuple(name for name in policy.outputs if policy.rescores_actions or name == "value")
+        out, state = learner.assess(data, names) if names else ({}, {})
+        out = policy.only_legal(out, data[MASK], torch.where) if MASK in data else out
+        if "value" not in out:
+            return out | dict.fromkeys(["value", "next_value"], torch.zeros_like(data["reward"]))
         goes_on = torch.zeros_like(rows, dtype=torch.bool)
         final, _ = learner.value_and_state(
             {"obs": moved["final_obs"], "state": take_rows(state, rows), "first": goes_on}
         )
-        out = policy.only_legal(out, data[MASK], torch.where) if MASK in data else out
         return {**out, "next_value": out["value"].roll(-envs).index_copy_(0, rows, final)}

@@ -1,5 +1,6 @@
 """The gradient steps of one iteration, on-policy or from replay."""
 
+import logging
 import sys
 from collections.abc import Iterable
 from functools import cached_property
@@ -19,6 +20,8 @@ from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.stock import Stock
 from ding_like.policy.learner import Learner
+
+logger = logging.getLogger("ding_like")
 
 _WRITES = ["weights", "train_iter", "train_output"]
 
@@ -75,6 +78,11 @@ class multistep_trainer(_Trainer):
     """Makes `learn.epochs` shuffled passes over `ctx.train_data`, in minibatches of `learn.batch_size`."""
 
     _reads = ("train_data", "env_step")
+
+    def setup(self, ctx: Any) -> None:
+        super().setup(ctx)
+        if not self._learner.policy.off_policy and (self.cfg.replay.nstep > 1 or self.cfg.replay.prioritized):
+            logger.warning("replay.nstep and replay.prioritized have no effect, since this algorithm has no replay.")
 
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         learn, device, data = self.cfg.learn, self._learner.device, self._tensors(ctx, "train_data")
