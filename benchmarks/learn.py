@@ -25,8 +25,6 @@ from ding_like.run.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 RUNS, PAGE, PICTURE = ROOT / "runs/learn", ROOT / "docs/figures.md", ROOT / "docs/learning.png"
-SEEDS = 1001, 1002, 1003
-"""Tune on others."""
 EPISODES = 100
 MEMORY = "CartPole, no velocities"
 
@@ -38,6 +36,8 @@ class Row(NamedTuple):
     published: str
     bar: float
     stays_below: bool = False
+    seeds: range = range(1001, 1004)
+    """Tune on others. If these have led to a change of the preset, move on to new ones."""
 
     @property
     def name(self):
@@ -68,7 +68,7 @@ ROWS = [
     Row("TD3", "Pendulum-v1", 20_000, "-152", -170),
     Row("PPO", "LunarLander-v3", 1_000_000, "242", 240),
     Row("PPO", "HalfCheetah-v5", 1_000_000, "5,819; CleanRL 1,443", 3000),
-    Row("PPO", "Hopper-v5", 1_000_000, "2,410; CleanRL 2,383", 2400),
+    Row("PPO", "Hopper-v5", 1_000_000, "2,410; CleanRL 2,383", 2400, seeds=range(2001, 2004)),
 ]
 
 
@@ -101,41 +101,40 @@ def misses(row, results):
 
 
 def table(results):
-    seeds = " | ".join(f"Seed {seed}" for seed in SEEDS)
-    lines = [
-        f"| Env | Algorithm | Env steps | {seeds} | Median | Bar | Published |",
-        "|---" * (len(SEEDS) + 6) + "|",
-    ]
+    lines = ["| Env | Algorithm | Env steps | Seeds | Their scores | Median | Bar | Published |", "|---" * 8 + "|"]
     for row, own in results.items():
-        scores, steps = [result["mean_return"] for result in own], sorted({result["env_step"] for result in own})
-        cells = [
-            row.env,
-            row.algorithm,
-            " to ".join(dict.fromkeys(f"{it / 1000:,.0f}k" for it in (steps[0], steps[-1]))),
-        ]
-        cells += [f"{score:,.0f}" for score in scores]
-        cells += [f"**{median(scores):,.0f}**", f"{'under ' * row.stays_below}{row.bar:,}", row.published]
-        lines.append(f"| {' | '.join(cells)} |")
+        scores, steps = [result["mean_return"] for result in own], sorted(result["env_step"] for result in own)
+        span = " to ".join(dict.fromkeys(f"{count / 1000:,.0f}k" for count in (steps[0], steps[-1])))
+        cells = [row.env, row.algorithm, span, f"{row.seeds[0]} to {row.seeds[-1]}"]
+        cells += ["; ".join(f"{score:,.0f}" for score in scores), f"**{median(scores):,.0f}**"]
+        lines.append(f"| {' | '.join(cells)} | {'under ' * row.stays_below}{row.bar:,} | {row.published} |")
     return "\n".join(lines)
 
 
 def picture():
     """A panel for each env, with a line for each seed."""
-    figure, envs = Figure(figsize=(12, 5.4), layout="constrained"), list(dict.fromkeys(row.env for row in ROWS))
-    colours = {name: f"C{place}" for place, name in enumerate(["PPO", "DQN", "A2C", "IMPALA", "SAC", "TD3"])}
+    figure, envs = Figure(figsize=(12, 5.6), layout="constrained"), list(dict.fromkeys(row.env for row in ROWS))
+    names, handles = ["PPO", "DQN", "A2C", "IMPALA", "SAC", "TD3", "PPO, LSTM"], {}
     for axes, env in zip(figure.subplots(2, 4).flat, envs, strict=True):
         for row in (rows := [row for row in ROWS if row.env == env]):
-            colour = "grey" if row.stays_below else colours[row.algorithm.partition(",")[0]]
-            for seed in SEEDS:
+            name = row.algorithm.removesuffix(", MLP")
+            for seed in row.seeds:
                 curve = read_curves(RunFolder(row.folder(seed)))["eval/return"]
-                axes.plot(*curve, color=colour, lw=1.2, alpha=0.8, label=row.algorithm if seed == SEEDS[0] else None)
-        axes.axhline(rows[0].bar, color="black", lw=0.8, ls="--")
-        axes.set(title=env, xlim=(0, None))
-        axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
+                (handles[name],) = axes.plot(
+                    *curve, color=f"C{names.index(name)}", lw=1.3, alpha=0.85, marker=".", ms=3
+                )
+        handles["Score to reach"] = axes.axhline(rows[0].bar, color="black", lw=0.8, ls="--")
+        if len({row.steps for row in rows}) > 1:
+            axes.set_xscale("log")
+        else:
+            axes.set_xlim(left=0)
+            axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set(title=env, xlabel="Env steps" if env in envs[4:] else None)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="center right" if env == MEMORY else "lower right", fontsize=9, edgecolor="none")
-    figure.supxlabel("Env steps. Each line is a seed, and the dashes are the score to reach.", fontsize=11)
-    figure.supylabel("Evaluation return", fontsize=11)
+    figure.supylabel("Evaluation return, a line for each seed", fontsize=11)
+    names.append("Score to reach")
+    figure.legend([handles[name] for name in names], names, loc="outside lower center", ncols=len(names), frameon=False)
     return figure
 
 
@@ -147,7 +146,7 @@ def main():
     rows = [row for row in ROWS if not flags.only or row.name in flags.only]
     pool = ThreadPoolExecutor(flags.jobs)
     try:
-        futures = {row: [pool.submit(result_of, row, seed) for seed in SEEDS] for row in rows}
+        futures = {row: [pool.submit(result_of, row, seed) for seed in row.seeds] for row in rows}
         results = {row: [future.result() for future in own] for row, own in futures.items()}
     except KeyboardInterrupt:
         sys.exit("Stopped. Run it again to go on.")

@@ -71,6 +71,14 @@ _PPO: dict[str, dict[str, Any]] = {
         "learn": {"discount": 0.999, "clip_ratio": 0.18},
         "eval": {"every": 250_000},
     },
+    # It has to see a fall coming from further off.
+    "Hopper-v[45]": {
+        "max_env_step": 1_000_000,
+        "env": {"normalize": True},
+        "model": {"hidden": [128, 128], "log_std": -0.5},
+        "learn": {"batch_size": 128, "learning_rate": _falling(3e-4), "discount": 0.995, "gae_lambda": 0.98},
+        "eval": {"every": 100_000},
+    },
     _MUJOCO: {
         "max_env_step": 1_000_000,
         "env": {"normalize": True},
