@@ -87,7 +87,8 @@ def result_of(row, seed):
         score = ditask("eval", folder, "--which=latest", f"--episodes={EPISODES}", f"--seed={seed + 1000}", "--json")
         write_atomically(folder / "score.json", score.encode())
     result = json.loads((folder / "summary.json").read_text()) | json.loads((folder / "score.json").read_text())
-    print(f"{folder.name:44} {result['env_step']:10,} steps {result['wall_s']:5.0f} s {result['mean_return']:8.1f}")
+    line = f"{folder.name:44} {result['env_step']:10,} steps {result['wall_s']:5.0f} s {result['mean_return']:8.1f}\n"
+    print(line, end="", flush=True)  # in one piece, since other threads print too
     return result
 
 
