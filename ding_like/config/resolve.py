@@ -17,7 +17,7 @@ from ding_like.config.presets import preset_for
 from ding_like.config.schema import SECTIONS, Config, Replay, known_keys
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, suggest
-from ding_like.run.options import current_options
+from ding_like.run.options import STORED, current_options
 from ding_like.tree import leaves
 
 logger = logging.getLogger("ding_like")
@@ -34,7 +34,7 @@ def compile_config(config: Source) -> EasyDict:
     given = _given(config)
     family, own = defaults_of(str(merged(*given).get("algo")))
     resolved = resolve(own, given, family)
-    resuming.refuse_changes(dict(options.overrides).get(resuming.SOURCE, {}), resolved)
+    resuming.refuse_changes(dict(options.overrides).get(STORED, {}), resolved)
     if options.speaks:
         _announce(config, options.overrides)
 
@@ -121,7 +121,7 @@ def _check_together(checked: Config) -> None:
 def _announce(config: Source, overrides: list[tuple[str, Mapping[str, Any]]]) -> None:
     for source, layer in overrides:
         changes = dict(leaves(dict(layer)))
-        if source == resuming.SOURCE:  # it holds every key, so only those count that the script has otherwise
+        if source == STORED:  # it holds every key, so only those count that the script has otherwise
             script = dict(leaves(read_layer(config)))
             changes = {key: it for key, it in changes.items() if key != "run_dir" and script.get(key, it) != it}
         if changes:

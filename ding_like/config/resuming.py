@@ -7,10 +7,9 @@ from ding_like.config.schema import Config
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, UsageError
 from ding_like.run.folder import BEFORE_SCRIPT, CONFIG, RunFolder
-from ding_like.run.options import RunOptions
+from ding_like.run.options import STORED, RunOptions
 from ding_like.tree import leaves
 
-SOURCE = "--resume"
 AS_COMPILED = "_as_compiled"
 FIXED = ("algo", "seed", "env.id", "env.normalize", "model", "replay.size", "replay.nstep")
 """The keys and sections that a checkpoint's state depends on."""
@@ -30,13 +29,17 @@ def before_script(cfg: Any) -> dict[str, Any]:
     return _replaced(plain(vars(cfg).get(AS_COMPILED, now)), now)
 
 
+def named_run_dir(options: RunOptions) -> str | None:
+    named = [layer["run_dir"] for _, layer in options.overrides if isinstance(layer.get("run_dir"), str)]
+    return options.run_dir or (named[-1] if named else None)
+
+
 def take_stored_config(options: RunOptions) -> None:
     """Lay it over the script's, and under the other flags."""
-    named = [layer["run_dir"] for _, layer in options.overrides if isinstance(layer.get("run_dir"), str)]
-    if (run_dir := options.run_dir or (named[-1] if named else None)) is None:
+    if (run_dir := named_run_dir(options)) is None:
         raise UsageError("--resume goes on with a stored run. Name its folder with --run-dir.")
     options.run_dir, options.resume = run_dir, True
-    options.overrides.insert(0, (SOURCE, stored_config(run_dir)))
+    options.overrides.insert(0, (STORED, stored_config(run_dir)))
 
 
 def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None:

@@ -58,10 +58,9 @@ _SHARED = [
         show_default=True,
         help="Which nodes are linked: all, each to the first, or none.",
     ),
-    click.option(
-        "--protocol", type=click.Choice(["ipc", "tcp"]), help="[default: ipc, unless one of the next three is given]"
-    ),
+    click.option("--protocol", type=click.Choice(["ipc", "tcp"]), help="[default: ipc, unless another flag needs tcp]"),
     click.option("--address", metavar="HOST", help="Where the nodes listen.  [default: 127.0.0.1]"),
+    click.option("--advertise", metavar="HOST", help="Where other hosts reach them, if that is not --address."),
     click.option(
         "--ports",
         type=_numbers,
@@ -72,6 +71,11 @@ _SHARED = [
     click.option(
         "--node-ids", type=_numbers, metavar="LIST", help="An id for each node, or one to count up from.  [default: 0]"
     ),
+    click.option(
+        "--world-size", type=click.IntRange(min=1), metavar="N", help="How many nodes several launchers have in all."
+    ),
+    click.option("--platform", type=click.Choice(["ray", "slurm", "k8s"]), help="The cluster engine that places them."),
+    click.option("--platform-spec", metavar="JSON|FILE", help="Each rank's flags, or on Ray each role's resources."),
     click.option("--labels", metavar="LIST", help="Added to task.labels."),
     click.option("--auto-recover", is_flag=True, help="Replace a lost node, or go on from the last checkpoint."),
     click.option(

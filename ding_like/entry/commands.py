@@ -2,31 +2,24 @@
 
 import inspect
 import logging
-import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ding_like.config.resolve import resolve
-from ding_like.config.resuming import take_stored_config
-from ding_like.config.sources import read_assignment, read_file
 from ding_like.entry.exits import exit_code
+from ding_like.entry.launching import Flags, launch_of, ray_runner
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.recovery import run_with_retries
 from ding_like.framework.parallel.reports import explain
-from ding_like.framework.roles import parse_roles
 from ding_like.framework.tasks import PlanShown
 from ding_like.names import find_callable
 from ding_like.run.logs import logging_node
-from ding_like.run.options import RunOptions, using_options
-
-Flags = Mapping[str, Any]
+from ding_like.run.options import STORED, RunOptions, using_options
 
 
 def run_main(name: str, flags: Flags) -> int:
@@ -44,11 +37,14 @@ def run_main(name: str, flags: Flags) -> int:
 def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
     def prepare(options: RunOptions) -> Callable[[], object]:
         named = ({} if algo is None else {"algo": algo}) | ({} if env is None else {"env": {"id": env}})
-        if files := (flags["config"] is not None) + flags["resume"]:  # like every flag, these win over the files
+        stored = dict(options.overrides).get(STORED)
+        if files := (flags["config"] is not None) + (stored is not None):  # like every flag, these win over the files
             options.overrides.insert(files, ("train", named))
+        options.tagged = True
+        if stored == {} and not options.resume:  # it comes from the first launcher
+            return partial(_train, named)
         if not any("algo" in layer for layer in [named, *(layer for _, layer in options.overrides)]):
             raise UsageError("name the algorithm, as in `ditask train ppo --env CartPole-v1`")
-        options.tagged = True
         if not resolve(named, [layer for _, layer in options.overrides])["env"]["id"]:
             raise UsageError("name the env with --env, such as --env CartPole-v1")
         return partial(_train, named)
@@ -58,20 +54,23 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
 
 def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) -> int:
     def command() -> None:
-        launch = _launch_of(flags)
-        main = partial(_in_package, str(Path(flags["package"]).resolve()), prepare(launch.options))
+        launch = launch_of(flags, preload=(*PRELOAD, __name__))
+        on_ray = flags["platform"] == "ray" and not flags["plan"]  # it starts each node in a copy of the package
+        main = partial(_in_package, Path() if on_ray else Path(flags["package"]).resolve(), prepare(launch.options))
         if flags["plan"]:
-            launch.options.plan_workers = launch.workers
+            launch.options.plan_workers = launch.size
             try:
                 _run_here(main, launch.options)
             except PlanShown as plan:
                 print(plan)
             else:
                 raise UsageError("main returned without calling task.run(), so there is no plan to show")
+        elif on_ray:
+            ray_runner(flags)(launch, main)
         elif launch.needs_nodes:
-            from ding_like.framework.parallel.supervisor import supervise  # mpire takes 0.2 s to import
+            from ding_like.framework.parallel.launcher import run_nodes  # mpire takes 0.2 s to import
 
-            supervise(launch, main)
+            run_nodes(launch, main)
         else:
             _run_here(main, launch.options)
 
@@ -87,29 +86,9 @@ def _run_here(main: Callable[[], object], options: RunOptions) -> None:
             raise
 
 
-def _launch_of(flags: Flags) -> Launch:
-    options = RunOptions(run_dir=flags["run_dir"], timeouts=not flags["no_timeouts"], profile=flags["profile"])
-    if flags["config"] is not None:
-        options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
-    options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
-    if flags["seed"] is not None:
-        options.overrides.append(("--seed", {"seed": flags["seed"]}))
-    if flags["resume"]:
-        take_stored_config(options)
-    if flags["max_retries"] is not None and not flags["auto_recover"]:
-        raise UsageError("--max-retries limits --auto-recover, which is not given")
-    workers = flags["parallel_workers"] or (1 if flags["roles"] is None else len(parse_roles(flags["roles"])))
-    given = {field.name: flags[field.name] for field in fields(Launch) if flags.get(field.name) is not None}
-    if flags["no_timeouts"]:
-        given |= {"start_timeout": math.inf, "heartbeat_timeout": math.inf}
-    if flags["redis"] is not None:
-        given["mq_type"] = "redis"
-    return Launch(workers, options=options, preload=(*PRELOAD, __name__), **given)
-
-
-def _in_package(package: str, main: Callable[[], object]) -> None:
+def _in_package(package: Path, main: Callable[[], object]) -> None:
     """Runs in each node."""
-    sys.path.insert(0, package)
+    sys.path.insert(0, str(package.absolute()))
     logger = logging.getLogger("ding_like")
     logger.handlers[:] = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)

@@ -38,14 +38,14 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
         with using_options(launch.options) if resume else nullcontext():
             summary = run_stock_pipeline(merged(*layers), on_eval)
     else:
-        from ding_like.framework.parallel.supervisor import supervise
+        from ding_like.framework.parallel.launcher import run_nodes
 
         env_id = resolved["env"]["id"] or ""
         launch.script = any(name.startswith("__main__:") for name in (env_id, resolved["algo"]))
         # An env that the caller registered, in a notebook say, is unknown to the nodes.
         spec = sys.modules["gymnasium"].registry.get(env_id) if "gymnasium" in sys.modules else None
         arguments = (merged(*layers), on_eval and call_launcher, spec)
-        summary = supervise(launch, run_stock_pipeline, arguments, on_call=on_eval)[0]
+        summary = run_nodes(launch, run_stock_pipeline, arguments, on_call=on_eval)[0]
     return summary or {"status": "interrupted"}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ding_like.errors import PipelineError
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan
+from ding_like.framework.versions import users_modules
 from ding_like.run.options import current_options
 from ding_like.tree import leaves
 
@@ -28,6 +29,7 @@ class Agreement:
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "restarts": current_options().restarts,
+            "code": users_modules() if current_options().spread and plan.tagged else {},
         }
         self._told: dict[int, Any] = {self._node: own}
         if router is None:
@@ -68,6 +70,12 @@ class Agreement:
                 f"node {self._node} (-) and node {node} (+) have different plans:{changes}\n"
                 "Every node must use the same middleware and config. Tag them with roles instead of branching."
             )
+        code = self._told[self._node]["code"]
+        if differing := [name for name, digest in told["code"].items() if code.get(name, digest) != digest]:
+            raise PipelineError(
+                f"node {self._node} and node {node}, on {told['host']}, have different versions of the module "
+                f"{', '.join(sorted(differing)[:8])}. Copy the same code to every host."
+            )
         self._told[node] = told
 
 
@@ -79,6 +87,9 @@ def _outline(plan: Plan, config: Mapping[str, Any] | None) -> list[str]:
 
 def _check_launch(router: Router) -> None:
     if router.attached:
-        raise PipelineError("a tagged pipeline cannot span several launchers yet. Start it without --attach-to.")
+        raise PipelineError(
+            "a tagged pipeline must know all its nodes before it starts. "
+            "Give every launcher --world-size, with the number of nodes in all."
+        )
     if router.topology == "alone" and len(router.members) > 1:
         raise PipelineError("the topology alone links no nodes, but a tagged pipeline's must talk. Use mesh or star.")

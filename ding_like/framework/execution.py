@@ -132,7 +132,7 @@ class Execution:
         """From here on, this node can outlive the loss of another."""
         router, plan = self._router, self.plan
         if router is not None and plan.tagged:
-            needed = {plan.lead_node, router.members[0]} if router.topology == "star" else {plan.lead_node}
+            needed = {plan.lead_node, *plan.assistants, *router.members[: router.topology == "star"]}
             spare = frozenset(router.members) - needed
             router.replaceable = spare if self._options.retries else frozenset()
             tell_launcher("joined", Joined(plan.roles_of(router.node_id), router.node_id in spare, plan.saves))
@@ -153,7 +153,7 @@ class Execution:
         if self._options.restarts and self._options.folder:  # a main that runs again goes on where its first try was
             return self._options.folder
         label = "run" if config is None else "-".join(filter(None, [config["algo"], config["env"]["id"]]))
-        return RunFolder.create(self._options.run_dir or (config or {}).get("run_dir"), label)
+        return RunFolder.create(self._options.run_dir or (config or {}).get("run_dir"), label, self._options.home)
 
     def _progress(self) -> dict[str, Any]:
         return {} if self._lead is None else {"progress": {**clock_of(self._lead.ctx), **self._record.state_dict()}}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from ding_like.framework.activity import board
 from ding_like.framework.context import Context
@@ -11,6 +11,7 @@ from ding_like.framework.interrupts import Interrupts
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan
 from ding_like.framework.section import SectionWorker
+from ding_like.framework.walk import call
 from ding_like.run.options import current_options
 
 
@@ -29,11 +30,17 @@ def follow(
         for worker in workers.values():
             worker.set_up(cleanup)
     board.start_timing(current_options().profile)
+    # After an interrupt the lead completes its update before it saves, so a further learner stays until it has left.
+    is_needed = False
     while True:
-        with interrupts.abandonable():
+        with nullcontext() if is_needed else interrupts.abandonable():
             ticket = router.receive(plan.lead_node, TICKETS, "a ticket")
             if ticket is None:
                 return
+            if "assist" in ticket:
+                step, is_needed = plan.steps[ticket["assist"]], True
+                call(step, step.fn._assist, ticket)
+                continue
             if "restore" in ticket:
                 workers[ticket["role"]].restore(ticket["restore"])
                 continue

@@ -53,6 +53,8 @@ class Plan:
         else:
             self.node_roles = [[self.lead_role] for _ in nodes]
         self.lead_node = self.nodes_of(self.lead_role)[0]
+        self.assistants = self.nodes_of(self.lead_role)[1:] if self.tagged else ()
+        """The further learners."""
         self.stages = self._group()
         self.sections = [stage for stage in self.stages if isinstance(stage, Section)]
         self.lead_steps = [stage for stage in self.stages if isinstance(stage, Step)]
@@ -89,6 +91,8 @@ class Plan:
         for stage in self.stages:
             if isinstance(stage, Step):
                 lines.append(f"  {_label(stage)}  [{stage.role or 'untagged'}, on the lead: node {self.lead_node}]")
+                if self.assistants and stage.hook("_assist"):
+                    lines.append(f"      each minibatch is shared with node {', '.join(map(str, self.assistants))}")
                 continue
             nodes = ("nodes " if len(stage.nodes) > 1 else "node ") + ", ".join(map(str, stage.nodes))
             waiting = "waited for" if stage.awaited else "not waited for"
@@ -140,8 +144,11 @@ class Plan:
                     f"{step.name} has the role {step.role!r}, which no node holds. "
                     "Add it to --roles, or claim it with task.add_role."
                 )
-        if len(self.nodes_of(self.lead_role)) > 1:
-            raise PipelineError(f"the role {self.lead_role!r} leads the run, so give it to one node only in --roles")
+        if len(self.nodes_of(self.lead_role)) > 1 and not any(step.hook("_assist") for step in self.steps):
+            raise PipelineError(
+                f"the role {self.lead_role!r} leads the run, so give it to one node only in --roles. Several learners "
+                "share the gradient steps of multistep_trainer or OffPolicyLearner, and this pipeline has neither."
+            )
 
     def _check_lags(self) -> None:
         for section in self.sections:

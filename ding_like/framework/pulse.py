@@ -1,19 +1,15 @@
 """Each node's file under `status/`, which `ditask status` reads, and the table of `--profile`."""
 
-import json
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
-from ding_like.errors import RunError
 from ding_like.framework.activity import IN_RUNTIME, WAITING, board
-from ding_like.run.files import write_atomically
 from ding_like.run.logs import NodeLog
 
 PERIOD_S = 1.0
@@ -26,11 +22,8 @@ def pulsing(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> Iterator
     ended = threading.Event()
 
     def write() -> None:
-        if log.run_dir is not None:
-            now = {"time": time.time(), "ended": ended.is_set(), "doing": str(board.activity), "spent": board.spent()}
-            with suppress(RunError):  # a full disk is reported by the files that matter more
-                path = log.run_dir / "status" / f"node-{log.node_id}.json"
-                write_atomically(path, json.dumps({**who, **now, **progress()}).encode(), durable=False)
+        now = {"ended": ended.is_set(), "doing": str(board.activity), "spent": board.spent()}
+        log.note_status({**who, **now, **progress()})
 
     def beat() -> None:
         while not ended.wait(PERIOD_S):

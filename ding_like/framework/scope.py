@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ding_like.errors import PipelineError, UsageError
+from ding_like.framework.plan import Plan
 from ding_like.framework.roles import Seat
 from ding_like.framework.walk import Lifetimes, Walk
 from ding_like.run.record import Record
@@ -20,6 +21,7 @@ _ALONE = Seat()
 class Lead(Protocol):
     """What the stock middleware may ask of the lead."""
 
+    plan: Plan
     record: Record
     summary: dict[str, Any]
 

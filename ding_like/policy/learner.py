@@ -30,6 +30,7 @@ from ding_like.tree import Tree, leaves, map_leaves
 
 if TYPE_CHECKING:
     from ding_like.policy.base import Policy
+    from ding_like.policy.team.members import Assistant, Leader
 
 logger = logging.getLogger("ding_like")
 
@@ -42,12 +43,30 @@ class Learner:
     def __init__(self, policy: "Policy") -> None:
         self.policy, self._cfg = policy, policy.cfg
         self._versions = 0
+        self.team: Leader | Assistant | None = None
         self._assessors: dict[tuple[str, ...], Assessor] = {}
         self._settings = plain(self._cfg.learn)
 
     @cached_property
     def device(self) -> torch.device:
         return choose_device(self._cfg.learn.device)
+
+    def take_device(self, kind: str, earlier: int) -> None:
+        """For a further learner. It needs the lead's `kind`, and a GPU that none of the `earlier` ones here has."""
+        self.device = choose_device(self._cfg.learn.device if kind == "cuda" else "cpu", earlier)
+        if self.device.type != kind:
+            raise ConfigError(
+                "the first learner has a GPU, and this one none. Give it one, or set learn.device to cpu."
+            )
+
+    def join(self, team: "Leader | Assistant | None") -> None:
+        """From now on, share each minibatch with the other learners, or with none."""
+        if team is not None:
+            team.assemble()
+        if team is not self.team:
+            self.team = team
+            for step in self._steps:
+                step.share_through(team.group.add_up if team else None)
 
     @property
     def weights(self) -> FlatWeights:
@@ -117,6 +136,7 @@ class Learner:
                 step.objective, step.max_grad_norm = objective, learn.max_grad_norm
                 step.take.forget()
             self._assessors.clear()
+        parts = batches if self.team is None else self.team.shares(batches, env_step)
         self._progress.set(progress := progress_of(self._cfg, env_step))
         self.policy.before_updates(env_step)
         for step in steps:
@@ -124,9 +144,7 @@ class Learner:
             step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))
             step.take.check()
         with torch_threads(learn.threads), precision.tf32() if learn.precision == "tf32" else _AS_IT_IS:
-            results: Any = [
-                step(batch, number) for number, batch in enumerate(batches, steps[0].steps) for step in steps
-            ]
+            results: Any = [step(batch, number) for number, batch in enumerate(parts, steps[0].steps) for step in steps]
         measured: dict[str, Tensor] = {}
         for place, step in enumerate(steps if results else ()):
             if results[place] is not None:
@@ -167,7 +185,7 @@ class Learner:
                 "Lower learn.learning_rate, set learn.max_grad_norm, or scale the rewards."
             )
         self._versions += 1
-        return Snapshot(self._versions, dumped | self._statistics())
+        return Snapshot(self._versions, dumped | self.statistics())
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -176,10 +194,12 @@ class Learner:
             "algorithm": self.policy.state_dict(),
             "rng": {"cpu": torch.get_rng_state().numpy()}
             | ({"cuda": torch.cuda.get_rng_state(self.device).numpy()} if self.device.type == "cuda" else {}),
-            **self._statistics(),
+            **self.statistics(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.team is not None:
+            self.team.is_in_step = False
         self.weights.load_named(state["model"])
         for step in self._steps:
             if (key := _optimizer_key(step)) not in state:
@@ -194,10 +214,10 @@ class Learner:
 
     def facts(self) -> dict[str, Any]:
         """For the run's summary."""
-        named = self.weights.by_name(self.weights.dump()) | dict(leaves(self._statistics(), "/"))
+        named = self.weights.by_name(self.weights.dump()) | dict(leaves(self.statistics(), "/"))
         return {"device": str(self.device), "weights_sha256": sha256(named)}
 
-    def _statistics(self) -> Tree:
+    def statistics(self) -> Tree:
         return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}
 
 
@@ -205,12 +225,14 @@ def _optimizer_key(step: UpdateStep) -> str:
     return f"{step.objective.name}_optimizer" if step.objective.name else "optimizer"
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, earlier: int = 0) -> torch.device:
     count = 0 if name == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
+    if index < count <= index + earlier:
+        raise ConfigError(f"each learner needs a GPU of its own, but {earlier + 1} share {count - index} on this host")
     if index >= count:
         found = f"torch sees {count} GPU(s)" if torch.version.cuda else f"torch {torch.__version__} has no CUDA support"
         raise ConfigError(f"learn.device is {name!r}, but {found}. Set it to auto or cpu, or to a GPU that is there.")
-    return torch.device("cuda", index)
+    return torch.device("cuda", index + earlier)

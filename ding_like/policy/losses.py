@@ -15,8 +15,9 @@ Measured = tuple[Tensor, dict[str, Tensor]]
 
 def advantages_in(batch: Tree, learn: Any) -> Tensor:
     adv: Tensor = batch["adv"]
-    if learn.normalize_advantage and len(adv) > 1:
-        std, mean = torch.std_mean(adv)
+    whole = batch.get("whole_adv", adv)  # with several learners, `batch` is a share of the minibatch
+    if learn.normalize_advantage and len(whole) > 1:
+        std, mean = torch.std_mean(whole)
         return (adv - mean) / (std + 1e-8)
     return adv
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ding_like.data.table import Batch
 from ding_like.errors import ConfigError
 from ding_like.policy.capture.captured import Captured, Plan
 from ding_like.policy.losses import Measured
 from ding_like.policy.memory import describe
+from ding_like.policy.team.shares import Share
 from ding_like.policy.weights import FlatWeights
 from ding_like.tree import Tree
 
@@ -62,8 +62,8 @@ class UpdateStep:
     ) -> None:
         """`adam` is both betas and epsilon."""
         self.objective, self.max_grad_norm = objective, max_grad_norm
-        what = f"The {objective.name}'s update" if objective.name else "The update"
-        self.take = Captured(self._step, what, choose, is_main=not objective.name)
+        self._choose = choose
+        self.share_through(None)
         self._weights, self._progress, self._adam_settings = weights, progress, adam
         self._parameters = [parameter for parameter in objective.parameters if parameter.requires_grad]
         if not self._parameters:
@@ -80,10 +80,16 @@ class UpdateStep:
         self._latest: Tensor | None = None
         self._names: list[str] = []
 
-    def __call__(self, batch: Batch, number: int) -> Tensor | None:
+    def share_through(self, add_up: Callable[[Tensor], None] | None) -> None:
+        """With `add_up`, which sums a vector over the learners, it takes shares, and only the gradient is captured."""
+        name, self._add_up = self.objective.name, add_up
+        what = f"The {name}'s update" if name else "The update"
+        self.take = Captured(self._step if add_up is None else self._gradient, what, self._choose, is_main=not name)
+
+    def __call__(self, batch: Any, number: int) -> Tensor | None:
         """What it measured on the run's minibatch of this `number`, or else on the last that it was due for."""
         if not number % self.objective.every:
-            self._latest = self.take(batch)
+            self._latest = self.take(batch) if self._add_up is None else self._step_with_others(batch, self._add_up)
             self.steps += 1
         return self._latest
 
@@ -108,27 +114,51 @@ class UpdateStep:
         self._square.copy_(torch.from_numpy(state["square"]))
 
     def _step(self, batch: Tree) -> Tensor:
+        (loss, *scalars), errors = self._differentiate(batch)
+        with torch.no_grad():
+            norm = torch.linalg.vector_norm(self._grad)
+            result = torch.stack([loss, norm, *scalars])
+            result = torch.cat([result, *errors]) if errors else result
+            self._descend(norm)
+        return result
+
+    def _gradient(self, batch: Tree) -> Tensor:
+        scalars, errors = self._differentiate(batch)
+        with torch.no_grad():
+            return torch.cat([self._grad, torch.stack(scalars), *errors])
+
+    def _step_with_others(self, share: Share, add_up: Callable[[Tensor], None]) -> Tensor:
+        own, size = self.take(share.batch), len(self._grad)
+        means = size + len(self._names) - 1
+        with torch.no_grad():
+            whole = share.joined(own[:means], own[means:], add_up)
+            norm = torch.linalg.vector_norm(self._grad.copy_(whole[:size]))
+            self._descend(norm)
+        return torch.cat([whole[size : size + 1], norm[None], whole[size + 1 :]])
+
+    def _differentiate(self, batch: Tree) -> tuple[list[Tensor], list[Tensor]]:
+        """Fills the gradient. Gives the loss with the other scalars, and the rows' errors if priorities need them."""
         objective = self.objective
         with torch.enable_grad():
             loss, measured = objective.loss(batch, self._progress)
             grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         with torch.no_grad():
             self._weights.gather()
-            norm = torch.linalg.vector_norm(torch.cat([part.reshape(-1) for part in grads], out=self._grad))
-            if self.max_grad_norm is not None:
-                torch.clamp(norm / self.max_grad_norm, min=1, out=self._excess)
-            scalars = _scalars_in(measured)
-            prefix = objective.name and f"{objective.name}_"
-            self._names = [f"{prefix}loss", f"{prefix}grad_norm", *scalars]
-            result = torch.stack([loss, norm, *scalars.values()])
-            if len(scalars) < len(measured) and "importance" in batch:
-                result = torch.cat([result, measured["td_error"]])
-            self._count += 1
-            for piece in self._pieces:
-                self._adam(*piece)
-            if objective.then:
-                objective.then()
-        return result
+            torch.cat([part.reshape(-1) for part in grads], out=self._grad)
+        scalars = _scalars_in(measured)
+        prefix = objective.name and f"{objective.name}_"
+        self._names = [f"{prefix}loss", f"{prefix}grad_norm", *scalars]
+        has_errors = len(scalars) < len(measured) and "importance" in batch
+        return [loss, *scalars.values()], [measured["td_error"]] if has_errors else []
+
+    def _descend(self, norm: Tensor) -> None:
+        if self.max_grad_norm is not None:
+            torch.clamp(norm / self.max_grad_norm, min=1, out=self._excess)
+        self._count += 1
+        for piece in self._pieces:
+            self._adam(*piece)
+        if self.objective.then:
+            self.objective.then()
 
     def _adam(self, weights: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> None:
         beta1, beta2, eps = self._adam_settings

@@ -34,10 +34,11 @@ class RunFolder:
         self._lock: Any = None
 
     @classmethod
-    def create(cls, path: str | None, label: str) -> "RunFolder":
-        """Claim `path`, or a new folder under `runs/`."""
+    def create(cls, path: str | None, label: str, home: str | None = None) -> "RunFolder":
+        """Claim `path`, or a new folder under `runs/`, in `home` or the current folder."""
         try:
-            folder = _fresh_folder(label) if path is None else Path(path).expanduser().absolute()
+            base = Path(home or "").absolute()
+            folder = _fresh_folder(base / "runs", label) if path is None else base / Path(path).expanduser()
             folder.mkdir(parents=True, exist_ok=True)
             if taken := [name for name in _ENTRIES if (folder / name).exists()]:
                 raise UsageError(
@@ -50,10 +51,14 @@ class RunFolder:
             raise UsageError(f"cannot make the run folder: {error}. Choose another with --run-dir.") from error
         return cls(folder)
 
+    @staticmethod
+    def holds_run(path: str | Path) -> bool:
+        return any((Path(path).expanduser() / name).exists() for name in (CONFIG, METRICS, "ckpt"))
+
     @classmethod
     def find(cls, path: str | Path) -> "RunFolder":
         folder = Path(path).expanduser().absolute()
-        if not any((folder / name).exists() for name in (CONFIG, METRICS, "ckpt")):
+        if not cls.holds_run(folder):
             inside = sorted(found.parent for found in folder.glob(f"*/{METRICS}"))
             inside += [around for around in folder.parents[:2] if (around / METRICS).exists()]
             hint = f" Did you mean {inside[-1]}?" if inside else ""
@@ -144,10 +149,9 @@ class RunFolder:
         write_atomically(self.path / name, json.dumps(value, indent=2).encode() + b"\n")
 
 
-def _fresh_folder(label: str) -> Path:
+def _fresh_folder(runs: Path, label: str) -> Path:
     stem = re.sub(r"[^\w.-]+", "_", label)[:80] + time.strftime("-%Y%m%d-%H%M%S")
-    runs = Path("runs").absolute()
-    runs.mkdir(exist_ok=True)
+    runs.mkdir(parents=True, exist_ok=True)
     for attempt in itertools.count(1):
         folder = runs / (stem if attempt == 1 else f"{stem}-{attempt}")
         try:

@@ -1,15 +1,19 @@
 """Each node's log, and its share of the one console."""
 
+import json
 import os
 import socket
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
+
+from ding_like.errors import RunError
+from ding_like.run.files import write_atomically
 
 _EARLY_LINES = 1000
 _CLEAR = "\r\x1b[K"
@@ -30,19 +34,38 @@ class NodeLog:
         self.run_dir: Path | None = None
         self._early: deque[str] = deque(maxlen=_EARLY_LINES)
         self._file: TextIO | None = None
+        self._forward: Callable[[str, Any], None] | None = None
         self._lock = threading.RLock()
         self.stdout, self.stderr = _Tee(sys.stdout, self, False), _Tee(sys.stderr, self, True)
 
     def note(self, text: str) -> None:
         """For the log alone."""
         with self._lock, suppress(OSError, ValueError):  # a full disk is reported by the files that matter more
-            (self._early.append if self._file is None else self._file.write)(_stamped(text))
+            if self._forward is not None:
+                self._forward("log", stamped(text))
+            else:
+                (self._early.append if self._file is None else self._file.write)(stamped(text))
+
+    def note_status(self, status: Mapping[str, Any]) -> None:
+        if self._forward is not None:
+            self._forward("status", status)
+        elif self.run_dir is not None:
+            with suppress(RunError):
+                write_status(self.run_dir, self.node_id, status)
+
+    def forward_to(self, forward: Callable[[str, Any], None]) -> None:
+        """For a node whose run folder is on another host."""
+        with self._lock:
+            self.close()
+            self.run_dir, self._forward = None, forward
+            forward("log", "".join(self._early))
+            self._early.clear()
 
     def move_to(self, run_dir: Path) -> None:
         with self._lock, suppress(OSError):
             self.close()
-            self.run_dir = run_dir
-            self._file = _open(run_dir, self.node_id)
+            self.run_dir, self._forward = run_dir, None
+            self._file = open_log(run_dir, self.node_id)
             self._file.writelines(self._early)
             self._early.clear()
 
@@ -122,15 +145,16 @@ def logging_node(node_id: int = 0, prefixed: bool = False) -> Iterator[NodeLog]:
         log.close()
 
 
-def append_to_log(run_dir: Path, node_id: int, text: str) -> None:
-    with suppress(OSError), _open(run_dir, node_id) as file:
-        file.write(_stamped(text))
+def write_status(run_dir: Path, node_id: int, status: Mapping[str, Any]) -> None:
+    """With the time on this host, whose clock `ditask status` reads too."""
+    content = json.dumps({**status, "time": time.time()}).encode()
+    write_atomically(run_dir / "status" / f"node-{node_id}.json", content, durable=False)
 
 
-def _open(run_dir: Path, node_id: int) -> TextIO:
+def open_log(run_dir: Path, node_id: int) -> TextIO:
     (run_dir / "logs").mkdir(exist_ok=True)
     return (run_dir / "logs" / f"node-{node_id}.log").open("a", buffering=1, encoding="utf-8", errors="replace")
 
 
-def _stamped(text: str) -> str:
+def stamped(text: str) -> str:
     return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n"

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ding_like.run.folder import RunFolder
+
+STORED = "--resume"
+"""The source of the layer that a resumed run's own config is."""
 
 
 @dataclass
@@ -18,6 +21,10 @@ class RunOptions:
     roles: list[list[str]] | None = None
     """Each node's roles. None deals them out by default."""
     nodes: int = 1
+    spread: bool = False
+    """Whether the nodes come from several launchers."""
+    home: str | None = None
+    """What a relative run folder is under, if the node is not in the launcher's folder."""
     timeouts: bool = True
     """False under a debugger."""
     labels: frozenset[str] = frozenset()
@@ -38,6 +45,13 @@ class RunOptions:
     """Every node compiles the same config; only one of them comments on it."""
     compiled: list[Mapping[str, Any]] = field(default_factory=list)
     """The configs that were compiled under these options."""
+
+    def under(self, first: "RunOptions") -> "RunOptions":
+        """For a launcher that has joined. The first one's count, but the config is its own, so that it is compared."""
+        stored = [layer for layer in first.overrides if layer[0] == STORED]
+        overrides = stored + [layer for layer in self.overrides if layer[0] != STORED]
+        run_dir = first.run_dir or self.run_dir
+        return replace(first, overrides=overrides, run_dir=run_dir, labels=self.labels, timeouts=self.timeouts)
 
 
 _installed: list[RunOptions] = []

@@ -19,7 +19,10 @@ from ding_like.data.table import Batch, take_rows
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.stock import Stock
+from ding_like.framework.parallel.router import current_router
+from ding_like.framework.scope import Scope, running_scope
 from ding_like.policy.learner import Learner
+from ding_like.policy.team.members import Assistant, Leader
 
 logger = logging.getLogger("ding_like")
 
@@ -38,6 +41,14 @@ class _Trainer(Stock):
 
     def setup(self, ctx: Any) -> None:
         ctx.weights = self._learner.snapshot()
+        lead, router = running_scope.get(Scope()).lead, current_router()
+        if lead and router and lead.plan.assistants and self._learner.team is None:
+            for place, step in enumerate(lead.plan.steps):
+                if step.fn is self:
+                    self._learner.join(Leader(self._learner, router, [router.node_id, *lead.plan.assistants], place))
+
+    def close(self) -> None:
+        self._learner.join(None)
 
     def __call__(self, ctx: Any) -> None:
         if task.finish:
@@ -60,6 +71,14 @@ class _Trainer(Stock):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
+
+    def _assist(self, ticket: dict[str, Any]) -> None:
+        """On a further learner, in place of all else."""
+        learner, router = self._learner, current_router()
+        if "nodes" in ticket and router:
+            learner.join(Assistant(learner, router, ticket["nodes"], ticket["assist"]))
+        elif isinstance(learner.team, Assistant):
+            learner.team.follow(ticket)
 
     def _on_resume(self, ctx: Any) -> None:
         self._log_is_due(ctx.env_step)

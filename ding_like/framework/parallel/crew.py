@@ -1,108 +1,141 @@
-"""A launcher's node processes: it starts them, and ends them so that nothing is left."""
+"""A launcher's own node processes: it starts them, watches them, and ends them so that nothing is left."""
 
+import errno
 import multiprocessing
 import os
-import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection, wait
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from ding_like.errors import NodeError
 from ding_like.framework.activity import GRACE_S, Activity, read_activity
-from ding_like.framework.parallel.greeting import launch_id, shared_token
+from ding_like.framework.parallel.alarm import Alarm, wait
+from ding_like.framework.parallel.greeting import generation_of
+from ding_like.framework.parallel.health import Health
 from ding_like.framework.parallel.janitor import Janitor, kill_strays
 from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.line import Joined, LauncherLine
+from ding_like.framework.parallel.line import LauncherLine
 from ding_like.framework.parallel.node import NodeSpec, run_node
 from ding_like.framework.parallel.processes import NodeProcess, Starter
-from ding_like.run.options import RunOptions
+from ding_like.framework.parallel.reports import explain_death, too_late
+from ding_like.framework.parallel.sites import News, Order
+from ding_like.run.keeping import keep
 
 _MAX_TEMP_DIR_BYTES = 64  # a socket's path holds 107
 
 
 @dataclass
-class Node:
+class _Process:
     spec: NodeSpec
     line: Connection
     pool: NodeProcess
-    address: str | None = None
-    roles: list[str] = field(default_factory=list)
-    joined: Joined | None = None
-    end: str | None = None
-    result: bytes = field(default=b"", repr=False)
+    listens: bool = False
+    returned: bool = False
+    dead: bool = False
 
     @property
     def activity(self) -> Activity:
         return read_activity(self.spec.activity_file)
 
-    def tell(self, kind: str, value: Any = None) -> None:
-        with suppress(OSError):
-            self.line.send((kind, value))
+    def news(self, kind: str, value: Any) -> News:
+        return News(self.spec.node_id, generation_of(self.spec.order.identity), kind, value)
 
 
 class Crew:
-    def __init__(self, launch: Launch, job: bytes, cleanup: ExitStack) -> None:
-        self.nodes: list[Node] = []
-        self._launch, self._job, self._environ = launch, job, dict(os.environ)
-        self._id, self._generation = secrets.token_bytes(12), 0
-        # Nothing can attach to ipc sockets in a private folder, so they need no token that others know.
-        self._token = shared_token() if launch.protocol == "tcp" else secrets.token_bytes(32)
+    where, renewable = "", True
+    keep = staticmethod(keep)
+
+    def __init__(self, launch: Launch, job: bytes, token: bytes, alarm: Alarm, cleanup: ExitStack) -> None:
+        self.ids, self.host = launch.ids, launch.outward_host
+        self._nodes: dict[int, _Process] = {}
+        self._launch, self._job, self._token, self._environ = launch, job, token, dict(os.environ)
+        self._alarm, self._has_replaced = alarm, False
+        self._health = Health(launch.heartbeat_timeout)
         self._janitor = Janitor()
         cleanup.callback(self._janitor.dismiss)
         usual = tempfile.gettempdir()
         parent = usual if len(usual.encode()) <= _MAX_TEMP_DIR_BYTES else "/tmp"
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ditask-", dir=parent)))
         self._janitor.mind_folder(self._folder)
-        self.starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._janitor.mind_process)
-        cleanup.callback(self.starter.close)
+        self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._janitor.mind_process)
+        cleanup.callback(self._starter.close)
 
-    def start(
-        self, ranks: Iterable[int], options: RunOptions, restarts: Mapping[int, int], cancelled: Callable[[], bool]
-    ) -> None:
-        """Call it off the main thread. A rank that has a node gets a new one in its place."""
-        launch, identity = self._launch, launch_id(self._id, self._generation)
-        self._generation += 1
-        for rank in ranks:
-            if cancelled():
-                return
-            own = replace(options, restarts=restarts[launch.ids[rank]], speaks=rank == 0 and not self.nodes)
-            spec = NodeSpec(launch, rank, self._folder, identity, self._token, self._job, self._environ, own)
-            ours, theirs = multiprocessing.Pipe()
-            with theirs:
-                pool = self.starter.start(LauncherLine(theirs, launch.heartbeat_timeout), run_node, spec)
-            node, lost = Node(spec, ours, pool), self.nodes[rank : rank + 1]
-            self.nodes[rank : rank + 1] = [node]
-            for old in lost:
-                node.roles = old.roles
-                _release(old)
-            self._janitor.mind_process(pool.process.pid, spec.activity_file)
+    @property
+    def waitables(self) -> list[Any]:
+        # A node whose main has returned may still relay, or call listeners, so its failure counts too.
+        return [it for node in self._nodes.values() if not node.dead for it in (node.line, node.pool.process.sentinel)]
 
-    def remove(self, node: Node) -> None:
-        node.end = "died"
-        node.pool.process.kill()
-        node.pool.process.join()
+    def start(self, order: Order) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            starting = thread.submit(self._start, order)
+            starting.add_done_callback(lambda _: self._alarm.ring())
+            deadline = time.monotonic() + self._launch.start_timeout
+            while not starting.done() and self._alarm.signum is None and (left := deadline - time.monotonic()) > 0:
+                wait([self._alarm], left)
+                self._alarm.hush()
+            if not starting.done() and not self._nodes:
+                self._starter.stop_server()
+        if (error := starting.exception()) and self._alarm.signum is None:
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise NodeError("the nodes cannot start: /dev/shm or the temporary folder is full") from error
+            node = next((node for node in order.options if node not in self._nodes), list(order.options)[-1])
+            raise too_late(f"node {node}", self._launch.start_timeout, f" ({error!r})") from error
 
-    def end(self, bell: Any, at_once: Callable[[], bool]) -> None:
-        """Tell every node to exit, and kill those that take too long. `bell` rings when `at_once` may have changed."""
-        for node in self.nodes:
-            node.tell("exit")
+    def news(self, ready: Sequence[Any]) -> Iterator[News]:
+        for node in list(self._nodes.values()):
+            if not node.dead and (node.line in ready or node.pool.process.sentinel in ready):
+                yield (node.line in ready and self._hear(node)) or self._bury(node)
+        for node_id, vitals in self._health.check():
+            if (node := self._nodes[node_id]).dead:
+                continue
+            if vitals.frozen:
+                what = (
+                    f"has shown no sign of life for {self._launch.heartbeat_timeout:g} s. It {vitals.activity}. "
+                    "If it was only paused, raise --heartbeat-timeout, or use --no-timeouts under a debugger."
+                )
+                self.remove(node_id)
+                yield node.news("died", what)
+            else:
+                yield node.news("activity", vitals)
+
+    def tell(self, node: int, kind: str, value: Any = None) -> None:
+        with suppress(OSError, KeyError):  # it has died, or a signal has cut the start short
+            self._nodes[node].line.send((kind, value))
+
+    def remove(self, node: int) -> None:
+        self._health.forget(node)
+        if process := self._nodes.get(node):
+            process.dead = True
+            process.pool.process.kill()
+            process.pool.process.join()
+
+    def end(self, on_news: Callable[[News], object]) -> None:
+        """Tell every node to exit, and kill those that take too long."""
+        nodes, alarm = list(self._nodes.values()), self._alarm
+        for node_id in self._nodes:
+            self.tell(node_id, "exit")
         began = time.monotonic()
-        living = {node.pool.process.sentinel: node for node in self.nodes if node.end != "died"}
-        lines: list[Any] = [node.line for node in self.nodes]
+        living = {node.pool.process.sentinel: node for node in nodes if not node.dead}
+        lines: dict[Any, _Process] = {node.line: node for node in nodes if not node.dead}
         closed_at: dict[int, float] = {}
-        while living and not at_once():
-            events: list[Any] = wait([bell, *living, *lines], GRACE_S / 10)
+        while living and not alarm.at_once:
+            events = wait([alarm, *living, *lines], GRACE_S / 10)
             for ready in events:
-                if ready is bell:
-                    bell.recv(64)
+                if ready is alarm:
+                    alarm.hush()
                 elif isinstance(ready, int):
-                    del living[ready]
-                elif not _drain(ready):  # a node that is sending a large result cannot exit until that is read
-                    lines.remove(ready)
+                    if living[ready].line not in events or living[ready].line not in lines:
+                        del living[ready]
+                elif news := self._hear(lines[ready]):  # one that sends a large result cannot exit until that is read
+                    on_news(news)
+                else:
+                    del lines[ready]
             now = time.monotonic()
             for sentinel, node in list(living.items()):
                 activity = node.activity
@@ -110,25 +143,55 @@ class Crew:
                     closed_at[sentinel] = now
                 elif now - closed_at.get(sentinel, began) > GRACE_S:
                     del living[sentinel]
-        for node in self.nodes:
+        for node in nodes:
             if node.pool.process.is_alive():
                 node.pool.process.kill()
-        for node in self.nodes:
+        for node in nodes:
             _release(node)
-        if self._generation > 1 or any(node.end != "returned" for node in self.nodes):
+        if self._has_replaced or not all(node.returned for node in nodes):
             kill_strays(self._folder)
 
+    def _start(self, order: Order) -> None:
+        """Off the main thread."""
+        launch = self._launch
+        for node_id in order.options:
+            if self._alarm.signum is not None:
+                return
+            own = order._replace(options={node_id: order.options[node_id]})
+            spec = NodeSpec(launch, node_id, own, self._folder, self._token, self._job, self._environ)
+            ours, theirs = multiprocessing.Pipe()
+            with theirs:
+                pool = self._starter.start(LauncherLine(theirs, launch.heartbeat_timeout), run_node, spec)
+            lost, self._nodes[node_id] = self._nodes.get(node_id), _Process(spec, ours, pool)
+            if lost is not None:
+                self._has_replaced = True
+                _release(lost)
+            self._janitor.mind_process(pool.process.pid, spec.activity_file)
 
-def _release(node: Node) -> None:
+    def _hear(self, node: _Process) -> News | None:
+        try:
+            kind, value = node.line.recv()
+        except (EOFError, OSError):
+            return None
+        node.returned |= kind == "returned"
+        if kind == "listening":
+            node.listens = True
+            self._health.watch(node.spec.node_id, node.pool.process.pid, node.spec.activity_file)
+            if all(other.listens for other in self._nodes.values()):
+                self._starter.unlink_semaphores()
+        return node.news(kind, value)
+
+    def _bury(self, node: _Process) -> News:
+        node.dead, node.returned = True, False
+        self._health.forget(node.spec.node_id)
+        node.pool.process.join(GRACE_S)
+        crash = node.spec.crash_file
+        dump = crash.read_text(errors="replace") if crash.exists() else ""
+        return node.news("died", explain_death(node.pool.process.exitcode, node.activity, dump))
+
+
+def _release(node: _Process) -> None:
     node.pool.process.join()
     node.pool.process.close()
     node.pool.release()
     node.line.close()
-
-
-def _drain(line: Any) -> bool:
-    try:
-        line.recv_bytes()
-    except (EOFError, OSError):
-        return False
-    return True

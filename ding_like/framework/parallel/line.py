@@ -1,7 +1,8 @@
 """A node's line to its launcher. Both send `(kind, value)` pairs, and when the line closes the launcher is dead.
 
 The node sends "listening", "joined", "folder", "call", "ended", "profile", and at last "returned", "interrupted" or
-"failed". The launcher sends "folder", "answer", "interrupt" and "exit".
+"failed". Its courier sends "log", "status", "stdout" and "stderr". The launcher sends
+"folder", "answer", "interrupt" and "exit".
 """
 
 import _thread
@@ -18,9 +19,8 @@ from typing import Any, NamedTuple
 from ding_like.errors import PeerLost
 from ding_like.framework.activity import board
 from ding_like.framework.interrupts import raise_interrupted
+from ding_like.framework.parallel.launch import beat_period
 from ding_like.framework.parallel.router import Router
-
-BEATS_A_TIMEOUT = 10
 
 
 class Joined(NamedTuple):
@@ -36,7 +36,7 @@ class LauncherLine:
     def __init__(self, connection: Connection, heartbeat_timeout: float) -> None:
         self.router: Router | None = None
         self.dismissed = threading.Event()
-        self.on_folder: Callable[[str], None] = lambda path: None
+        self.on_folder: Callable[[str | None], None] = lambda path: None
         self._connection, self._heartbeat_timeout = connection, heartbeat_timeout
         self._in_main = self._signalled = False
         self._outside_main = threading.Event()
@@ -91,7 +91,7 @@ class LauncherLine:
         with suppress(EOFError, OSError):
             while True:
                 board.beat()
-                if self._connection.poll(min(self._heartbeat_timeout / BEATS_A_TIMEOUT, 1.0)):
+                if self._connection.poll(beat_period(self._heartbeat_timeout)):
                     self._obey(*self._connection.recv())
         self._dismiss()
         self._outside_main.wait()  # the janitor ends a main that does not stop

@@ -4,9 +4,13 @@ Messages are filled and read in nng's own memory. pynng's `send` and `recv` woul
 An `on_drop` runs under nng's lock, so it may only enqueue.
 """
 
+import math
+import socket
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import psutil
 import pynng
 from pynng import ffi, lib
 from pynng.exceptions import check_err
@@ -14,6 +18,7 @@ from pynng.exceptions import check_err
 from ding_like.errors import PayloadError, RunError
 
 MAX_MESSAGE_BYTES = 2**30
+_MAX_PROBE_S, _MAX_PROBES = 32767, 127
 
 
 class Frame(Protocol):
@@ -38,8 +43,9 @@ def check_size(size: int, what: str) -> None:
 class Inlet:
     """A node's one listening socket. Each sender has a pipe to it, on which its messages keep their order."""
 
-    def __init__(self, address: str, on_drop: Callable[[int], None]) -> None:
+    def __init__(self, address: str, on_drop: Callable[[int], None], timeout: float) -> None:
         self._socket = pynng.Pull0(recv_max_size=MAX_MESSAGE_BYTES + 4096)  # and an envelope
+        self._socket.tcp_keepalive = True
         self._socket.add_post_pipe_remove_cb(lambda pipe: on_drop(pipe.id))
         self._handle, self._holder = self._socket.socket, ffi.new("nng_msg **")
         try:
@@ -47,6 +53,8 @@ class Inlet:
         except pynng.NNGException as error:
             self._socket.close()
             raise RunError(f"cannot listen on {address}: {error}. Choose another with --ports or --address.") from None
+        if address.startswith("tcp") and sys.platform == "linux":
+            _probe_idle_pipes(int(self.address.rpartition(":")[2]), timeout)
 
     def receive(self) -> tuple[int, memoryview]:
         """The pipe and the message. For one thread only."""
@@ -68,6 +76,7 @@ class Outlet:
     """The way to one peer. A send waits until the peer listens, or until `close()`."""
 
     def __init__(self, address: str, on_drop: Callable[[], None]) -> None:
+        self.address = address
         self._socket = pynng.Push0(reconnect_time_min=20, reconnect_time_max=200)
         self._socket.add_post_pipe_remove_cb(lambda pipe: on_drop())
         self._handle = self._socket.socket
@@ -100,6 +109,22 @@ class Outlet:
 
     def close(self) -> None:
         self._socket.close()
+
+
+def _probe_idle_pipes(port: int, timeout: float) -> None:
+    """Have the kernel drop a pipe whose host no longer answers. Unlike a heartbeat, that needs no thread of the peer's.
+
+    nng has no option for these times, which are hours by default. Its pipes inherit them from its listening socket.
+    """
+    period = min(math.ceil(timeout / 10), _MAX_PROBE_S)
+    # A little longer than the launchers wait for each other, since they can say more.
+    probes = min(math.ceil(timeout / period) + 2, _MAX_PROBES)
+    for found in psutil.Process().net_connections("tcp"):
+        if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
+            with socket.fromfd(found.fd, found.family, found.type) as listener:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, period)
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, period)
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
 
 
 def _raise(status: int) -> None:

@@ -17,6 +17,7 @@ from ding_like.errors import PeerLost
 from ding_like.framework.activity import board
 from ding_like.framework.interrupts import Interrupted, asked_to_stop
 from ding_like.framework.parallel.bus import Bus
+from ding_like.framework.parallel.courier import CarriedStream, Courier
 from ding_like.framework.parallel.events import install_bus
 from ding_like.framework.parallel.greeting import generation_of
 from ding_like.framework.parallel.janitor import MARK
@@ -26,6 +27,7 @@ from ding_like.framework.parallel.pickling import dumps
 from ding_like.framework.parallel.recovery import run_with_retries
 from ding_like.framework.parallel.reports import Failure, explain
 from ding_like.framework.parallel.router import Router, using_router
+from ding_like.framework.parallel.sites import Order
 from ding_like.framework.parallel.switchboard import Switchboard
 from ding_like.framework.tags import Role
 from ding_like.framework.threads import cap_node
@@ -36,26 +38,26 @@ from ding_like.run.options import RunOptions, using_options
 @dataclass(frozen=True)
 class NodeSpec:
     launch: Launch
-    rank: int
+    node_id: int
+    order: Order
     folder: Path
-    launch_id: bytes
     token: bytes = field(repr=False)
     main: bytes = field(repr=False)
     environ: dict[str, str] = field(repr=False)
-    options: RunOptions
 
     @property
-    def node_id(self) -> int:
-        return self.launch.ids[self.rank]
+    def rank(self) -> int:
+        """Among all the nodes of the run."""
+        return self.order.members.index(self.node_id)
 
     @property
-    def replaces(self) -> bool:
-        return generation_of(self.launch_id) > 0
+    def options(self) -> RunOptions:
+        return self.order.options[self.node_id]
 
     @property
     def stem(self) -> Path:
         """The start of its files' names, which a replacement does not share."""
-        return self.folder / f"{self.rank}-{generation_of(self.launch_id)}"
+        return self.folder / f"{self.rank}-{generation_of(self.order.identity)}"
 
     @property
     def crash_file(self) -> Path:
@@ -68,13 +70,17 @@ class NodeSpec:
 
 def run_node(line: LauncherLine, spec: NodeSpec) -> None:
     """mpire's task. It never raises: mpire hangs on an exception that it cannot pickle."""
+    courier = Courier(line.send)
+    if spec.launch.sends_console:
+        sys.stdout, sys.stderr = (CarriedStream(courier, name, getattr(sys, name)) for name in ("stdout", "stderr"))
     with logging_node(spec.node_id, prefixed=spec.rank > 0) as log:
-        line.on_folder = lambda path: log.move_to(Path(path))
+        line.on_folder = lambda path: log.move_to(Path(path)) if path else log.forward_to(courier.take)
         kind, value = _run_main(line, spec, log)
         log.note(value.message if kind == "failed" else f"main {kind}")
         log.flush()
         if line.router is not None and kind != "failed":
             line.router.say_goodbye(value if kind == "interrupted" else None)
+        courier.flush()
         line.send(kind, value)
         line.dismissed.wait()
         if line.router is not None:
@@ -82,7 +88,7 @@ def run_node(line: LauncherLine, spec: NodeSpec) -> None:
 
 
 def _run_main(line: LauncherLine, spec: NodeSpec, log: NodeLog) -> tuple[str, Any]:
-    launch = spec.launch
+    launch, order = spec.launch, spec.order
 
     def fail(error: BaseException) -> None:
         """From another thread, while `main` may be waiting for anything."""
@@ -92,13 +98,13 @@ def _run_main(line: LauncherLine, spec: NodeSpec, log: NodeLog) -> tuple[str, An
     try:
         with line.interruptible():
             _prepare_process(spec)
-            address = launch.listen_address(spec.rank, spec.stem)
-            switchboard = Switchboard(spec.node_id, spec.launch_id, address, spec.token)
-            line.router = router = Router(switchboard, launch.ids, launch.topology, launch.start_timeout)
+            address, host = launch.listen_address(spec.node_id, spec.stem), launch.advertised(order.host)
+            switchboard = Switchboard(spec.node_id, order.identity, address, spec.token, host, launch.heartbeat_timeout)
+            line.router = router = Router(switchboard, order.members, order.topology, launch.start_timeout)
             router.on_failure = fail
             install_bus(Bus(router, fail))
             log.note(f"listening on {switchboard.address}")
-            router.shake_hands(line.ask("listening", switchboard.address), launch.targets)
+            router.shake_hands(line.ask("listening", switchboard.address), () if launch.joins else launch.targets)
             with using_router(router), using_options(spec.options):
                 main, args, kwargs = pickle.loads(spec.main)
                 result = run_with_retries(partial(main, *args, **kwargs))

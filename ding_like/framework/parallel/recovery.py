@@ -24,14 +24,16 @@ DEFAULT_LOSSES = 10
 class Losses:
     def __init__(self, retries: float) -> None:
         self.of_node: Counter[int] = Counter()
+        self._spent = 0
         self._limit = DEFAULT_LOSSES if retries == math.inf else retries
 
-    def count(self, node: int, error: DingLikeError, remedy: str) -> None:
-        """Raises the error if the limit is spent."""
-        if (total := self.of_node.total()) >= self._limit:
-            raise type(error)(f"{error}\nThe run has recovered {total} time(s), all that --max-retries allows.")
+    def count(self, node: int, error: DingLikeError, remedy: str, is_sequel: bool = False) -> None:
+        """Raises the error if the limit is spent. A sequel is part of the loss before it."""
+        if self._spent >= self._limit and not is_sequel:
+            raise type(error)(f"{error}\nThe run has recovered {self._spent} time(s), all that --max-retries allows.")
+        self._spent += not is_sequel
         self.of_node[node] += 1
-        logger.warning("%s\n%s (retry %d of %d).", error, remedy, total + 1, self._limit)
+        logger.warning("%s\n%s (retry %d of %d).", error, remedy, self._spent, self._limit)
 
 
 def run_with_retries(main: Callable[[], Any]) -> Any:

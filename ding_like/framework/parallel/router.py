@@ -1,7 +1,7 @@
 """Carries messages between nodes: each arrives once and in order, or the run fails.
 
 Only the router knows the topology. A message's sequence number counts from its source to its destination, so a loss
-anywhere on the way, the star's hub included, is noticed. *Members* are the nodes of this node's own launcher. Any
+anywhere on the way, the star's hub included, is noticed. *Members* are the nodes under one supervisor. Any
 other peer has attached itself, or was attached to, and has a direct link. So has a member that replaces a lost one.
 """
 
@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from ding_like.errors import PeerLost, RunError
 from ding_like.framework.activity import board
@@ -81,6 +82,14 @@ class Router:
     def peers(self) -> list[int]:
         """The nodes that can be reached, and whose `main` still runs."""
         return [node for node, peer in list(self._peers.items()) if not peer.left]
+
+    @property
+    def host(self) -> str:
+        """An address of this host at which the other nodes reach it."""
+        bound, told = (urlsplit(it) for it in (self._switchboard.bound, self._switchboard.address))
+        if bound.scheme != "tcp":
+            return "127.0.0.1"
+        return str(told.hostname if bound.hostname in ("0.0.0.0", "::") else bound.hostname)
 
     @property
     def deserted(self) -> bool:
@@ -280,7 +289,11 @@ class Router:
             self.send(node, channel, value)
 
     def _lost(self, node: int) -> PeerLost:
-        return PeerLost(f"node {self.node_id} lost its link to node {node}, which has failed or cannot be reached")
+        outlet = self._peers[node].outlet
+        where = f" at {outlet.address}" if outlet and outlet.address.startswith("tcp") else ""
+        return PeerLost(
+            f"node {self.node_id} lost its link to node {node}{where}, which has failed or cannot be reached"
+        )
 
     def _gave_up(self, whom: str, awaited: str) -> RunError:
         return RunError(

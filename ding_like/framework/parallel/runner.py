@@ -28,7 +28,7 @@ class Parallel:
 
     @property
     def size(self) -> int:
-        """The number of this launcher's nodes."""
+        """The number of this launcher's nodes, or with `--world-size` of the run's."""
         return len(router.members) if (router := current_router()) else 1
 
     @property
@@ -66,6 +66,8 @@ class Parallel:
         startup_interval: float | None = None,
         *,
         roles: str | None = None,
+        world_size: int | None = None,
+        advertise: str | None = None,
         start_timeout: float = START_TIMEOUT_S,
         heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
     ) -> Callable[..., list[Any]]:
@@ -86,6 +88,8 @@ class Parallel:
             attach_to=attach_to,
             labels=labels,
             roles=roles,
+            world_size=world_size,
+            advertise=advertise,
             mq_type=mq_type,
             auto_recover=auto_recover,
             max_retries=max_retries,
@@ -95,9 +99,9 @@ class Parallel:
         )
 
         def run(main: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-            from ding_like.framework.parallel.supervisor import supervise  # mpire takes 0.2 s to import
+            from ding_like.framework.parallel.launcher import run_nodes  # mpire takes 0.2 s to import
 
             launch.preload = tuple(name for name in _WORTH_SHARING if name in sys.modules)
-            return supervise(launch, main, args, kwargs)
+            return run_nodes(launch, main, args, kwargs)
 
         return run

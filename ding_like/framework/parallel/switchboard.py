@@ -3,7 +3,6 @@
 import logging
 import queue
 import secrets
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -42,11 +41,15 @@ class _Call:
 
 
 class Switchboard:
-    def __init__(self, node_id: int, launch: bytes, address: str, token: bytes) -> None:
+    def __init__(
+        self, node_id: int, launch: bytes, address: str, token: bytes, host: str | None = None, timeout: float = 30
+    ) -> None:
+        """The others dial `host`, if it is given. A peer's host may be out of reach for `timeout` seconds."""
         self.node_id, self.launch, self._token = node_id, launch, token
         self._drops: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._inlet = Inlet(address, lambda pipe: self._drops.put(partial(self._pipe_dropped, pipe)))
-        self.address = self._inlet.address.replace("//0.0.0.0:", f"//{socket.gethostname()}:")
+        self._inlet = Inlet(address, lambda pipe: self._drops.put(partial(self._pipe_dropped, pipe)), timeout)
+        self.bound = self._inlet.address
+        self.address = f"tcp://{host}:{self.bound.rpartition(':')[2]}" if host else self.bound
         self._trusted: dict[int, tuple[int, bytes]] = {}
         self._awaited: dict[bytes, _Call] = {}
         self._calls: set[_Call] = set()
@@ -141,5 +144,7 @@ class Switchboard:
         self._calls.discard(call)
 
 
-def in_thread(name: str, fn: Callable[[], object]) -> None:
-    threading.Thread(target=fn, name=f"ding_like-{name}", daemon=True).start()
+def in_thread(name: str, fn: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=fn, name=f"ding_like-{name}", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,89 @@
+"""From `ditask`'s flags, and a platform's variables, to a checked launch."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ding_like.config.resuming import take_stored_config
+from ding_like.config.sources import read_assignment, read_file
+from ding_like.entry.platforms import kubernetes, slurm
+from ding_like.entry.platforms.ranks import launch_flags
+from ding_like.entry.platforms.spec import read_spec
+from ding_like.errors import UsageError
+from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.roles import parse_roles
+from ding_like.run.options import STORED, RunOptions
+
+Flags = Mapping[str, Any]
+Main = Callable[[], object]
+
+
+def launch_of(flags: Flags, preload: tuple[str, ...]) -> Launch:
+    if flags["max_retries"] is not None and not flags["auto_recover"]:
+        raise UsageError("--max-retries limits --auto-recover, which is not given")
+    options = _options_of(flags)
+    flags = {**flags, **_placed(flags)}
+    counted = flags["roles"] is not None and flags["world_size"] is None
+    workers = flags["parallel_workers"] or (len(parse_roles(flags["roles"])) if counted else 1)
+    given = {field.name: flags[field.name] for field in fields(Launch) if flags.get(field.name) is not None}
+    if flags["no_timeouts"]:
+        given |= {"start_timeout": math.inf, "heartbeat_timeout": math.inf}
+    if flags["redis"] is not None:
+        given["mq_type"] = "redis"
+    launch = Launch(workers, options=options, preload=preload, **given)
+
+    requeued = flags["platform"] == "slurm" and not launch.joins and slurm.choose_run_dir(options, os.environ)
+    if flags["resume"] and launch.joins:  # the first launcher has the run, and sends its config
+        options.overrides.insert(0, (STORED, {}))
+    elif flags["resume"] or requeued:
+        take_stored_config(options)
+    return launch
+
+
+def ray_runner(flags: Flags) -> Callable[[Launch, Main], None]:
+    if not (address := os.environ.get("RAY_ADDRESS", "").strip()):
+        raise UsageError(
+            "--platform ray needs a running cluster, named in RAY_ADDRESS. Start one with `ray start --head`, add "
+            "hosts with `ray start --address HEAD:6379`, and on one of them set RAY_ADDRESS=HEAD:6379."
+        )
+    if find_spec("ray") is None:
+        raise UsageError("--platform ray needs Ray. In ding_like's folder, run: pip install '.[ray]'")
+    from ding_like.entry.platforms.on_ray import run_on_ray
+
+    package, spec = Path(flags["package"]).resolve(), read_spec(flags["platform_spec"])
+    return partial(run_on_ray, address=address, package=package, spec=spec)
+
+
+def _options_of(flags: Flags) -> RunOptions:
+    options = RunOptions(run_dir=flags["run_dir"], timeouts=not flags["no_timeouts"], profile=flags["profile"])
+    if flags["config"] is not None:
+        options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
+    options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
+    if flags["seed"] is not None:
+        options.overrides.append(("--seed", {"seed": flags["seed"]}))
+    return options
+
+
+def _placed(flags: Flags) -> Flags:
+    """The flags that follow from the platform."""
+    spec = read_spec(flags["platform_spec"])
+    match flags["platform"]:
+        case "slurm":
+            return launch_flags(slurm.find_ranks(os.environ), spec, flags)
+        case "k8s":
+            pods = flags["world_size"] and flags["world_size"] // (flags["parallel_workers"] or 1)
+            return launch_flags(kubernetes.find_ranks(os.environ, pods), spec, flags)
+        case "ray":
+            names = ("address", "advertise", "ports", "attach_to", "node_ids", "world_size")
+            unwanted = [f"--{name.replace('_', '-')}" for name in names if flags[name] is not None]
+            if unwanted := unwanted + ["the spec's tasks"] * bool(spec.tasks):
+                raise UsageError(f"Ray places the nodes, so leave {unwanted[0]} out. --parallel-workers counts them.")
+            return {"protocol": "tcp"}
+    if flags["platform_spec"] is not None:
+        raise UsageError("--platform-spec is for a --platform, which is not given")
+    return {}

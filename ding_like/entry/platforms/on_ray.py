@@ -1,0 +1,157 @@
+"""Ray places an actor for each node. The actor is a launcher of that one node, and `ditask` supervises them all."""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ding_like.config.resolve import merged
+from ding_like.entry.platforms.spec import Spec
+from ding_like.errors import RunError, UsageError, suggest
+from ding_like.framework.parallel.hosts.agent import Agent
+from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
+from ding_like.framework.parallel.hosts.trunk import HANDSHAKE_S, Trunk, answer, call
+from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.launcher import pickle_job, supervise
+from ding_like.framework.parallel.switchboard import in_thread
+from ding_like.framework.roles import default_roles
+from ding_like.framework.tags import Role
+from ding_like.framework.versions import own_version
+
+logger = logging.getLogger("ding_like")
+
+Resources = dict[str, float]
+
+
+def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package: Path, spec: Spec) -> None:
+    options = launch.options
+    options.home = str(Path.cwd())
+    options.run_dir = options.run_dir and str(Path(options.run_dir).expanduser().absolute())
+    roles = options.roles or default_roles(Role.LEARNER, [Role.COLLECTOR, Role.EVALUATOR], launch.workers)
+    known = sorted({*Role, *(role for own in roles for role in own)})
+    for role in spec.resources.keys() - known:
+        raise UsageError(f"--platform-spec has resources for {role!r}, which is no node's role.{suggest(role, known)}")
+    with _connected(address, package, launch.start_timeout):
+        device = (merged(*(layer for _, layer in options.overrides)).get("learn") or {}).get("device")
+        has_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
+        placer = _Placer(launch, pickle_job(launch, main), roles, [requests(own, spec, has_gpu) for own in roles])
+        remote = [RemoteCrew([node], None, placer.hire, launch.heartbeat_timeout) for node in launch.ids]
+        with concluding(remote):
+            supervise(launch, remote, None)
+
+
+def requests(roles: list[str], spec: Spec, has_gpu: bool) -> Resources:
+    """The most that any of a node's roles asks for."""
+    wanted: Resources = {} if roles else {"CPU": 1}
+    for role in roles:
+        given = {
+            name.upper() if name.upper() in ("CPU", "GPU") else name: it
+            for name, it in spec.resources.get(role, {}).items()
+        }
+        for name, amount in ({"CPU": 1, "GPU": int(has_gpu and role == Role.LEARNER)} | given).items():
+            wanted[name] = max(amount, wanted.get(name, 0))
+    return {name: amount for name, amount in wanted.items() if amount or name == "CPU"}
+
+
+@contextmanager
+def _connected(address: str, package: Path, timeout: float) -> Iterator[None]:
+    """On a thread, where Ray leaves the signals alone, and its minutes of retries need not be waited for."""
+    stored = [str(file.parent.relative_to(package)) for file in package.glob("*/metrics.jsonl")]
+    shipped = {"working_dir": str(package), "excludes": [f"/{name}/" for name in ["runs", *stored]]}
+    connecting: Future[object] = Future()
+
+    def connect() -> None:
+        try:
+            connecting.set_result(ray.init(address, runtime_env=shipped, logging_level=logging.WARNING))
+        except BaseException as error:
+            connecting.set_exception(error)
+
+    in_thread("ray", connect)
+    try:
+        connecting.result(timeout)
+    except Exception as error:
+        reason = error if connecting.done() else f"no answer in {timeout:g} s (--start-timeout)"
+        raise RunError(f"cannot start on the Ray cluster at {address} (RAY_ADDRESS): {reason}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+class _Placer:
+    def __init__(self, launch: Launch, job: bytes, roles: list[list[str]], wanted: list[Resources]) -> None:
+        self._launch, self._job, self._token = launch, job, secrets.token_bytes(32)
+        self._wanted = dict(zip(launch.ids, wanted, strict=True))
+        self._lead = launch.ids[next((rank for rank, own in enumerate(roles) if Role.LEARNER in own), 0)]
+        self._kind, self._here = ray.remote(_Actor), ray.get_runtime_context().get_node_id()
+        self._actors: dict[int, Any] = {}
+        self._lead_is_placed = threading.Event()
+
+    def hire(self, site: RemoteCrew) -> socket.socket:
+        """On a thread of its own. It waits as long as Ray does, since the supervisor has the deadline."""
+        (node,) = site.ids
+        asked = ", ".join(f"{amount:g} {name}" for name, amount in self._wanted[node].items())
+        site.where = f", which asks Ray for {asked},"
+        try:
+            version, host, port, place = ray.get(self._place(node).listen.remote())
+        except (RayError, ValueError) as error:
+            raise RunError(f"Ray cannot start it: {error}") from None
+        site.where = f" on {host}"
+        if version != own_version():
+            raise RunError(
+                f"it has ding_like {version}, and this launcher {own_version()}. Install the same on every host"
+            )
+        if node == self._lead:
+            self._lead_is_placed.set()
+            if place != self._here:
+                logger.warning("This host has no room for the learner, so the run folder is on %s.", host)
+        self._actors[node].serve.remote(self._launch, node, self._job, self._token, os.environ.get("OMP_NUM_THREADS"))
+        return call(socket.create_connection((host, port), HANDSHAKE_S), self._token)
+
+    def _place(self, node: int) -> Any:
+        if node in self._actors:
+            ray.kill(self._actors.pop(node))
+        if node == self._lead:  # it writes the run folder
+            strategy: Any = NodeAffinitySchedulingStrategy(self._here, soft=True)
+        else:
+            self._lead_is_placed.wait()  # or the others would take its room
+            strategy = "DEFAULT"
+        rest = dict(self._wanted[node])
+        named = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
+        self._actors[node] = self._kind.options(**named, resources=rest, scheduling_strategy=strategy).remote()
+        return self._actors[node]
+
+
+class _Actor:
+    def listen(self) -> tuple[str, str, int, str]:
+        self._host = ray.util.get_node_ip_address()
+        self._server = socket.create_server((self._host, 0))
+        return own_version(), self._host, self._server.getsockname()[1], ray.get_runtime_context().get_node_id()
+
+    def serve(self, launch: Launch, node: int, job: bytes, token: bytes, threads: str | None) -> None:
+        # Ray sets it to the CPUs that were asked for, and the result depends on it.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
+        own = replace(launch, workers=1, node_ids=node, roles=None, address=self._host, sends_console=True)
+        with self._server:
+            connection = self._accept(token)
+        trunk = Trunk(lambda: connection, launch.heartbeat_timeout)
+        Agent(own, job, token, trunk, "ditask").serve(hears_signals=False)
+
+    def _accept(self, token: bytes) -> socket.socket:
+        while True:
+            try:
+                return answer(self._server.accept()[0], token)
+            except (OSError, RunError):
+                continue

@@ -1,0 +1,106 @@
+"""The supervisor's side of another launcher's nodes."""
+
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ding_like.errors import DingLikeError, RunError
+from ding_like.framework.interrupts import Interrupted
+from ding_like.framework.parallel.greeting import generation_of
+from ding_like.framework.parallel.hosts.trunk import Trunk
+from ding_like.framework.parallel.reports import explain
+from ding_like.framework.parallel.sites import News, Order
+
+Hire = Callable[["RemoteCrew"], socket.socket]
+
+
+class RemoteCrew:
+    def __init__(self, ids: list[int], trunk: Trunk | None, hire: Hire | None = None, timeout: float = 0) -> None:
+        """`hire` starts an agent for it and connects to that, whenever it has none."""
+        self.ids, self.renewable, self.where = ids, hire is not None, ""
+        self.host: str | None = None
+        self.signum: int | None = None
+        self.is_busy = False
+        """Whether it may have nodes."""
+        self._trunk, self._hire, self._timeout = trunk, hire, timeout
+        self._generations: dict[int, int] = {}
+        self._gone: RunError | None = None
+
+    @property
+    def waitables(self) -> list[Any]:
+        return [self._trunk] if self._trunk else []
+
+    def start(self, order: Order) -> None:
+        if self._trunk is None:
+            if (hire := self._hire) is None:
+                raise RunError(f"node {self.ids[0]}{self.where} cannot start, since its launcher is lost: {self._gone}")
+            self._trunk = Trunk(lambda: hire(self), self._timeout)
+        self._generations |= dict.fromkeys(order.options, generation_of(order.identity))
+        self.is_busy = True
+        self._send("start", order)
+
+    def news(self, ready: Sequence[Any]) -> Iterator[News]:
+        if (trunk := self._trunk) is None or trunk not in ready:
+            return
+        for kind, value in trunk.take():
+            if kind == "news":
+                yield value
+            elif kind == "done":
+                self.is_busy = False
+            elif kind == "lost":
+                trunk.close()
+                self._trunk, self._gone, self.is_busy = None, value, False
+                for node, generation in list(self._generations.items()):
+                    yield News(node, generation, "vanished", f"is lost with its launcher: {value}.")
+
+    def tell(self, node: int, kind: str, value: Any = None) -> None:
+        self._send("tell", (node, kind, value))
+
+    def remove(self, node: int) -> None:
+        self._send("remove", node)
+
+    def keep(self, run_dir: str, node: int, kind: str, value: Any) -> None:
+        self._send("keep", (run_dir, node, kind, value))
+
+    def dismiss(self, at_once: bool) -> None:
+        if self._trunk is not None and not self._trunk.is_connected:  # it still waits for a place
+            self.close()
+        self._send("end", at_once)
+
+    def conclude(self, error: DingLikeError | None) -> None:
+        self._send("over", (error, self.signum))
+        if self._trunk is not None:
+            self._trunk.hang_up()
+
+    def close(self) -> None:
+        trunk, self._trunk, self.is_busy = self._trunk, None, False
+        if trunk is not None:
+            trunk.close()
+
+    def _send(self, kind: str, value: Any) -> None:
+        if self._trunk is not None:
+            self._trunk.send(kind, value)
+
+
+@contextmanager
+def concluding(remote: Sequence[RemoteCrew]) -> Iterator[None]:
+    """The other launchers end as this one does."""
+    outcome: DingLikeError | None = None
+    try:
+        yield
+    except DingLikeError as error:
+        outcome = error
+        raise
+    except KeyboardInterrupt as interrupt:
+        for site in remote:
+            site.signum = site.signum or (interrupt.signum if isinstance(interrupt, Interrupted) else 2)
+        raise
+    except BaseException as error:
+        outcome = RunError(f"the first launcher failed: {explain(error)}")
+        raise
+    finally:
+        for site in remote:
+            site.conclude(outcome)
+        for site in remote:
+            site.close()

@@ -1,0 +1,196 @@
+"""The connection between two launchers. It carries `(kind, value)` pairs, and a heartbeat in both directions.
+
+It is a plain socket, because it shares its port with a node's: see `rendezvous.py`.
+"""
+
+import hmac
+import pickle
+import queue
+import secrets
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from ding_like.errors import RunError
+from ding_like.framework.activity import GRACE_S
+from ding_like.framework.parallel.alarm import Bell
+from ding_like.framework.parallel.launch import beat_period
+from ding_like.framework.parallel.switchboard import in_thread
+
+_MAGIC, _NNG = b"DLK1", b"\0SP\0"
+_NONCE_BYTES, _PROOF_BYTES = 16, 32
+_LENGTH = struct.Struct("<Q")
+_MAX_WAITING = 1000
+HANDSHAKE_S = 10.0
+
+
+class Refused(RunError):
+    """The other side is not a launcher of this run, and trying again would not help."""
+
+
+class NoLauncher(Refused):
+    """It is a node."""
+
+
+def call(connection: socket.socket, token: bytes, timeout: float = HANDSHAKE_S) -> socket.socket:
+    """The caller's side of the handshake. Each side signs both nonces, and the caller does first."""
+    connection.settimeout(timeout)
+    own = secrets.token_bytes(_NONCE_BYTES)
+    connection.sendall(_MAGIC + own)
+    nonces = own + _read_nonce(connection)
+    connection.sendall(_proof(token, b"caller", nonces))
+    _check(_read(connection, _PROOF_BYTES), _proof(token, b"callee", nonces))
+    return connection
+
+
+def answer(connection: socket.socket, token: bytes) -> socket.socket:
+    own = secrets.token_bytes(_NONCE_BYTES)
+    try:
+        connection.settimeout(HANDSHAKE_S)
+        nonces = _read_nonce(connection) + own
+        connection.sendall(_MAGIC + own)
+        given, due = _read(connection, _PROOF_BYTES), _proof(token, b"caller", nonces)
+        connection.sendall(_proof(token, b"callee", nonces) if hmac.compare_digest(given, due) else bytes(_PROOF_BYTES))
+        _check(given, due)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _read_nonce(connection: socket.socket) -> bytes:
+    if (magic := _read(connection, len(_MAGIC))) == _NNG:
+        raise NoLauncher("it is a node of a launcher that has no --world-size, or whose run has begun")
+    if magic != _MAGIC:
+        raise Refused("it is another program, or another version of ding_like")
+    return _read(connection, _NONCE_BYTES)
+
+
+def _proof(token: bytes, side: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(token, _MAGIC + side + nonces, "sha256")
+
+
+def _check(given: bytes, due: bytes) -> None:
+    if not hmac.compare_digest(given, due):
+        raise Refused("it has another token. Set the same DITASK_TOKEN for every launcher")
+
+
+def _read(connection: socket.socket, size: int, patience: int = 1) -> bytes:
+    """It counts time-outs, so that time in which this process stood still is not held against the peer."""
+    content, silent = bytearray(), 0
+    while len(content) < size:
+        try:
+            part = connection.recv(min(size - len(content), 2**20))
+        except TimeoutError:
+            if (silent := silent + 1) >= patience:
+                raise
+            continue
+        if not part:
+            raise ConnectionError
+        content += part
+        silent = 0
+    return bytes(content)
+
+
+class Trunk(Bell):
+    """It rings when there is something to `take`. The last is always `("lost", error)`."""
+
+    def __init__(self, connect: Callable[[], socket.socket], timeout: float) -> None:
+        """`connect` gives a connection whose handshake is through. It runs on a thread, and sends wait for it."""
+        super().__init__()
+        self._timeout, self._period_s = timeout, beat_period(timeout)
+        self._inbox: deque[tuple[str, Any]] = deque()
+        self._outbox: queue.Queue[bytes | None] = queue.Queue(_MAX_WAITING)
+        self._lost, self.is_connected = threading.Event(), False
+        self.send("beat", self._period_s)
+        in_thread("trunk", lambda: self._receive_all(connect))
+
+    def send(self, kind: str, value: Any = None) -> None:
+        if not self._lost.is_set():
+            self._outbox.put(_frame(kind, value))
+
+    def take(self) -> Iterator[tuple[str, Any]]:
+        """What is not taken stays."""
+        self.hush()
+        while self._inbox:
+            item = self._inbox.popleft()
+            if self._inbox:
+                self.ring()
+            yield item
+
+    def hang_up(self) -> None:
+        """After what has been sent."""
+        with suppress(queue.Full):
+            self._outbox.put_nowait(None)
+
+    def close(self) -> None:
+        self.hang_up()
+        if self.is_connected:  # the peer hangs up in turn, once it has read everything
+            self._lost.wait(GRACE_S)
+        super().close()
+
+    def _receive_all(self, connect: Callable[[], socket.socket]) -> None:
+        try:
+            with connect() as connection:
+                self._converse(connection)
+        except RunError as error:
+            reason = error
+        except TimeoutError:
+            waited = self._timeout if self.is_connected else HANDSHAKE_S
+            reason = RunError(
+                f"it has been silent for {waited:g} s. If the link is only slow, raise --heartbeat-timeout"
+            )
+        except OSError as error:
+            reason = RunError(f"it has hung up{f' ({error.strerror})' if error.strerror else ''}")
+        except Exception as error:
+            reason = RunError(f"it cannot be talked to: {error!r}")
+        self._lost.set()
+        with suppress(queue.Empty):  # a sender may be waiting for room
+            while True:
+                self._outbox.get_nowait()
+        self._inbox.append(("lost", reason))
+        self.ring()
+
+    def _converse(self, connection: socket.socket) -> None:
+        self.is_connected, patience = True, round(self._timeout / self._period_s)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(self._period_s)
+        sender = in_thread("trunk", lambda: self._send_all(connection))
+        try:
+            while True:
+                (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size, patience))
+                kind, value = pickle.loads(_read(connection, size, patience))
+                if kind == "beat":
+                    self._period_s = min(self._period_s, value)  # the peer may be less patient
+                else:
+                    self._inbox.append((kind, value))
+                    self.ring()
+        finally:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            self.hang_up()
+            sender.join()
+
+    def _send_all(self, connection: socket.socket) -> None:
+        with suppress(OSError):
+            while (frame := self._next_frame()) is not None:
+                rest = memoryview(frame)
+                while rest:
+                    with suppress(TimeoutError):  # the receiving thread decides when the peer is lost
+                        rest = rest[connection.send(rest) :]
+            connection.shutdown(socket.SHUT_WR)
+
+    def _next_frame(self) -> bytes | None:
+        try:
+            return self._outbox.get(timeout=self._period_s)
+        except queue.Empty:
+            return _frame("beat", self._period_s)
+
+
+def _frame(kind: str, value: Any) -> bytes:
+    content = pickle.dumps((kind, value))
+    return _LENGTH.pack(len(content)) + content

@@ -1,0 +1,92 @@
+"""Runs a function on nodes: as the run's only launcher, as the first of several, or as one that joins."""
+
+import pickle
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from ding_like.errors import PayloadError
+from ding_like.framework.parallel.alarm import Alarm
+from ding_like.framework.parallel.crew import Crew
+from ding_like.framework.parallel.hosts.agent import Agent
+from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
+from ding_like.framework.parallel.hosts.rendezvous import gather, join
+from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.pickling import dumps
+from ding_like.framework.parallel.processes import refuse_launch_on_import, script_is_a_file
+from ding_like.framework.parallel.recovery import Losses
+from ding_like.framework.parallel.supervisor import Run, Supervisor
+
+
+class _Job(NamedTuple):
+    """Its field names begin the key path in an error."""
+
+    main: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+def run_nodes(
+    launch: Launch,
+    main: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+    on_call: Callable[[Any], object] | None = None,
+) -> list[Any]:
+    """Run `main` on every node, and return the results of this launcher's. `on_call` serves `call_launcher`."""
+    refuse_launch_on_import()
+    job, token = pickle_job(launch, main, args, kwargs), launch.choose_token()
+    if launch.joins:
+        trunk, name, order = join(launch, token)
+        results = Agent(launch, job, token, trunk, name).serve(order)
+    else:
+        remote: list[RemoteCrew] = []
+        with concluding(remote):
+            if launch.size > launch.workers:
+                gather(launch, token, remote)
+            results = supervise(launch, remote, partial(Crew, launch, job, token), on_call)
+    return [pickle.loads(results[node]) if results.get(node) else None for node in launch.ids]
+
+
+def supervise(
+    launch: Launch,
+    remote: Sequence[RemoteCrew],
+    new_crew: Callable[[Alarm, ExitStack], Crew] | None,
+    on_call: Callable[[Any], object] | None = None,
+) -> dict[int, bytes]:
+    """Try until the run is over. Without `new_crew` all the nodes are on other hosts."""
+    members = sorted({*launch.ids, *(node for site in remote for node in site.ids)}) if remote else launch.ids
+    run = Run(launch, members, replace(launch.options, spread=bool(remote)), Losses(launch.options.retries), on_call)
+    while True:
+        alarm = Alarm()
+        with alarm.armed(), ExitStack() as cleanup:
+            supervisor = Supervisor(run, new_crew(alarm, cleanup) if new_crew else None, remote, alarm)
+            done = supervisor.run()
+        if alarm.signum is not None:
+            for site in remote:
+                site.signum = alarm.signum
+            signal.raise_signal(alarm.signum)  # to whoever handled it before
+        if done or alarm.signum is not None:
+            return supervisor.results
+
+
+def pickle_job(
+    launch: Launch, main: Callable[..., Any], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+) -> bytes:
+    job, what = _Job(main, args, kwargs or {}), "main, with its arguments and the globals that it uses,"
+    try:
+        return dumps(job, what)
+    except PayloadError:
+        # A script's function whose globals cannot travel: each node has its own, from importing the script.
+        name = getattr(main, "__name__", "")
+        if not (launch.script and script_is_a_file() and getattr(sys.modules["__main__"], name, None) is main):
+            raise
+        return dumps(job._replace(main=partial(_call_in_script, name)), what)
+
+
+def _call_in_script(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(sys.modules["__main__"], name)(*args, **kwargs)

@@ -1,0 +1,135 @@
+"""What the lead and the further learners say to each other. The router carries the words, and the group the tensors.
+
+Before each iteration's steps the lead sends all that its middleware may have changed: weights, buffers, the
+normaliser and the config. Optimisers and target networks are sent once, and then keep step by themselves.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ding_like.config.seeds import generator
+from ding_like.config.sources import plain
+from ding_like.data.table import Batch, as_tree
+from ding_like.framework.exchange import TICKETS
+from ding_like.framework.parallel.router import Router
+from ding_like.framework.roles import Seat
+from ding_like.policy.team.group import Group, WireStore
+from ding_like.policy.team.shares import Share, share_of
+from ding_like.tree import Tree, map_leaves
+
+if TYPE_CHECKING:
+    from ding_like.policy.learner import Learner
+
+_CHANGING = ("learn", "user")
+
+
+class Member:
+    group: Group
+
+    def __init__(self, learner: "Learner", router: Router, nodes: Sequence[int], key: int) -> None:
+        """`key` is the trainer's place in the pipeline."""
+        self.is_in_step = False
+        """False until the further learners have the lead's whole state."""
+        self._learner, self._router, self._nodes, self._key = learner, router, nodes, key
+        self._channel = f"learners/{key}"
+        self._store = WireStore(router, nodes, f"{self._channel}/store")
+        self._seat = Seat(nodes.index(router.node_id), len(nodes))
+
+    def _form_group(self) -> None:
+        self.group = Group(self._store, self._seat, self._router.host, self._learner.device)
+
+    def _spread_model(self) -> None:
+        weights = self._learner.weights
+        own = [weights.flat, *weights.module.buffers()]
+        for tensor, leads in zip(own, self.group.spread(own), strict=True):
+            tensor.copy_(leads)
+
+    def _share(self, batch: Tree) -> Share:
+        spread = iter(self.group.spread(_tensors_in(batch)))
+        return share_of(map_leaves(lambda _: next(spread), batch), self._seat, self._learner.policy.memory is not None)
+
+
+class Leader(Member):
+    def assemble(self) -> None:
+        router, others, device = self._router, self._nodes[1:], self._learner.device
+        self._tell(TICKETS, {"assist": self._key, "nodes": list(self._nodes)})
+        deadline = time.monotonic() + router.start_timeout
+        places = [_gpus_seen(), *(router.receive(node, self._channel, "its set-up", deadline) for node in others)]
+        for rank, node in enumerate(others, 1):
+            router.send(node, self._channel, (device.type, places[:rank].count(places[rank])))
+        self._form_group()
+        self._sent: dict[str, Any] = {}
+
+    def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]:
+        """Call it before anything of an iteration's training has changed the state."""
+        learner = self._learner
+        settings = {name: plain(learner.policy.cfg[name]) for name in _CHANGING}
+        ticket = {"assist": self._key, "env_step": env_step, **learner.statistics()}
+        ticket |= {"settings": settings} if settings != self._sent else {}
+        self._tell(TICKETS, ticket | ({} if self.is_in_step else {"state": learner.state_dict()}))
+        self._sent, self.is_in_step = settings, True
+        self._spread_model()
+        return self._deal(batches)
+
+    def _deal(self, batches: Iterable[Batch]) -> Iterator[Share]:
+        last = None
+        for batch in map(as_tree, batches):
+            layout = map_leaves(lambda leaf: [str(leaf.dtype).removeprefix("torch."), *leaf.shape], batch)
+            self._tell(self._channel, {} if layout == last else layout)
+            last = layout
+            yield self._share(batch)
+        self._tell(self._channel, None)
+
+    def _tell(self, channel: str, value: Any) -> None:
+        for node in self._nodes[1:]:
+            self._router.send(node, channel, value)
+
+
+class Assistant(Member):
+    def assemble(self) -> None:
+        router, learner = self._router, self._learner
+        router.send(self._nodes[0], self._channel, _gpus_seen())
+        kind, earlier = router.receive(self._nodes[0], self._channel, "the other learners")
+        learner.take_device(kind, earlier)
+        self._form_group()
+
+    def follow(self, ticket: dict[str, Any]) -> None:
+        learner, cfg = self._learner, self._learner.policy.cfg
+        for name, settings in ticket.get("settings", {}).items():
+            cfg[name].update(settings)
+        if "state" in ticket:
+            learner.load_state_dict(state := ticket["state"])
+            # With the lead's generator, every share would get the same noise.
+            rng = generator(cfg.seed, "learners", self._seat.rank, state["optimizer"]["steps"])
+            torch.manual_seed(int(rng.integers(2**63)))
+        if "normalizer" in ticket:
+            learner.normalizer.load(ticket["normalizer"])
+        self._spread_model()
+        learner.update((), ticket["env_step"])
+
+    def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]:
+        blanks: Tree = {}
+        while (layout := self._router.receive(self._nodes[0], self._channel, "a minibatch")) is not None:
+            blanks = map_leaves(_blank, layout) if layout else blanks
+            yield self._share(blanks)
+
+
+def _blank(form: list[Any]) -> Tensor:
+    return torch.empty(form[1:], dtype=getattr(torch, form[0]), device="meta")
+
+
+def _tensors_in(batch: Tree) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_leaves(found.append, batch)
+    return found
+
+
+def _gpus_seen() -> list[str | None]:
+    """Learners for which this is equal must each take another of them."""
+    return [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
