@@ -22,7 +22,7 @@ def find_ranks(environ: Mapping[str, str], pods: int | None) -> Ranks:
         raise UsageError("in an Indexed Job, give --world-size: its completions times --parallel-workers")
     rank = _rank(environ, "JOB_COMPLETION_INDEX", pods)
     # The pods are JOB-INDEX.SUBDOMAIN.NAMESPACE.svc.cluster.local, and each has its own full name in /etc/hosts.
-    name, dot, domain = socket.getfqdn().partition(".")
+    name, dot, domain = socket.getaddrinfo(socket.gethostname(), None, flags=socket.AI_CANONNAME)[0][3].partition(".")
     if not name.endswith(f"-{rank}"):
         raise UsageError(f"the pod with the index {rank} should be named JOB-{rank}, but is {name!r}. Set no hostname.")
     return Ranks(rank, [f"{name.removesuffix(str(rank))}{index}{dot}{domain}" for index in range(pods)], _PORT)

@@ -7,18 +7,18 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ding_like.config.resolve import merged
 from ding_like.entry.platforms.spec import Spec
-from ding_like.errors import RunError, UsageError, suggest
+from ding_like.errors import DingLikeError, RunError, UsageError, suggest
 from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
 from ding_like.framework.parallel.hosts.trunk import HANDSHAKE_S, Trunk, answer, call
@@ -32,6 +32,8 @@ from ding_like.framework.versions import own_version
 logger = logging.getLogger("ding_like")
 
 Resources = dict[str, float]
+_TRIES = 3
+"""Ray goes on placing actors on a dead host until it notices."""
 
 
 def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package: Path, spec: Spec) -> None:
@@ -73,7 +75,7 @@ def _connected(address: str, package: Path, timeout: float) -> Iterator[None]:
 
     def connect() -> None:
         try:
-            connecting.set_result(ray.init(address, runtime_env=shipped, logging_level=logging.WARNING))
+            connecting.set_result(ray.init(address, runtime_env=shipped, logging_level=logging.ERROR))
         except BaseException as error:
             connecting.set_exception(error)
 
@@ -103,10 +105,7 @@ class _Placer:
         (node,) = site.ids
         asked = ", ".join(f"{amount:g} {name}" for name, amount in self._wanted[node].items())
         site.where = f", which asks Ray for {asked},"
-        try:
-            version, host, port, place = ray.get(self._place(node).listen.remote())
-        except (RayError, ValueError) as error:
-            raise RunError(f"Ray cannot start it: {error}") from None
+        version, host, port, place = self._start_actor(node)
         site.where = f" on {host}"
         if version != own_version():
             raise RunError(
@@ -118,6 +117,14 @@ class _Placer:
                 logger.warning("This host has no room for the learner, so the run folder is on %s.", host)
         self._actors[node].serve.remote(self._launch, node, self._job, self._token, os.environ.get("OMP_NUM_THREADS"))
         return call(socket.create_connection((host, port), HANDSHAKE_S), self._token)
+
+    def _start_actor(self, node: int, tries: int = _TRIES) -> Any:
+        try:
+            return ray.get(self._place(node).listen.remote())
+        except (RayError, ValueError) as error:
+            if isinstance(error, RayActorError) and tries > 1:
+                return self._start_actor(node, tries - 1)
+            raise RunError(f"Ray cannot start it: {error}") from None
 
     def _place(self, node: int) -> Any:
         if node in self._actors:
@@ -147,11 +154,11 @@ class _Actor:
         with self._server:
             connection = self._accept(token)
         trunk = Trunk(lambda: connection, launch.heartbeat_timeout)
-        Agent(own, job, token, trunk, "ditask").serve(hears_signals=False)
+        with suppress(DingLikeError):  # `ditask` reports it
+            Agent(own, job, token, trunk, "ditask").serve(hears_signals=False)
 
     def _accept(self, token: bytes) -> socket.socket:
         while True:
-            try:
-                return answer(self._server.accept()[0], token)
-            except (OSError, RunError):
-                continue
+            connection = self._server.accept()[0]
+            with suppress(OSError, RunError):
+                return answer(connection, token)

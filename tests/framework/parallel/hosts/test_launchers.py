@@ -168,7 +168,7 @@ def test_strangers_are_turned_away_unread_and_the_run_begins():
     head, tail = pair()
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(Parallel.runner(**head), add_up)
-        with pytest.raises(RunError, match="it hung up|gave up"):
+        with pytest.raises(RunError, match="gave up on the node at"):
             Parallel.runner(**{**tail, "world_size": None, "start_timeout": 4})(add_up)
         with (
             socket.create_connection(("127.0.0.1", head["ports"])),

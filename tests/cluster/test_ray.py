@@ -1,0 +1,132 @@
+"""`--platform ray`, on a cluster of n1, n2 and at times n3."""
+
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster.hosts import finish, until
+from tests.support import EXAMPLES, read_json, read_metrics, short
+
+RAY = Path(sys.executable).with_name("ray")
+TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+ADDRESS = {"RAY_ADDRESS": "10.77.0.11:6379", **TOKEN}
+
+
+@contextmanager
+def ray_node(host, *flags):
+    home = host.disk.parent / f"ray-{host.name}"
+    shutil.rmtree(home, ignore_errors=True)
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # with it Ray asks no cloud for metadata
+    (log := host.disk.parent / f"{host.name}.log").write_text("")
+    command = [RAY, "start", "--block", f"--node-ip-address={host.address}", "--object-store-memory=100000000", *flags]
+    env = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1", **TOKEN}
+    with host.daemon(*command, env=env) as process:
+        until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process
+
+
+def worker(host, *flags):
+    return ray_node(host, f"--address={ADDRESS['RAY_ADDRESS']}", "--num-cpus=2", *flags)
+
+
+@pytest.fixture(scope="module")
+def head(network):
+    with ray_node(network[0], "--head", "--port=6379", "--num-cpus=2", "--include-dashboard=false"):
+        yield network[0]
+
+
+def on_ray(head, *flags):
+    return head.ditask(*flags, "--platform=ray", "--run-dir=run", env=ADDRESS)
+
+
+@pytest.fixture(scope="class")
+def second(head, network):
+    with worker(network[1], '--resources={"simulator": 2}'):
+        yield
+
+
+@pytest.mark.usefixtures("second")
+class TestTwoNodes:
+    @pytest.mark.parametrize("algo", ["ppo", "dqn"])
+    def test_it_gives_the_weights_of_one_process(self, head, hosts, alone, algo):
+        head.put("short.json", short(algo))
+        with on_ray(head, "train", "--config=short.json", "--parallel-workers=4") as launcher:
+            (console,) = finish(launcher)
+        assert read_json(head.disk / "run" / "summary.json")["weights_sha256"] == alone(algo)
+        placed = [node["host"] for node in read_json(head.disk / "run" / "nodes.json")]
+        assert (placed[0], sorted(placed)) == ("n1", ["n1", "n1", "n2", "n2"])
+        assert "[node 3] The collector's envs 4 to 7" in console
+        assert "The run is in /mnt/run" in console
+        assert all(
+            "main returned" in (head.disk / "run" / "logs" / f"node-{node}.log").read_text() for node in range(4)
+        )
+
+    @pytest.mark.parametrize("package", ["own", "own.zip"])
+    def test_the_package_is_shipped_and_a_role_goes_where_its_resources_are(self, head, hosts, package):
+        head.put(
+            "own/mine.py", (EXAMPLES / "ppo.py").read_text() + "\nprint('imported on', __import__('os').uname()[1])\n"
+        )
+        shutil.make_archive(head.disk / "own", "zip", head.disk / "own")
+        spec = '--platform-spec={"resources": {"collector": {"cpu": 0.5, "simulator": 1}}}'
+        flags = ["--package", package, "--main=mine.main", "--parallel-workers=2", "--set=max_env_step=512", spec]
+        with on_ray(head, *flags) as launcher:
+            stdout, stderr = launcher.communicate(timeout=100)
+        assert launcher.returncode == 0, stderr
+        assert sorted(stdout.splitlines()) == ["imported on n1", "imported on n2"]
+
+    def test_an_interrupt_saves_and_the_run_resumes(self, head, hosts):
+        head.put("short.json", short("dqn", max_env_step=10**9))
+        with on_ray(head, "train", "--config=short.json", "--parallel-workers=3") as launcher:
+            head.wait_for_step(1000)
+            launcher.send_signal(signal.SIGINT)
+            finish(launcher, code=130)
+        step = read_json(head.disk / "run" / "summary.json")["env_step"]
+        with on_ray(head, "train", "--resume", f"--set=max_env_step={step + 64}", "--parallel-workers=2") as launcher:
+            finish(launcher)
+        assert [row["env_step"] for row in read_metrics(head.disk / "run", "resumed")] == [step]
+
+    def test_a_node_without_room_is_named_with_what_it_asks_for(self, head, hosts):
+        flags = [
+            "--parallel-workers=2",
+            "--start-timeout=12",
+            '--platform-spec={"resources": {"collector": {"GPU": 1}}}',
+        ]
+        with on_ray(head, "train", "ppo", "--env=CartPole-v1", *flags) as launcher:
+            assert "node 1, which asks Ray for 1 CPU, 1 GPU, did not start" in finish(launcher, code=1)[0]
+
+
+def stop_raylet(daemon):
+    (raylet,) = (it for it in psutil.Process(daemon.pid).children(recursive=True) if it.name() == "raylet")
+    raylet.terminate()
+
+
+@pytest.mark.parametrize("end", [subprocess.Popen.kill, stop_raylet])
+def test_the_collectors_of_a_lost_ray_node_start_again_elsewhere_and_the_run_ends_solved(head, hosts, end):
+    _, n2, n3 = hosts
+    spec = '--platform-spec={"resources": {"collector": {"simulator": 1}}}'
+    flags = ["--parallel-workers=4", "--auto-recover", "--max-retries=1", "--set=eval.every=30000", spec]
+    simulators = '--resources={"simulator": 2}'
+    with worker(n2, simulators) as doomed, on_ray(head, "train", "ppo", "--env=CartPole-v1", *flags) as launcher:
+        head.wait_for_step(256)
+        end(doomed)
+        with worker(n3, simulators):
+            (console,) = finish(launcher)
+    nodes = read_json(head.disk / "run" / "nodes.json")
+    assert [(node["host"], node["restarts"]) for node in nodes] == [("n1", 0), ("n1", 0), ("n3", 1), ("n3", 1)], console
+    assert read_json(head.disk / "run" / "summary.json")["eval_return"] >= 475
+    assert not read_metrics(head.disk / "run", "resumed")
+
+
+def test_a_cluster_that_does_not_answer_is_named(hosts):
+    flags = ["train", "ppo", "--env=CartPole-v1", "--platform=ray", "--start-timeout=2"]
+    with hosts[2].ditask(*flags, env={"RAY_ADDRESS": f"{hosts[2].address}:6379"}) as launcher:
+        assert f"cannot start on the Ray cluster at {hosts[2].address}:6379" in finish(launcher, code=1)[0]
