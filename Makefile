@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-spawn lint learn bench bench-gpu soak fuzz
+.PHONY: run test test-cluster test-spawn lint learn bench bench-gpu soak fuzz
 
 run: .venv/installed
 	cd ding_like/example && $(BIN)/ditask --package . --main ppo.main --parallel-workers 4 --topology mesh
@@ -11,6 +11,9 @@ run: .venv/installed
 test: lint
 	$(BIN)/python -m compileall -q ding_like tests
 	$(BIN)/pytest --numprocesses 3
+
+test-cluster: .venv/installed-all
+	tests/cluster/run $(BIN)/pytest tests/cluster
 
 test-spawn: .venv/installed-all
 	DITASK_START_METHOD=spawn $(BIN)/pytest --numprocesses 2 tests/framework tests/entry
@@ -29,6 +32,7 @@ bench: .venv/installed-all
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/collectors.py
 	$(BIN)/python benchmarks/events.py
 	$(BIN)/python benchmarks/env_steps.py
 	$(BIN)/python benchmarks/saves.py

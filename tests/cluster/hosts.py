@@ -45,9 +45,7 @@ class Host:
             ["unshare", "--net", "--uts", "--mount", "sh", "-ec", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         self._holder.stdout.readline()
-        sh(
-            f"ip link add {name} type veth peer name eth0 netns {self._holder.pid}; ip link set {name} master bridge0 up"
-        )
+        sh(f"ip link add {name} master bridge0 up type veth peer name eth0 netns {self._holder.pid}")
         self.run("sh", "-ec", f"ip addr add {self.address}/24 dev eth0; ip link set eth0 up")
 
     def command(self, *command):
@@ -79,9 +77,8 @@ class Host:
     @contextmanager
     def daemon(self, *command, env=None):
         """In a process namespace of its own, so that killing the process kills all that it has started."""
-        command = self.command(
-            "unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-c", '"$@"; exit', "bash", *command
-        )
+        apart = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-c", '"$@"; exit', "bash"]
+        command = self.command(*apart, *command)
         with (self.disk.parent / f"{self.name}.log").open("a") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(env or {})})
         try:

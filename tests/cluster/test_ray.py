@@ -16,6 +16,7 @@ from tests.support import EXAMPLES, read_json, read_metrics, short
 
 RAY = Path(sys.executable).with_name("ray")
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+QUICK = '--system-config={"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}'
 ADDRESS = {"RAY_ADDRESS": "10.77.0.11:6379", **TOKEN}
 
 
@@ -40,7 +41,7 @@ def worker(host, *flags):
 
 @pytest.fixture(scope="module")
 def head(network):
-    with ray_node(network[0], "--head", "--port=6379", "--num-cpus=2", "--include-dashboard=false"):
+    with ray_node(network[0], "--head", "--port=6379", "--num-cpus=2", "--include-dashboard=false", QUICK):
         yield network[0]
 
 

@@ -32,6 +32,7 @@ from ding_like.framework.versions import own_version
 logger = logging.getLogger("ding_like")
 
 Resources = dict[str, float]
+_NOTICE_S = 10.0
 _TRIES = 3
 """Ray goes on placing actors on a dead host until it notices."""
 
@@ -98,29 +99,41 @@ class _Placer:
         self._lead = launch.ids[next((rank for rank, own in enumerate(roles) if Role.LEARNER in own), 0)]
         self._kind, self._here = ray.remote(_Actor), ray.get_runtime_context().get_node_id()
         self._actors: dict[int, Any] = {}
-        self._lead_is_placed = threading.Event()
+        self._is_placed = {node: threading.Event() for node in launch.ids}
 
     def hire(self, site: RemoteCrew) -> socket.socket:
         """On a thread of its own. It waits as long as Ray does, since the supervisor has the deadline."""
         (node,) = site.ids
-        asked = ", ".join(f"{amount:g} {name}" for name, amount in self._wanted[node].items())
-        site.where = f", which asks Ray for {asked},"
+        for other, is_placed in self._is_placed.items():
+            if self._turn(other) < self._turn(node):
+                site.where = f", which waits until Ray has {self._request(other)} for node {other},"
+                is_placed.wait()
+        site.where = f", which asks Ray for {self._request(node)},"
         version, host, port, place = self._start_actor(node)
         site.where = f" on {host}"
         if version != own_version():
             raise RunError(
                 f"it has ding_like {version}, and this launcher {own_version()}. Install the same on every host"
             )
-        if node == self._lead:
-            self._lead_is_placed.set()
-            if place != self._here:
-                logger.warning("This host has no room for the learner, so the run folder is on %s.", host)
+        self._is_placed[node].set()
+        if node == self._lead and place != self._here:
+            logger.warning("This host has no room for the learner, so the run folder is on %s.", host)
         self._actors[node].serve.remote(self._launch, node, self._job, self._token, os.environ.get("OMP_NUM_THREADS"))
         return call(socket.create_connection((host, port), HANDSHAKE_S), self._token)
 
+    def _request(self, node: int) -> str:
+        return ", ".join(f"{amount:g} {name}" for name, amount in self._wanted[node].items())
+
+    def _turn(self, node: int) -> tuple[bool, int, float]:
+        """A node that fits anywhere comes last, or it might take the only room that another fits in."""
+        return node != self._lead, -len(self._wanted[node]), -self._wanted[node]["CPU"]
+
     def _start_actor(self, node: int, tries: int = _TRIES) -> Any:
         try:
-            return ray.get(self._place(node).listen.remote())
+            listening = self._place(node).listen.remote()
+            if not ray.wait([listening], timeout=_NOTICE_S)[0]:
+                logger.warning("Node %d still waits for Ray to find it %s.", node, self._request(node))
+            return ray.get(listening)
         except (RayError, ValueError) as error:
             if isinstance(error, RayActorError) and tries > 1:
                 return self._start_actor(node, tries - 1)
@@ -129,11 +142,8 @@ class _Placer:
     def _place(self, node: int) -> Any:
         if node in self._actors:
             ray.kill(self._actors.pop(node))
-        if node == self._lead:  # it writes the run folder
-            strategy: Any = NodeAffinitySchedulingStrategy(self._here, soft=True)
-        else:
-            self._lead_is_placed.wait()  # or the others would take its room
-            strategy = "DEFAULT"
+        # The lead writes the run folder.
+        strategy = NodeAffinitySchedulingStrategy(self._here, soft=True) if node == self._lead else "DEFAULT"
         rest = dict(self._wanted[node])
         named = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
         self._actors[node] = self._kind.options(**named, resources=rest, scheduling_strategy=strategy).remote()
