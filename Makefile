@@ -33,6 +33,7 @@ bench: .venv/installed-all
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/collectors.py
+	$(BIN)/python benchmarks/learners.py
 	$(BIN)/python benchmarks/events.py
 	$(BIN)/python benchmarks/env_steps.py
 	$(BIN)/python benchmarks/saves.py

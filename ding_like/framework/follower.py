@@ -8,6 +8,7 @@ from ding_like.framework.activity import board
 from ding_like.framework.context import Context
 from ding_like.framework.exchange import TICKETS, carry, replies
 from ding_like.framework.interrupts import Interrupts
+from ding_like.framework.parallel.line import pass_signal_on
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan
 from ding_like.framework.section import SectionWorker
@@ -33,6 +34,8 @@ def follow(
     # After an interrupt the lead completes its update before it saves, so a further learner stays until it has left.
     is_needed = False
     while True:
+        if is_needed and interrupts.signum is not None:
+            pass_signal_on(interrupts.signum)
         with nullcontext() if is_needed else interrupts.abandonable():
             ticket = router.receive(plan.lead_node, TICKETS, "a ticket")
             if ticket is None:

@@ -67,7 +67,7 @@ class Host:
         with started(*self.command(DITASK, *flags), env=env) as process:
             try:
                 yield process
-            except AssertionError as error:
+            except (AssertionError, subprocess.TimeoutExpired) as error:
                 if process.poll() is None:
                     process.terminate()
                 if not process.stderr.closed:
@@ -114,6 +114,6 @@ class Host:
 
 def finish(*launchers, code=0):
     """Each one's standard error."""
-    errors = [launcher.communicate(timeout=100)[1] for launcher in launchers]
+    errors = [launcher.communicate(timeout=80)[1] for launcher in launchers]
     assert [launcher.returncode for launcher in launchers] == [code] * len(launchers), "\n----\n".join(errors)
     return errors

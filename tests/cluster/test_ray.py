@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -110,11 +110,11 @@ def stop_raylet(daemon):
     raylet.terminate()
 
 
-@pytest.mark.parametrize("end", [subprocess.Popen.kill, stop_raylet])
-def test_the_collectors_of_a_lost_ray_node_start_again_elsewhere_and_the_run_ends_solved(head, hosts, end):
+def lose_n2(head, hosts, end, *flags):
+    """Both collectors run there, and then on n3. It counts as one retry."""
     _, n2, n3 = hosts
     spec = '--platform-spec={"resources": {"collector": {"simulator": 1}}}'
-    flags = ["--parallel-workers=4", "--auto-recover", "--max-retries=1", "--set=eval.every=30000", spec]
+    flags = ["--parallel-workers=4", "--auto-recover", "--max-retries=1", spec, *flags]
     simulators = '--resources={"simulator": 2}'
     with worker(n2, simulators) as doomed, on_ray(head, "train", "ppo", "--env=CartPole-v1", *flags) as launcher:
         head.wait_for_step(256)
@@ -123,8 +123,27 @@ def test_the_collectors_of_a_lost_ray_node_start_again_elsewhere_and_the_run_end
             (console,) = finish(launcher)
     nodes = read_json(head.disk / "run" / "nodes.json")
     assert [(node["host"], node["restarts"]) for node in nodes] == [("n1", 0), ("n1", 0), ("n3", 1), ("n3", 1)], console
-    assert read_json(head.disk / "run" / "summary.json")["eval_return"] >= 475
     assert not read_metrics(head.disk / "run", "resumed")
+    return read_json(head.disk / "run" / "summary.json")
+
+
+@pytest.mark.parametrize("end", [subprocess.Popen.kill, stop_raylet])
+def test_the_collectors_of_a_lost_ray_node_start_again_elsewhere_and_the_run_ends_solved(head, hosts, end):
+    assert lose_n2(head, hosts, end, "--set=eval.every=30000")["eval_return"] >= 475
+
+
+def test_so_they_do_when_the_host_falls_silent_while_large_tickets_are_on_their_way(head, hosts):
+    settings = [
+        "model.hidden=[1024,1024]",
+        "collect.max_policy_lag=4",
+        "learn.epochs=1",
+        "max_env_step=4096",
+        "eval.every=null",
+    ]
+    with ExitStack() as stack:
+        flags = ["--heartbeat-timeout=5", *(f"--set={setting}" for setting in settings)]
+        summary = lose_n2(head, hosts, lambda _: stack.enter_context(hosts[1].cut_off()), *flags)
+    assert summary["env_step"] == 4096
 
 
 def test_a_cluster_that_does_not_answer_is_named(hosts):

@@ -21,7 +21,7 @@ from ding_like.policy.team.group import Group, WireStore
 from ding_like.policy.team.shares import share_of
 from tests.framework.parallel.test_recovery import ENDS, first_time
 from tests.pipelines import resume, train, weights_of
-from tests.support import DITASK, ditask, read_json, read_metrics, short, started
+from tests.support import DITASK, ditask, read_json, read_metrics, short, started, write_config
 
 ONE_UPDATE = {
     "ppo": short("ppo", max_env_step=128, learn={"batch_size": 128, "epochs": 1}),
@@ -113,6 +113,17 @@ def test_two_learners_save_when_every_process_is_interrupted_and_go_on_to_solve_
     ditask("train", "--resume", "--set=eval.every=2048", *flags)
     assert [row["env_step"] for row in read_metrics("run", "resumed")] == [saved["env_step"]] != [0]
     assert read_json("run/summary.json")["eval_return"] >= 475
+
+
+def test_a_signal_to_a_further_learner_alone_saves_and_ends_the_run():
+    config = write_config(short("ppo", max_env_step=10**9))
+    with started(
+        DITASK, "train", "--config", config, "--roles=learner+collector+evaluator,learner", "--run-dir=run"
+    ) as process:
+        next(line for line in process.stderr if " steps" in line)
+        os.kill(read_json("run/nodes.json")[1]["pid"], signal.SIGINT)
+        process.communicate(timeout=60)
+    assert (process.returncode, Path("run/ckpt/latest.safetensors").exists()) == (130, True)
 
 
 def lose_the_second(steps, policy):

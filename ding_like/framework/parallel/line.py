@@ -1,8 +1,8 @@
 """A node's line to its launcher. Both send `(kind, value)` pairs, and when the line closes the launcher is dead.
 
-The node sends "listening", "joined", "folder", "call", "ended", "profile", and at last "returned", "interrupted" or
-"failed". Its courier sends "log", "status", "stdout" and "stderr". The launcher sends
-"folder", "answer", "interrupt" and "exit".
+The node sends "listening", "joined", "folder", "call", "ended", "profile" and "signal", and at last "returned",
+"interrupted" or "failed". Its courier sends "log", "status", "stdout" and "stderr". The launcher sends "folder",
+"answer", "interrupt" and "exit".
 """
 
 import _thread
@@ -141,6 +141,12 @@ def call_launcher(value: Any) -> None:
     """Hand `value` to the launcher's callback, and wait until that has returned."""
     assert _line is not None
     _line.ask("call", value)
+
+
+def pass_signal_on(signum: int) -> None:
+    """For a node that cannot stop before the lead does."""
+    if _line is not None:
+        _line.send("signal", int(signum))
 
 
 def tell_launcher(kind: str, value: Any) -> None:

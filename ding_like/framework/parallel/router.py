@@ -57,6 +57,11 @@ class _Peer:
     def count(self) -> None:
         self.sent += 1
 
+    def hang_up(self) -> None:
+        """A send to a host that has fallen silent would wait for a quarter of an hour."""
+        if self.outlet is not None:
+            self.outlet.close()
+
 
 class Router:
     def __init__(self, switchboard: Switchboard, members: Sequence[int], topology: str, start_timeout: float) -> None:
@@ -220,6 +225,7 @@ class Router:
             self._peers[node] = new
             if old is not None and not new.admitted:
                 old.mailbox.end(Away())
+                old.hang_up()
                 self.on_leave(node)
         self._peers[node].outlet = self._peers[node].outlet or outlet
         if node not in self.members:
@@ -259,6 +265,7 @@ class Router:
                 peer.mailbox.end(Away())
             elif not peer.left:
                 self.fail(self._lost(node))
+            peer.hang_up()
 
     def fail(self, failure: RunError) -> None:
         if self.failure is None:

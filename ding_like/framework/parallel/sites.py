@@ -20,7 +20,7 @@ class Order(NamedTuple):
 
 
 class News(NamedTuple):
-    """What a node has sent on its line, or else "died", "activity", "signal" or "vanished", which its launcher has."""
+    """What a node has sent on its line, or what its launcher says of it: "died", "activity" or "vanished"."""
 
     node: int
     generation: int
