@@ -60,6 +60,7 @@ class TestTwoNodes:
     @pytest.mark.parametrize("algo", ["ppo", "dqn"])
     def test_it_gives_the_weights_of_one_process(self, head, hosts, alone, algo):
         head.put("short.json", short(algo))
+        head.put("ding_like/__init__.py", "raise ImportError('a clone must not be shipped')")
         with on_ray(head, "train", "--config=short.json", "--parallel-workers=4") as launcher:
             (console,) = finish(launcher)
         assert read_json(head.disk / "run" / "summary.json")["weights_sha256"] == alone(algo)

@@ -77,7 +77,7 @@ def test_only_a_requeued_job_with_a_run_resumes(launch):
 @pytest.mark.parametrize("in_file", [False, True])
 def test_a_spec_gives_each_rank_its_flags(launch, in_file):
     tasks = [
-        {"ports": 8000, "node_ids": 10},
+        {"ports": 8000.0, "node_ids": 10, "labels": None},
         {"address": "10.0.0.2", "node_ids": "11", "attach_to": "$node.10,$node.2", "labels": "fast,big"},
         {},
     ]

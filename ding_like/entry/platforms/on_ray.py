@@ -71,7 +71,8 @@ def requests(roles: list[str], spec: Spec, has_gpu: bool) -> Resources:
 def _connected(address: str, package: Path, timeout: float) -> Iterator[None]:
     """On a thread, where Ray leaves the signals alone, and its minutes of retries need not be waited for."""
     stored = [str(file.parent.relative_to(package)) for file in package.glob("*/metrics.jsonl")]
-    shipped = {"working_dir": str(package), "excludes": [f"/{name}/" for name in ["runs", *stored]]}
+    # From a clone, a copy of ding_like without its kernels would take the place of the installed one.
+    shipped = {"working_dir": str(package), "excludes": [f"/{name}/" for name in ["ding_like", "runs", *stored]]}
     connecting: Future[object] = Future()
 
     def connect() -> None:

@@ -11,7 +11,7 @@ from ding_like.framework.parallel.launch import as_list
 
 
 def _as_list(value: Any) -> Any:
-    return as_list(value) if isinstance(value, str) else [value] if isinstance(value, int) else value
+    return as_list(value) if isinstance(value, str | None) else value if isinstance(value, list) else [value]
 
 
 _Numbers = Annotated[list[int], BeforeValidator(_as_list), Field(min_length=1)]
