@@ -34,7 +34,7 @@ spec:
               exec ditask train ppo --env CartPole-v1 --set env.num=56 --set collect.n_sample=1792
               --platform k8s --parallel-workers 4 --world-size 16 --topology star
               --start-timeout 600 --run-dir /runs/ppo
-              $(test -d /runs/ppo && echo --resume)
+              $(test $JOB_COMPLETION_INDEX = 0 && test -f /runs/ppo/metrics.jsonl && echo --resume)
           env:
             - name: DITASK_TOKEN
               valueFrom:

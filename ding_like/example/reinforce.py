@@ -50,4 +50,5 @@ class Reinforce(Policy):
     def loss(self, batch: dict[str, Any], progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         logp = self.forward(batch)["logits"].log_softmax(-1).gather(-1, batch["action"][:, None])[:, 0]
         ret = batch["ret"]  # without a `value`, the plain discounted return
-        return -(logp * (ret - ret.mean())).mean(), {"return": ret.mean()}
+        baseline = batch.get("whole", batch)["ret"].mean()  # with several learners, `batch` is one's share
+        return -(logp * (ret - baseline)).mean(), {"return": baseline}

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from zipimport import zipimporter
 
 import ding_like
 
@@ -24,16 +25,19 @@ def own_version() -> str:
 
 
 def users_modules() -> dict[str, str]:
-    """Those that are imported, and are neither installed nor the launching script, which may differ by host."""
+    """The script, and the modules that are imported and not installed."""
     found, library = {}, sysconfig.get_path("stdlib")
     for name, module in list(sys.modules.items()):
         known = vars(module) if type(module) is ModuleType else {}
         file = str(known.get("__file__"))
         if not file.endswith(".py") or file.startswith(library) or _INSTALLED.intersection(Path(file).parts):
             continue
-        if name.partition(".")[0] not in ("ding_like", "__main__", "__mp_main__"):
-            with suppress(OSError, AttributeError, KeyError):
-                found[name] = _digest(known["__loader__"].get_data(file))  # it may be in a zip
+        if name.partition(".")[0] not in ("ding_like", "__mp_main__"):
+            loader = known.get("__loader__")
+            with suppress(OSError):
+                found[name] = _digest(
+                    loader.get_data(file) if isinstance(loader, zipimporter) else Path(file).read_bytes()
+                )
     return found
 
 

@@ -15,7 +15,7 @@ Measured = tuple[Tensor, dict[str, Tensor]]
 
 def advantages_in(batch: Tree, learn: Any) -> Tensor:
     adv: Tensor = batch["adv"]
-    whole = batch.get("whole_adv", adv)  # with several learners, `batch` is a share of the minibatch
+    whole = batch.get("whole", batch)["adv"]  # with several learners, `batch` is a share of the minibatch
     if learn.normalize_advantage and len(whole) > 1:
         std, mean = torch.std_mean(whole)
         return (adv - mean) / (std + 1e-8)

@@ -124,6 +124,8 @@ def test_an_interrupt_of_either_launcher_saves_and_the_run_resumes(hosts):
         finish(first, second, code=143)
     step = read_checkpoint(run / "ckpt" / "latest.safetensors")["env_step"]
     assert read_json(run / "summary.json")["status"] == "interrupted"
+    with launched(hosts, ENDLESS, second=["--resume"]) as both:
+        assert "has --resume, and the first does not" in finish(*both, code=1)[1]
     with launched(hosts, None, "--resume", f"--set=max_env_step={step + 256}") as both:
         finish(*both)
     assert [row["env_step"] for row in read_metrics(run, "resumed")] == [step]

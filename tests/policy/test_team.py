@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -32,6 +33,8 @@ ONE_UPDATE = {
         "dqn", max_env_step=256, replay={"prioritized": True, "nstep": 3}, learn={"batch_size": 33}
     ),
     "dqn, one row": short("dqn", max_env_step=128, replay={"prioritized": True}, learn={"batch_size": 1}),
+    "reinforce": short("ppo", max_env_step=128, learn={"epochs": 1})
+    | {"algo": "ding_like.example.reinforce:Reinforce"},
     "td3": short("td3", max_env_step=192, learn={"target_noise": 0.0}),
 }
 
@@ -88,6 +91,28 @@ def test_what_a_middleware_changes_on_the_lead_reaches_the_others():
     ((_, due),), ((_, first),), ((_, second),) = train_each([short("ppo")], meddle), *on_two([short("ppo")], meddle)
     assert np.array_equal(first, second)
     np.testing.assert_allclose(first, due, atol=1e-4)
+
+
+def perturb(steps, policy):
+    def before_updates(env_step):
+        weights = next(policy.model.parameters()).detach()
+        weights.add_(torch.randn_like(weights), alpha=0.01)
+
+    policy.before_updates = before_updates
+
+
+def test_learners_stay_the_same_under_a_hook_that_draws_random_numbers():
+    ((_, first),), ((_, second),) = on_two([short("ppo")], perturb)
+    assert np.array_equal(first, second)
+
+
+def test_two_learners_resume_as_one_does():
+    train(short("dqn", run_dir="run"))
+    shutil.copytree("run", "copy")
+    longer = short("dqn", max_env_step=768)
+    ((_, due),) = train_each([longer | {"run_dir": "copy"}], how=resume)
+    for ((_, weights),) in on_two([longer | {"run_dir": "run"}], how=resume):
+        np.testing.assert_allclose(weights, due, atol=2e-5)
 
 
 def test_three_learners_resume_in_step_and_so_does_one():
@@ -157,6 +182,7 @@ def test_a_pipeline_without_a_stock_trainer_has_one_learner():
 def test_a_recurrent_minibatch_is_dealt_out_in_whole_sequences():
     batch = {"obs": torch.arange(6), "first": torch.arange(6).view(2, 3), "state": (torch.arange(3),)}
     shares = [share_of(batch, Seat(rank, 2), is_recurrent=True).batch for rank in range(2)]
+    assert [share.pop("whole")["obs"].tolist() for share in shares] == [list(range(6))] * 2
     assert json.dumps(shares, default=torch.Tensor.tolist) == json.dumps(
         [
             {"obs": [0, 1, 3, 4], "first": [[0, 1], [3, 4]], "state": [[0, 1]]},

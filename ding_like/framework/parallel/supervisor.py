@@ -85,6 +85,8 @@ class Supervisor:
         sites = {node: site for site in self._sites for node in site.ids}
         self._nodes = {node: _Node(node, sites[node], 0) for node in run.members}
         self._id, self._generation = secrets.token_bytes(12), 0
+        self._since_loss = 0
+        """The first generation that was started for the last loss."""
         self._profiles: dict[int, str] = {}
         self._resumable, self._ended = True, False
         self._stalls = Stalls(run.launch.heartbeat_timeout)
@@ -255,8 +257,9 @@ class Supervisor:
         elif vanished and not node.site.renewable:
             raise NodeError(f"{error}\n--auto-recover cannot start a launcher. Start them all again, with --resume.")
         elif spare and self._verdict is None and all((it.joined or it.generation) and not it.end for it in others):
-            # A host takes all its nodes with it, and that is one loss.
-            is_sequel = vanished and not node.is_arriving and any(other.is_arriving for other in others)
+            # A lost host, or a lack of memory, takes many nodes at once, and that is one loss.
+            is_sequel = node.generation < self._since_loss and any(other.is_arriving for other in others)
+            self._since_loss = self._since_loss if is_sequel else self._generation
             run.losses.count(node.id, error, "It is replaced, and the run goes on", is_sequel)
             # Those would dial the lost one for ever.
             lost = [node, *(other for other in others if other.is_arriving and other.introduced)]

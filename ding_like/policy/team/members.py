@@ -1,7 +1,8 @@
 """What the lead and the further learners say to each other. The router carries the words, and the group the tensors.
 
 Before each iteration's steps the lead sends all that its middleware may have changed: weights, buffers, the
-normaliser and the config. Optimisers and target networks are sent once, and then keep step by themselves.
+normaliser and the config. It sends the model again after `before_updates`, which may draw random numbers. Optimisers
+and target networks are sent once, and then keep step by themselves.
 """
 
 import os
@@ -78,6 +79,7 @@ class Leader(Member):
         return self._deal(batches)
 
     def _deal(self, batches: Iterable[Batch]) -> Iterator[Share]:
+        self._spread_model()
         last = None
         for batch in map(as_tree, batches):
             layout = map_leaves(lambda leaf: [str(leaf.dtype).removeprefix("torch."), *leaf.shape], batch)
@@ -114,6 +116,7 @@ class Assistant(Member):
         learner.update((), ticket["env_step"])
 
     def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]:
+        self._spread_model()
         blanks: Tree = {}
         while (layout := self._router.receive(self._nodes[0], self._channel, "a minibatch")) is not None:
             blanks = map_leaves(_blank, layout) if layout else blanks

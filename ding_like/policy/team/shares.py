@@ -42,4 +42,5 @@ def share_of(batch: Tree, seat: Seat, is_recurrent: bool) -> Share:
         else {}
     )
     share = map_leaves(cut, {name: it for name, it in batch.items() if name not in apart}) | apart
-    return Share(share | ({"whole_adv": batch["adv"]} if "adv" in batch else {}), rows, total, 1)
+    whole = {name: it for name, it in batch.items() if isinstance(it, Tensor) and it.dim() == 1 and name not in apart}
+    return Share(share | {"whole": whole}, rows, total, 1)

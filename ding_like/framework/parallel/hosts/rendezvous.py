@@ -9,9 +9,10 @@ import ipaddress
 import itertools
 import logging
 import socket
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,10 +26,12 @@ from ding_like.framework.parallel.hosts.trunk import NoLauncher, Refused, Trunk,
 from ding_like.framework.parallel.launch import EVERY_INTERFACE, Launch
 from ding_like.framework.parallel.sites import Order
 from ding_like.framework.versions import own_version
+from ding_like.run.options import STORED
 
 logger = logging.getLogger("ding_like")
 
 _DIAL_S, _MAX_PAUSE_S = 3.0, 0.2
+_NOTICE_S = 5.0
 _MAX_STRANGERS = 256
 _MAX_REFUSALS = 3
 
@@ -53,6 +56,7 @@ def gather(launch: Launch, token: bytes, remote: list[RemoteCrew]) -> None:
         servers = [cleanup.enter_context(_listen(launch.address or "127.0.0.1", port)) for port in launch.meeting_ports]
         reception = _Reception(launch, token, servers, remote)
         cleanup.callback(reception.turn_strangers_away)
+        cleanup.enter_context(_saying(lambda: f"launchers on port {launch.meeting_ports[0]}: {reception.absence()}"))
         deadline = time.monotonic() + launch.start_timeout
         while len(reception.ids) < launch.size:
             if (left := deadline - time.monotonic()) <= 0:
@@ -66,6 +70,7 @@ class _Reception:
         self._launch, self._token, self._servers, self._remote = launch, token, servers, remote
         self._guests: list[_Guest] = []
         self._refusals: list[str] = []
+        self._came: set[int] = set()
 
     @property
     def ids(self) -> list[int]:
@@ -90,8 +95,10 @@ class _Reception:
     def absence(self) -> str:
         launch, present = self._launch, set(self.ids)
         text = f"{len(present)} of the {launch.size} nodes of --world-size have come ({_listed(sorted(present))})."
-        if present <= set(range(launch.size)):
-            missing = [node for node in range(launch.size) if node not in present]
+        if left := sorted(self._came - present):
+            text += f" Came, but left again: {_listed(left)}."
+        missing = [node for node in range(launch.size) if node not in present | self._came]
+        if missing and present <= set(range(launch.size)):
             named = [f"{node} on {launch.hosts[node]}" if node in launch.hosts else node for node in missing]
             text += f" Missing: node{'s' * (len(missing) > 1)} {_listed(named)}."
         if _is_loopback(bound := self._servers[0].getsockname()[0]):
@@ -124,6 +131,7 @@ class _Reception:
         guest.hello, guest.site = hello, RemoteCrew(hello["ids"], guest.trunk)
         guest.site.where = f" on {guest.theirs}"
         self._remote.append(guest.site)
+        self._came.update(guest.site.ids)
         if hello["version"] != own_version():
             raise RunError(
                 f"{name} has ding_like {hello['version']}, and the first has {own_version()}. "
@@ -133,6 +141,8 @@ class _Reception:
             raise RunError(f"{name} has --world-size {hello['size']}, and the first has {launch.size}")
         if hello["roles"] not in (None, launch.options.roles):
             raise RunError(f"{name} has other --roles than the first. They list the nodes of the whole run.")
+        if lacking := [flag for flag in hello["flags"] if flag not in _flags_for_all(launch)]:
+            raise RunError(f"{name} has {lacking[0]}, and the first does not. Give it to the first, which decides.")
         if twice := [node for node in hello["ids"] if node in before]:
             raise RunError(
                 f"two nodes have the id {twice[0]}, the second from {name}. Give each launcher its own --node-ids."
@@ -156,9 +166,11 @@ class _Reception:
 def join(launch: Launch, token: bytes) -> tuple[Trunk, str, Order]:
     """Find the first launcher, and wait for its first order. Also gives its name."""
     deadline = time.monotonic() + launch.start_timeout
-    connection, target = _dial(launch, token, deadline)
+    errors = dict.fromkeys(launch.targets, "no answer")
+    with _saying(lambda: f"the first launcher, at {_tried(errors)}."):
+        connection, target = _dial(launch, token, deadline, errors)
     trunk, name = Trunk(lambda: connection, launch.heartbeat_timeout), f"the first launcher, at {target},"
-    own = {"ids": launch.ids, "size": launch.size, "roles": launch.options.roles}
+    own = {"ids": launch.ids, "size": launch.size, "roles": launch.options.roles, "flags": _flags_for_all(launch)}
     trunk.send("hello", {"version": own_version(), "address": launch.advertise or launch.address, **own})
     absence = f"{name} has not answered."
     try:
@@ -179,8 +191,8 @@ def join(launch: Launch, token: bytes) -> tuple[Trunk, str, Order]:
         raise
 
 
-def _dial(launch: Launch, token: bytes, deadline: float) -> tuple[socket.socket, str]:
-    errors = dict.fromkeys(launch.targets, "not tried")
+def _dial(launch: Launch, token: bytes, deadline: float, errors: dict[str, str]) -> tuple[socket.socket, str]:
+    """It notes in `errors` why each address has failed."""
     for attempt, target in enumerate(itertools.cycle(launch.targets)):
         if (left := deadline - time.monotonic()) <= 0:
             break
@@ -199,11 +211,27 @@ def _dial(launch: Launch, token: bytes, deadline: float) -> tuple[socket.socket,
         except (OSError, UnicodeError) as error:
             errors[target] = getattr(error, "strerror", None) or str(error) or "it hung up"
         time.sleep(min(0.01 * (attempt + 1), _MAX_PAUSE_S))  # nothing tells of a port that opens on another host
-    tried = _listed([f"{target} ({error})" for target, error in errors.items()])
     raise RunError(
-        f"gave up on the first launcher after {launch.start_timeout:g} s: nobody answers at {tried}. "
+        f"gave up on the first launcher after {launch.start_timeout:g} s: nobody answers at {_tried(errors)}. "
         "It needs the same --world-size, and an --address that this host can reach. Allow more with --start-timeout."
     )
+
+
+def _flags_for_all(launch: Launch) -> list[str]:
+    given = {"--resume": STORED in dict(launch.options.overrides), "--auto-recover": launch.auto_recover}
+    return [flag for flag, is_given in given.items() if is_given]
+
+
+@contextmanager
+def _saying(what: Callable[[], str]) -> Iterator[None]:
+    """If it takes long, so that a wrong address does not look like a hang."""
+    timer = threading.Timer(_NOTICE_S, lambda: logger.warning("Still waiting for %s", what()))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -222,6 +250,10 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _tried(errors: dict[str, str]) -> str:
+    return _listed([f"{target} ({error})" for target, error in errors.items()])
 
 
 def _listed(items: Sequence[object]) -> str:

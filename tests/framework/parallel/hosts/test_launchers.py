@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import queue
 import signal
 import socket
 import sys
@@ -16,7 +17,7 @@ from ding_like.errors import NodeError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, Role, tag, task
 from ding_like.framework.parallel.hosts import rendezvous
 from ding_like.framework.parallel.launch import Launch
-from tests.framework.parallel.test_recovery import ENDS, Adder
+from tests.framework.parallel.test_recovery import ENDS, Adder, first_time
 from tests.support import free_ports, started
 
 pytestmark = pytest.mark.usefixtures("light_nodes")
@@ -104,6 +105,7 @@ def test_every_launcher_reports_the_first_cause(how, said):
     [
         ({"node_ids": 0}, "two nodes have the id 0"),
         ({"world_size": 4}, "has --world-size 4, and the first has 3"),
+        ({"auto_recover": True}, "has --auto-recover, and the first does not"),
         ({"roles": "learner,collector*2"}, "other --roles"),
     ],
 )
@@ -135,12 +137,49 @@ def test_other_code_of_the_users_is_refused():
         assert "different versions of the module rules" in str(error)
 
 
-def test_a_missing_launcher_is_named_by_all_that_came():
+def test_a_missing_launcher_is_named_by_all_that_came(monkeypatch, caplog):
+    monkeypatch.setattr(rendezvous, "_NOTICE_S", 0.2)
     for error in together(add_up, *pair(world_size=5, start_timeout=2)):
         assert "Missing: nodes 3, 4." in str(error)
     head, tail = pair(start_timeout=0.5)
     with pytest.raises(RunError, match=f"nobody answers at tcp://127.0.0.1:{head['ports']} .Connection refused"):
         Parallel.runner(**tail)(add_up)
+    assert "Still waiting for launchers on port" in caplog.text
+    assert "Still waiting for the first launcher, at tcp://" in caplog.text
+
+
+def test_a_launcher_that_has_left_before_the_start_may_come_again():
+    head, tail = pair(world_size=4)
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(Parallel.runner(**head), add_up)
+        with pytest.raises(RunError, match="Missing: node 3"):
+            Parallel.runner(**{**tail, "start_timeout": 1})(add_up)
+        assert Parallel.runner(**{**tail, "n_parallel_workers": 3})(add_up) == [1, 2, 3]
+    assert first.result()[0][-1] == [3, 3, 3]
+
+
+def test_the_nodes_of_an_untagged_pipeline_all_hear_one_another():
+    def main():
+        heard = queue.SimpleQueue()
+        task.router.on("hello", heard.put)
+        task.router.emit("hello", task.router.node_id)
+        return sorted(heard.get(timeout=30) for _ in range(2))
+
+    assert together(main, *pair()) == [[[1, 2]], [[0, 2], [0, 1]]]
+
+
+def test_nodes_that_are_lost_together_take_one_retry():
+    def collect(ctx):
+        if ctx.total_step == 2 and first_time(f"lost-{task.seat.rank}"):
+            ENDS["kill"]()
+
+    def main():
+        with task.start():
+            task.use(tag(Role.LEARNER)(lambda ctx: None)).use(tag(Role.COLLECTOR)(collect))
+            return task.run(4)
+
+    first, _ = together(main, *pair(first={"auto_recover": True, "max_retries": 1}))
+    assert (first[0]["status"], len(list(Path().glob("lost-*")))) == ("finished", 2)
 
 
 def test_a_port_in_use_is_named():
@@ -203,6 +242,15 @@ def main():
 if __name__ == "__main__":
     Parallel.runner(**json.loads(sys.argv[1]))(main)
 """
+
+
+def test_another_script_is_refused():
+    Path("first.py").write_text(SCRIPT)
+    Path("second.py").write_text(SCRIPT.replace("lambda ctx: None", "lambda ctx: 1"))
+    head, tail = map(json.dumps, pair())
+    with started(sys.executable, "first.py", head) as first, started(sys.executable, "second.py", tail) as second:
+        for launcher in (first, second):
+            assert "different versions of the module __main__" in launcher.communicate(timeout=30)[1]
 
 
 @pytest.mark.parametrize(("victim", "said"), [(0, "the first launcher, at tcp://"), (1, "is lost with its launcher")])
