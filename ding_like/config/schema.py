@@ -64,11 +64,14 @@ class Env(_Section):
     max_retry: CountOrZero = 3
     normalize: Annotated[bool | Literal["obs", "reward"], _switch("obs", "reward")] = False
     clip_reward: Positive | None = None
+    score_key: str | None = None
     info_keys: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
 
 
 class Model(_Section):
     hidden: list[Count] = [64, 64]
+    actor_hidden: list[Count] = []
+    critic_hidden: list[Count] = []
     activation: Literal["tanh", "relu"] = "tanh"
     shared: bool = False
     dueling: bool = True
@@ -105,6 +108,7 @@ class Learn(_Section):
     discount: Share = 0.99
     gae_lambda: Share = 0.95
     normalize_advantage: bool = True
+    recompute_advantage: bool = False
     clip_ratio: Scheduled = 0.2
     rho_clip: Positive = 1.0
     trace_clip: Positive = 1.0
@@ -115,6 +119,7 @@ class Learn(_Section):
     target_update: Count = 1000
     tau: Annotated[Share, Field(gt=0)] = 1.0
     temperature: Positive = 1.0
+    temperature_learning_rate: Scheduled | None = None
     target_entropy: _Float | None = None
     policy_delay: Count = 2
     target_noise: NonNegative = 0.2

@@ -15,7 +15,7 @@ from ding_like.config.sources import plain
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.choice import asking_for_workers, choose, timeouts_of
 from ding_like.envs.contract import find_illegal
-from ding_like.envs.factory import Recipe
+from ding_like.envs.factory import InTurn, Recipe
 from ding_like.envs.group import Group
 from ding_like.envs.job import Episode, Event, Fault, Job, Manager, seed_globals
 from ding_like.envs.native import Native
@@ -29,13 +29,17 @@ from ding_like.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
+EnvFn = Callable[..., Any]
 
-def make_envs(cfg: Any, env_fn: Callable[..., Any] | None = None) -> tuple["EnvBatch", "EnvBatch"]:
+
+def make_envs(cfg: Any, env_fn: EnvFn | Sequence[EnvFn] | None = None) -> tuple["EnvBatch", "EnvBatch"]:
     """The collectors' envs and the evaluator's. They are built only on the nodes that step them.
 
-    `env_fn(**cfg.env.kwargs)` takes the place of `cfg.env.id`.
+    `env_fn(**cfg.env.kwargs)` takes the place of `cfg.env.id`. The functions of a list build the envs in turn.
     """
     env = cfg.env
+    if isinstance(env_fn, list | tuple) and env_fn and all(map(callable, env_fn)):
+        env_fn = InTurn(env_fn)
     if env_fn is not None and not callable(env_fn):
         raise ConfigError(
             f"env_fn must be a function that builds an env, such as `lambda: MyEnv()`, not {env_fn!r:.80}"
@@ -51,6 +55,8 @@ def make_envs(cfg: Any, env_fn: Callable[..., Any] | None = None) -> tuple["EnvB
 
 
 class EnvBatch:
+    """The envs of one role. `spaces`, `call` and `set_attr` are public, and the rest is for the stock middleware."""
+
     def __init__(self, cfg: Any, recipe: Recipe, find: Callable[[], Findings], name: str) -> None:
         self._settings, self._seed, self._recipe, self._find, self.name = cfg.env, cfg.seed, recipe, find, name
         self._attributes: dict[str, Any] = {}
@@ -100,7 +106,7 @@ class EnvBatch:
     def open(self, indices: range, nodes: int = 1) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""
         settings, spaces = self._settings, self.spaces
-        keys, timeouts = tuple(settings.info_keys), timeouts_of(settings)
+        keys, timeouts = (*settings.info_keys, *filter(None, [settings.score_key])), timeouts_of(settings)
         self._job = job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
         if self._find().ignores_seed and self.name == "collector" and indices.start == 0:
             self._warn_once(
@@ -202,7 +208,10 @@ class EnvBatch:
             self._failures.pop(episode.env, None)
             for key in self._job.info_keys:
                 if key not in episode.info:
-                    self._warn_once(f"env.info_keys names {key!r}, but a {self.name} episode ended without it in info.")
+                    setting = "env.score_key" if key == self._settings.score_key else "env.info_keys"
+                    self._warn_once(f"{setting} names {key!r}, but a {self.name} episode ended without it in info.")
+        if key := self._settings.score_key:
+            episodes = [it._replace(score=it.info.get(key, it.score)) for it in episodes]
         if len(episodes) < len(events):
             faults = [event for event in events if isinstance(event, Fault)]
             buffers, first = self._buffers, self._job.indices.start

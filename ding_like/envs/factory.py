@@ -24,6 +24,13 @@ from ding_like.names import find_callable, import_named
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari", "namespace ale": "atari", "noframeskip": "atari"}
 
 
+class InTurn(tuple[Callable[..., Any], ...]):
+    """A function for each env. Where no particular env is meant, it is the first."""
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self[0](**kwargs)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """`env_id` is a Gymnasium or gym id, `module:Id` or `module:callable`. `source` takes its place."""
@@ -32,6 +39,9 @@ class Recipe:
     kwargs: dict[str, Any]
     source: Callable[..., Any] | EnvSpec | None = None
     training: bool = True
+
+    def for_env(self, index: int) -> "Recipe":
+        return replace(self, source=self.source[index % len(self.source)]) if isinstance(self.source, InTurn) else self
 
     def make(self) -> Any:
         if isinstance(env := self.make_any(), VectorEnv):
@@ -59,6 +69,8 @@ class Recipe:
         return env
 
     def make_vector(self, count: int) -> Any:
+        if isinstance(self.source, InTurn):
+            raise ConfigError("a list of env functions is for plain envs, with env.manager base, subprocess or auto")
         with self._explaining():
             source, kwargs = self._resolve(), copy.deepcopy(self.kwargs)
             if not isinstance(source, EnvSpec):

@@ -112,7 +112,7 @@ class Group:
 
     def _build(self, row: int) -> None:
         self._enter(row, Phase.BUILD)
-        self._envs[row] = env = self._job.recipe.make()
+        self._envs[row] = env = self._job.recipe.for_env(self._job.indices[row]).make()
         contract.check_spaces(env, self._job.spaces, self._job.name)
         for name, value in self._job.attributes.items():
             set_attribute(env, name, value)

@@ -43,7 +43,10 @@ def _create(creator: Any, /, **kwargs: Any) -> gym.Env[Any, Any]:
 class LegacyEnv(gym.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.observation_space, self.action_space = _space(env.observation_space), _space(env.action_space)
+        self.observation_space, self.action_space = (
+            converted_space(env.observation_space),
+            converted_space(env.action_space),
+        )
         *wrappers, self._innermost = layers(env)
         self._takes_seed = "seed" in inspect.signature(self._innermost.reset).parameters
         self._passes_seed = all(_accepts_seed(wrapper) for wrapper in wrappers)
@@ -88,7 +91,7 @@ def _accepts_seed(env: Any) -> bool:
     )
 
 
-def _space(old: Any) -> Any:
+def converted_space(old: Any) -> Any:
     """One that has no counterpart stays as it is, and is refused by name later."""
     kinds = {kind.__name__ for kind in type(old).__mro__}
     if isinstance(old, gym.Space):
@@ -102,5 +105,5 @@ def _space(old: Any) -> Any:
     if "MultiBinary" in kinds:
         return spaces.MultiBinary(old.n)
     if "Dict" in kinds:
-        return spaces.Dict([(key, _space(part)) for key, part in old.spaces.items()])
-    return spaces.Tuple(map(_space, old.spaces)) if "Tuple" in kinds else old
+        return spaces.Dict([(key, converted_space(part)) for key, part in old.spaces.items()])
+    return spaces.Tuple(map(converted_space, old.spaces)) if "Tuple" in kinds else old

@@ -47,10 +47,10 @@ class Encoder(nn.Module):
             x = activate(F.linear(x, layer.weight, layer.bias))
         return x
 
-    def in_numpy(self, chain: Chain, *heads: Dense) -> Twin:
-        """With `heads` as further layers."""
+    def in_numpy(self, chain: Chain, further: Sequence[Layer] = ()) -> Twin:
+        """With a head's layers behind its own."""
         parts = [(path, part.in_numpy()) for path, part in zip(self._paths, self.parts, strict=True)]
-        layers = chain([*(Layer(layer, self._activation) for layer in self.layers), *map(Layer, heads)])
+        layers = chain([*(Layer(layer, self._activation) for layer in self.layers), *further])
 
         def join(obs: Any) -> Array:
             return np.concatenate([part(reduce(getitem, path, obs)) for path, part in parts], -1)

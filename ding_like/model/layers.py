@@ -4,7 +4,7 @@
 has the same bits whichever envs share its batch, which a plain matrix product does not promise.
 """
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -61,19 +61,25 @@ def chain_in_numpy(layers: Sequence[Layer]) -> Twin:
 
 
 class Mlp(nn.Module):
-    def __init__(self, sizes: Sequence[int], activation: str) -> None:
-        """Its last layer has no activation."""
+    def __init__(self, sizes: Sequence[int], activation: str, gain: float | None = None) -> None:
+        """Its last layer has no activation. With a `gain` for that one, all start orthogonal."""
         super().__init__()
-        self.layers: Any = nn.ModuleList(Dense(inputs, outputs) for inputs, outputs in itertools.pairwise(sizes))
-        self._activations = [*[activation] * (len(self.layers) - 1), None]
+        gains = [*[gain and math.sqrt(2)] * (len(sizes) - 2), gain]
+        self.layers: Any = nn.ModuleList(map(Dense, sizes[:-1], sizes[1:], gains))
+        self.activations = [*[activation] * (len(self.layers) - 1), None]
 
     def forward(self, x: Tensor) -> Tensor:
-        for layer, activation in zip(self.layers, self._activations, strict=True):
+        for layer, activation in zip(self.layers, self.activations, strict=True):
             x = ACTIVATIONS[activation][0](layer(x)) if activation else layer(x)
         return x
 
-    def in_numpy(self, chain: Chain) -> Twin:
-        return chain(list(map(Layer, self.layers, self._activations)))
+
+def head(inputs: int, hidden: Sequence[int], outputs: int, activation: str, gain: float | None = None) -> Dense | Mlp:
+    return Mlp([inputs, *hidden, outputs], activation, gain) if hidden else Dense(inputs, outputs, gain)
+
+
+def layers_of(part: Dense | Mlp) -> list[Layer]:
+    return [Layer(part)] if isinstance(part, Dense) else list(map(Layer, part.layers, part.activations))
 
 
 class Core(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
-from ding_like.model.layers import Array, Chain, Core, Dense, Layer, Mlp
+from ding_like.model.layers import Array, Chain, Core, Dense, Mlp, head, layers_of
 from ding_like.tree import map_leaves
 
 NumpyForward = Callable[[Any], dict[str, Array]]
@@ -15,14 +15,24 @@ NumpyForward = Callable[[Any], dict[str, Array]]
 
 class _Heads(nn.Module):
     def __init__(
-        self, encoder: nn.Module, critic_encoder: nn.Module | None, features: int, actions: int, log_std: float | None
+        self,
+        encoder: nn.Module,
+        critic_encoder: nn.Module | None,
+        features: int,
+        actions: int,
+        is_continuous: bool,
+        settings: Any,
     ) -> None:
-        """Without a `critic_encoder` both heads share `encoder`. Continuous actions start with `log_std`."""
+        """Without a `critic_encoder` both heads share `encoder`. `settings` is the config's `model`."""
         super().__init__()
         self.encoder, self.critic_encoder = encoder, critic_encoder
-        self.actor = Dense(features, actions, gain=0.01)
-        self.critic = Dense(features, 1, gain=1.0)
-        self.log_std = None if log_std is None else nn.Parameter(torch.full((actions,), float(log_std)))
+        inputs = settings.rnn_size if settings.rnn else features
+        self.actor = head(inputs, settings.actor_hidden, actions, settings.activation, gain=0.01)
+        self.critic = head(inputs, settings.critic_hidden, 1, settings.activation, gain=1.0)
+        self.log_std = nn.Parameter(torch.full((actions,), float(settings.log_std))) if is_continuous else None
+        if settings.rnn:
+            count = 1 if critic_encoder is None else 2
+            self.cores: Any = nn.ModuleList(Core(settings.rnn, features, settings.rnn_size) for _ in range(count))
 
     def _outputs(self, for_actor: Tensor, for_critic: Tensor) -> dict[str, Tensor]:
         action, value = self.actor(for_actor), self.critic(for_critic).squeeze(-1)
@@ -38,7 +48,7 @@ class ActorCritic(_Heads):
 
     def in_numpy(self, chain: Chain) -> NumpyForward:
         assert isinstance(self.encoder, Encoder)
-        actor = self.encoder.in_numpy(chain, self.actor)
+        actor = self.encoder.in_numpy(chain, layers_of(self.actor))
         if self.log_std is None:
             return lambda obs: {"logits": actor(obs)[:, 0]}
         log_std = self.log_std.detach().numpy()[None]
@@ -48,21 +58,8 @@ class ActorCritic(_Heads):
 class RecurrentActorCritic(_Heads):
     """Each encoder has a core of its own between it and the heads."""
 
-    def __init__(
-        self,
-        encoder: nn.Module,
-        critic_encoder: nn.Module | None,
-        features: int,
-        actions: int,
-        log_std: float | None,
-        kind: str,
-        size: int,
-    ) -> None:
-        super().__init__(encoder, critic_encoder, size, actions, log_std)
-        self.cores: Any = nn.ModuleList(Core(kind, features, size) for _ in range(1 if critic_encoder is None else 2))
-
     def initial_state(self, count: int) -> list[Tensor]:
-        return [self.actor.weight.new_zeros(count, core.state_size) for core in self.cores]
+        return [core.cell.weight_hh.new_zeros(count, core.state_size) for core in self.cores]
 
     def forward(self, obs: Any, state: list[Tensor], first: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
         flat, encoders = map_leaves(lambda leaf: leaf.flatten(0, 1), obs), (self.encoder, self.critic_encoder)
@@ -75,11 +72,11 @@ class RecurrentActorCritic(_Heads):
 
 
 class QNetwork(nn.Module):
-    def __init__(self, encoder: nn.Module, features: int, actions: int, dueling: bool) -> None:
+    def __init__(self, encoder: nn.Module, features: int, actions: int, settings: Any) -> None:
         super().__init__()
         self.encoder = encoder
-        self.action_value = Dense(features, actions)
-        self.state_value = Dense(features, 1) if dueling else None
+        self.action_value = head(features, settings.actor_hidden, actions, settings.activation)
+        self.state_value = head(features, settings.critic_hidden, 1, settings.activation) if settings.dueling else None
 
     def forward(self, obs: Any) -> dict[str, Tensor]:
         features = self.encoder(obs)
@@ -91,10 +88,10 @@ class QNetwork(nn.Module):
     def in_numpy(self, chain: Chain) -> NumpyForward:
         assert isinstance(self.encoder, Encoder)
         if self.state_value is None:
-            plain = self.encoder.in_numpy(chain, self.action_value)
+            plain = self.encoder.in_numpy(chain, layers_of(self.action_value))
             return lambda obs: {"q": plain(obs)[:, 0]}
         encode = self.encoder.in_numpy(chain)
-        action_value, state_value = chain([Layer(self.action_value)]), chain([Layer(self.state_value)])
+        action_value, state_value = chain(layers_of(self.action_value)), chain(layers_of(self.state_value))
 
         def dueling(obs: Any) -> dict[str, Array]:
             q = action_value(features := encode(obs))
@@ -130,7 +127,7 @@ class ActorWithQ(nn.Module):
 
     def in_numpy(self, chain: Chain) -> NumpyForward:
         assert isinstance(self.encoder, Encoder)
-        encode, actor = self.encoder.in_numpy(chain), self.actor.in_numpy(chain)
+        encode, actor = self.encoder.in_numpy(chain), chain(layers_of(self.actor))
 
         def forward(obs: Any) -> dict[str, Array]:
             parts = (out := actor(encode(obs))).reshape(len(out), len(self._names), -1)

@@ -14,8 +14,8 @@ def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) ->
     model = policy.cfg.model
     for_actor, features = policy.encoder_with_size(encoder, gain=math.sqrt(2))
     for_critic = None if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]
-    parts = for_actor, for_critic, features, actions, None if policy.spaces.choices else model.log_std
-    return RecurrentActorCritic(*parts, model.rnn, model.rnn_size) if model.rnn else ActorCritic(*parts)
+    kind = RecurrentActorCritic if model.rnn else ActorCritic
+    return kind(for_actor, for_critic, features, actions, not policy.spaces.choices, model)
 
 
 def actor_with_q(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
@@ -23,7 +23,6 @@ def actor_with_q(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.
     model, names = policy.cfg.model, list(policy.outputs)
     for_actor, features = policy.encoder_with_size(encoder, hidden=())
     for_critic = for_actor if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), hidden=())[0]
-    actor = Mlp([features, *model.hidden, actions * len(names)], model.activation)
-    return ActorWithQ(
-        for_actor, actor, names, TwinCritic(for_critic, features + actions, model.hidden, model.activation)
-    )
+    actor = Mlp([features, *model.hidden, *model.actor_hidden, actions * len(names)], model.activation)
+    critic = TwinCritic(for_critic, features + actions, [*model.hidden, *model.critic_hidden], model.activation)
+    return ActorWithQ(for_actor, actor, names, critic)

@@ -31,7 +31,7 @@ class DQNPolicy(Policy):
         return {"q": (self._actions,)}
 
     def build_model(self, encoder: nn.Module | None) -> nn.Module:
-        return QNetwork(*self.encoder_with_size(encoder), self._actions, self.cfg.model.dueling)
+        return QNetwork(*self.encoder_with_size(encoder), self._actions, self.cfg.model)
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
         return rng.random((steps, 2))

@@ -130,6 +130,7 @@ class Learner:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
         self.weights.gather()
         steps, learn = self._steps, self._cfg.learn
+        self._settings["learning_rate"] = learn.learning_rate  # it goes into a tensor, which a recording follows
         if learn != self._settings:  # a middleware has changed them, and a recording holds the old ones
             self._settings = plain(learn)
             for step, objective in zip(steps, self._objectives(), strict=True):

@@ -49,12 +49,20 @@ class SACPolicy(Policy):
     def start_learning(self, weights: FlatWeights) -> None:
         self._target = Target(weights)
         self._log_temperature = weights.flat.new_full((), math.log(self.cfg.learn.temperature)).requires_grad_()
+        self._entropy = weights.flat.new_zeros(())
 
     def list_objectives(self) -> list[Objective]:
-        learn, losses = self.cfg.learn, (self.loss, self.actor_loss)
-        return critic_then_actor(
-            self.model, learn, losses, lambda: self._target.follow(learn.tau), self._log_temperature
+        learn, rate = self.cfg.learn, self.cfg.learn.temperature_learning_rate
+        shared = self.model, learn, (self.loss, self.actor_loss), lambda: self._target.follow(learn.tau)
+        if rate is None:
+            return critic_then_actor(*shared, self._log_temperature)
+        own = Objective(
+            lambda batch, progress: (self._temperature_loss(self._entropy), {}),
+            [self._log_temperature],
+            "temperature",
+            learning_rate=rate,
         )
+        return [*critic_then_actor(*shared), own]
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         """The critics'."""
@@ -67,15 +75,16 @@ class SACPolicy(Policy):
         return loss / 2, measured
 
     def actor_loss(self, batch: Tree, progress: Tensor) -> Measured:
-        """With the temperature's, which rises while the entropy is below its target."""
+        """With the temperature's, unless that has a rate, and so a step, of its own."""
         action, logp = self._sample(self.forward(batch))
         q = reduce(torch.minimum, q_values(self.model, batch["obs"], action))
         temperature, entropy = self._log_temperature.detach().exp(), -logp.mean()
-        wanted = -self._actions if self.cfg.learn.target_entropy is None else self.cfg.learn.target_entropy
-        policy_loss = -(q.mean() + temperature * entropy)
-        temperature_loss = self._log_temperature * (entropy.detach() - wanted)
-        measured = {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
-        return policy_loss + temperature_loss, measured
+        loss = -(q.mean() + temperature * entropy)
+        measured = {"policy_loss": loss, "entropy": entropy, "temperature": temperature}
+        if self.cfg.learn.temperature_learning_rate is None:
+            return loss + self._temperature_loss(entropy.detach()), measured
+        self._entropy.copy_(entropy.detach())
+        return loss, measured
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self._target.dump(), "log_temperature": self._log_temperature.item()}
@@ -83,6 +92,12 @@ class SACPolicy(Policy):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._target.load(state["target"])
         self._log_temperature.detach().fill_(state["log_temperature"])
+
+    def _temperature_loss(self, entropy: Tensor) -> Tensor:
+        """The temperature rises while the entropy is below its target."""
+        wanted = self.cfg.learn.target_entropy
+        loss: Tensor = self._log_temperature * (entropy - (-self._actions if wanted is None else wanted))
+        return loss
 
     def _sample(self, out: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         return squashed_sample(out["mean"], out["log_std"].clamp(*LOG_STD_RANGE), torch.randn_like(out["mean"]))

@@ -79,9 +79,10 @@ class StepCollector(Acting):
         ctx.trajectories = player.rollout.tree(copy=running_scope.get().on_lead)
         ctx.env_step += steps
         ctx.env_episode += len(episodes)
+        wanted = self.cfg.env.info_keys
         # By env, so that the rows come in one order however the envs are dealt out.
         for episode in sorted(episodes, key=lambda episode: episode.env):
-            info = {f"collect/info/{key}": value for key, value in episode.info.items()}
+            info = {f"collect/info/{key}": value for key, value in episode.info.items() if key in wanted}
             task.log({"collect/return": episode.score, "collect/length": episode.length, **info})
 
     def _start(self) -> None:

@@ -28,13 +28,13 @@ class online_logger(Stock):
         self._returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._eval_return: float | None = None
         self._overshoots = 0
-        self._progress = Progress(cfg.max_env_step, self._scores)
+        self._progress = Progress(self._scores)
 
     def setup(self, ctx: Any) -> None:
         self._lead = current_lead()
 
     def __call__(self, ctx: Any) -> None:
-        self._progress.show(ctx.env_step)
+        self._progress.show(ctx.env_step, self.cfg.max_env_step)
         self._overshoots += ctx.env_step >= self.cfg.max_env_step
         if self._overshoots == 3:
             logger.warning("The run goes on past max_env_step. termination_checker(cfg) would end it there.")

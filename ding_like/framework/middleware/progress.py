@@ -11,6 +11,8 @@ from tqdm import tqdm
 
 _BAR_EVERY_S, _LINE_EVERY_S = 0.1, 5.0
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+_ENDLESS = 10**10
+"""A budget of so many steps stands for none, and is not shown."""
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -19,18 +21,18 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 class Progress:
-    def __init__(self, total: int, scores: Callable[[], str]) -> None:
-        self._total, self._scores = total, scores
+    def __init__(self, scores: Callable[[], str]) -> None:
+        self._total, self._scores = 0, scores
         self._bar: Any = None
         self._first: tuple[int, float] | None = None
         self._latest = (0, 0.0)
         self._next_at = 0.0
 
-    def show(self, steps: int) -> None:
+    def show(self, steps: int, total: int) -> None:
         self._latest = steps, now = steps, time.perf_counter()
         if self._first is None:
-            self._first = self._latest
-            if sys.stderr.isatty():
+            self._first, self._total = self._latest, total
+            if sys.stderr.isatty() and total < _ENDLESS:
                 self._bar = _Bar(
                     total=self._total, initial=min(steps, self._total), bar_format=_BAR_FORMAT, dynamic_ncols=True
                 )
@@ -49,7 +51,8 @@ class Progress:
         steps, now = self._latest
         speed = (steps - first[0]) / (now - first[1]) if now > first[1] else 0
         if self._bar is None:
-            parts = [f"{steps:,}/{self._total:,} steps", f"{speed:,.0f} steps/s" * bool(speed), self._scores()]
+            budget = f"/{self._total:,}" * (self._total < _ENDLESS)
+            parts = [f"{steps:,}{budget} steps", f"{speed:,.0f} steps/s" * bool(speed), self._scores()]
             print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
         else:  # short enough for 80 columns
             parts = [f"{_short(steps)}/{_short(self._total)}", f"{_short(speed)}/s" * bool(speed), self._scores()]

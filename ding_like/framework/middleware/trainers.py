@@ -2,9 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -18,11 +18,13 @@ from ding_like.data.sampler import Sampler, has_own_sample
 from ding_like.data.table import Batch, take_rows
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework import Role, tag, task
+from ding_like.framework.middleware.advantage import training_rows
 from ding_like.framework.middleware.stock import Stock
 from ding_like.framework.parallel.router import current_router
 from ding_like.framework.scope import Scope, running_scope
 from ding_like.policy.learner import Learner
 from ding_like.policy.team.members import Assistant, Leader
+from ding_like.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
@@ -30,16 +32,15 @@ _WRITES = ["weights", "train_iter", "train_output"]
 
 
 class _Trainer(Stock):
-    _reads: ClassVar[tuple[str, ...]]
-
-    def __init__(self, cfg: Any, policy: Learner) -> None:
+    def __init__(self, cfg: Any, policy: Learner, reads: list[str]) -> None:
         super().__init__(cfg)
         self._learner = self._expect(policy, Learner, "policy.learn_mode")
         self._rng = generator(cfg.seed, "minibatches")
         self._log_is_due = Every(cfg.log.every)
-        tag(Role.LEARNER, [*self._reads, *["trajectories"] * bool(cfg.env.normalize)], _WRITES)(self)
+        tag(Role.LEARNER, ["env_step", *reads, *["trajectories"] * bool(cfg.env.normalize)], _WRITES)(self)
 
     def setup(self, ctx: Any) -> None:
+        self._log_is_due = Every(self.cfg.log.every)
         ctx.weights = self._learner.snapshot()
         lead, router = running_scope.get(Scope()).lead, current_router()
         if lead and router and lead.plan.assistants and self._learner.team is None:
@@ -96,7 +97,10 @@ class _Trainer(Stock):
 class multistep_trainer(_Trainer):
     """Makes `learn.epochs` shuffled passes over `ctx.train_data`, in minibatches of `learn.batch_size`."""
 
-    _reads = ("train_data", "env_step")
+    def __init__(self, cfg: Any, policy: Learner) -> None:
+        super().__init__(cfg, policy, ["train_data"])
+        if cfg.learn.recompute_advantage:
+            tag(Role.LEARNER, ["env_step", "train_data", "trajectories"], _WRITES)(self)
 
     def setup(self, ctx: Any) -> None:
         super().setup(ctx)
@@ -104,27 +108,44 @@ class multistep_trainer(_Trainer):
             logger.warning("replay.nstep and replay.prioritized have no effect, since this algorithm has no replay.")
 
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
-        learn, device, data = self.cfg.learn, self._learner.device, self._tensors(ctx, "train_data")
+        learn, data = self.cfg.learn, self._tensors(ctx, "train_data")
         if (valid := data.pop("valid", None)) is not None:  # a user's own estimator has kept every row
             data = take_rows(data, valid.nonzero().squeeze(1))
         if not count_rows(data):
             return None
+        if learn.recompute_advantage:
+            return self._reestimating(data, self._tensors(ctx, "trajectories"))
+        return self._passes(data, learn.epochs)
+
+    def _reestimating(self, data: Tree, rollout: Tree) -> Iterator[Batch]:
+        """Each later pass asks the critic as the passes before have left it."""
+        for done in range(self.cfg.learn.epochs):
+            if done:
+                fresh = training_rows(self._learner, rollout)
+                if count_rows(fresh) != count_rows(data) or _rewards_differ(fresh, data):
+                    raise PipelineError(
+                        "learn.recompute_advantage goes back to ctx.trajectories, but ctx.train_data has other rows or "
+                        "rewards. Change them in ctx.trajectories, before gae_estimator, or switch it off."
+                    )
+                data = data | {name: fresh[name] for name in ("value", "adv", "ret")}
+            yield from self._passes(data, 1)
+
+    def _passes(self, data: Tree, count: int) -> Iterable[Batch]:
+        learn, device = self.cfg.learn, self._learner.device
         if self._learner.policy.memory is None:
             usual = self.cfg.collect.n_sample
             size = learn.batch_size or max(usual, count_rows(data))
-            return epochs(to_device(data, device), size, learn.epochs, self._rng, device, usual)
+            return epochs(to_device(data, device), size, count, self._rng, device, usual)
         if missing := [name for name in ("state", "first", "env") if name not in data]:
             raise PipelineError(f"a recurrent model trains on sequences, for which ctx.train_data lacks {missing}")
-        return sequences(data, learn.batch_size or sys.maxsize, learn.sequence_length, learn.epochs, self._rng, device)
+        return sequences(data, learn.batch_size or sys.maxsize, learn.sequence_length, count, self._rng, device)
 
 
 class OffPolicyLearner(_Trainer):
     """Makes `learn.updates` gradient steps an iteration, once the replay holds `replay.warmup` transitions."""
 
-    _reads = ("env_step",)
-
     def __init__(self, cfg: Any, policy: Learner, buffer: ReplayBuffer) -> None:
-        super().__init__(cfg, policy)
+        super().__init__(cfg, policy, [])
         self._buffer = self._expect(buffer, ReplayBuffer, "a ReplayBuffer")
         if cfg.replay.warmup > buffer.size:
             raise PipelineError(f"replay.warmup ({cfg.replay.warmup}) is above the buffer's size ({buffer.size})")
@@ -172,3 +193,9 @@ class OffPolicyLearner(_Trainer):
     @cached_property
     def _sampler(self) -> Sampler:
         return Sampler(self._buffer, self._learner.device, self.cfg.replay.on_device)
+
+
+def _rewards_differ(fresh: Tree, data: Tree) -> bool:
+    """Only on the CPU, since the update loop reads nothing back from a GPU."""
+    given: torch.Tensor | None = data.get("reward")
+    return given is not None and given.is_cpu and fresh["reward"].is_cpu and not given.equal(fresh["reward"])
