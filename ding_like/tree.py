@@ -1,6 +1,7 @@
 """Nested dicts of arrays."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import reduce
 from typing import Any, TypeVar
 
 __all__: list[str] = []
@@ -27,6 +28,15 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def nested(flat: Mapping[str, Any]) -> Tree:
+    """From values by their dotted paths."""
+    tree: Tree = {}
+    for path, value in flat.items():
+        *parents, last = path.split(".")
+        reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = value
+    return tree
 
 
 def with_leaves(tree: Tree, values: Iterable[Any]) -> Tree:

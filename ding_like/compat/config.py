@@ -1,0 +1,114 @@
+"""`compile_config`, for a main config and a create config."""
+
+import copy
+import itertools
+import os
+import runpy
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from easydict import EasyDict
+
+from ding_like.compat.checking import checked, flattened
+from ding_like.compat.envs import find_env_class
+from ding_like.compat.keys import KEYS
+from ding_like.compat.notices import notice
+from ding_like.config.resolve import merged
+from ding_like.config.resuming import named_run_dir
+from ding_like.errors import ConfigError
+from ding_like.run.files import writing
+from ding_like.run.folder import RunFolder
+from ding_like.run.options import current_options
+from ding_like.tensors import torch_module
+from ding_like.tree import nested
+
+_WHOLE = "_whole_config"
+_READ_BACK = ("seed", "env.num", "env.eval_num", "replay.size")
+"""The script builds things from these, so it has to see what `ditask`'s flags make of them."""
+_MODELS = {"sac": {"twin_critic": True, "action_space": "reparameterization"}, "td3": {"twin_critic": True}}
+
+
+def compile_config(
+    cfg: Mapping[str, Any],
+    env_manager: object = None,
+    policy: Any = None,
+    *,
+    env: Any = None,
+    seed: int | None = None,
+    auto: bool = False,
+    create_cfg: Mapping[str, Any] | None = None,
+    save_cfg: bool = True,
+    save_path: str | None = None,
+    renew_dir: bool = True,
+) -> EasyDict:
+    """A checked copy of `cfg`, with DI-engine's defaults. Its `exp_name` is the run folder.
+
+    The algorithm is `create_cfg.policy.type`, or that of the class `policy`.
+    """
+    if not isinstance(cfg, Mapping) or not isinstance(create_cfg, Mapping | None):
+        raise ConfigError("compile_config takes main_config, and create_cfg=create_config. read_config reads a file's.")
+    created = _from_create_config(create_cfg or {}, env)
+    given = merged(created, copy.deepcopy(dict(cfg)), {} if seed is None else {"seed": seed})
+    if not isinstance(given.setdefault("policy", {}), dict):
+        raise ConfigError(f"policy should hold keys with values, but is {given['policy']!r:.80}")
+    if (algo := given["policy"].get("type") or getattr(policy, "type", None)) is None:
+        raise ConfigError("compile_config needs the algorithm. Pass create_cfg=create_config, with its policy.type.")
+    given["policy"]["type"] = algo = str(algo).removesuffix("_command")
+    values = checked(given, with_notices=True)
+    if save_path is not None:
+        notice("save_path", "the run folder has the config, as config.yaml.")
+
+    options = current_options()
+    flags = flattened(merged(*(layer for _, layer in options.overrides)))
+    values |= {name: flags[key.native] for name, key in KEYS[algo].items() if key.native in flags.keys() & _READ_BACK}
+    values["exp_name"] = run_folder(values["exp_name"], renew_dir)
+    if save_cfg and options.speaks and not options.plan_workers:
+        with writing(folder := Path(options.home or "", values["exp_name"]).expanduser()):
+            folder.mkdir(parents=True, exist_ok=True)
+    compiled = EasyDict(merged({"policy": {"model": _MODELS.get(algo, {})}}, given, nested(values)))
+    vars(compiled.policy)[_WHOLE] = compiled
+    torch_module().manual_seed(compiled.seed)
+    return compiled
+
+
+def read_config(path: str | os.PathLike[str]) -> tuple[EasyDict, EasyDict]:
+    """`main_config` and `create_config` of a Python file, which it runs."""
+    if Path(path).suffix != ".py" or not Path(path).is_file():
+        raise ConfigError(f"{path} is no Python file")
+    found = runpy.run_path(os.fspath(path))
+    if missing := [name for name in ("main_config", "create_config") if name not in found]:
+        raise ConfigError(f"{path} sets no {missing[0]}")
+    return EasyDict(found["main_config"]), EasyDict(found["create_config"])
+
+
+def whole_config(policy_section: Any) -> dict[str, Any]:
+    """The config that `cfg.policy` is a part of, as the script has left it."""
+    if (whole := getattr(policy_section, "__dict__", {}).get(_WHOLE)) is None:
+        raise ConfigError("a policy takes cfg.policy, where cfg is what ding_like.compat.compile_config returned")
+    return {**whole, "policy": policy_section}
+
+
+def run_folder(wanted: str, renew: bool = True) -> str:
+    """`--run-dir` wins. A folder that holds a run is left alone, and the new one has the time in its name."""
+    options = current_options()
+    if named := named_run_dir(options):
+        return named
+    stamped = wanted.rstrip("/") + time.strftime("_%y%m%d_%H%M%S")
+    names = itertools.chain([wanted, stamped], (f"{stamped}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if not (renew and RunFolder.holds_run(Path(options.home or "", name))))
+
+
+def _from_create_config(create_cfg: Mapping[str, Any], env: Any) -> dict[str, Any]:
+    """As a layer under the main config. The buffer's type is left out, since all are one here."""
+    parts = {name: dict(create_cfg[name] or {}) for name in create_cfg}
+    for name in parts.keys() - {"env", "env_manager", "policy", "replay_buffer", "collector"}:
+        raise ConfigError(f"create_config.{name} is not supported. Remove it, and write that part as a middleware.")
+    kind = env or find_env_class(parts.get("env", {}))
+    defaults = dict(kind.default_config()) if hasattr(kind, "default_config") else {}
+    own = {
+        "env": {**parts.get("env", {}), "manager": parts.get("env_manager", {})},
+        "policy": {**parts.get("policy", {}), "collect": {"collector": parts.get("collector", {})}},
+    }
+    return merged({"env": copy.deepcopy(defaults)}, own)

@@ -1,0 +1,125 @@
+"""The native config and policy behind a script's.
+
+A script names its settings in several calls, and its policy before any env is known. So the native config is compiled
+with the policy and completed by the middleware, and the native policy is built with the first envs.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from easydict import EasyDict
+
+from ding_like.compat.adapter import Adapter, Manner
+from ding_like.compat.checking import checked, flattened
+from ding_like.compat.managers import BaseEnvManagerV2
+from ding_like.compat.models import Template, network_of
+from ding_like.compat.notices import notice
+from ding_like.compat.translation import translated
+from ding_like.config import compile_config
+from ding_like.envs import EnvBatch, make_envs
+from ding_like.errors import ConfigError, PipelineError
+from ding_like.policy import Policy
+from ding_like.run.options import STORED, current_options
+from ding_like.tree import nested
+
+_FROM_MANAGERS = ("env.collector_env_num", "env.evaluator_env_num")
+
+
+class Experiment:
+    _latest: ClassVar["Experiment | None"] = None
+
+    def __init__(self, whole: Mapping[str, Any], kind: type[Policy], model: torch.nn.Module) -> None:
+        self.given = given = checked(whole)
+        if given["policy.type"] != kind.name:
+            raise ConfigError(f"the script builds {kind.__name__}, but the policy type is {given['policy.type']!r}")
+        self._kind, self._model, self._parts = kind, model, network_of(model, kind)
+        self._policy: Policy | None = None
+        flags = [layer for source, layer in current_options().overrides if source != STORED]
+        self._flagged = {key for layer in flags for key in flattened(layer)}
+        with torch.random.fork_rng(devices=[]):  # the script has seeded it as it likes
+            layers = model.settings if isinstance(model, Template) else {}
+            self.cfg: Any = compile_config({**nested(translated(given)), "model": layers})
+        self.set("eval.every", self.env_steps(given["policy.eval.evaluator.eval_freq"]))
+        self.set("checkpoint.every", self.env_steps(given["policy.learn.learner.hook.save_ckpt_after_iter"]))
+        self.set("log.every", self.env_steps(given["policy.learn.learner.hook.log_show_after_iter"]))
+        if period := given.get("policy.learn.target_update_freq"):
+            self.set("learn.target_update", max(round(period * self.cfg.collect.n_sample / self._updates), 1))
+        self.random_steps = 0
+        Experiment._latest = self
+
+    @classmethod
+    def latest(cls, middleware: str) -> "Experiment":
+        """For the middleware that DI-engine gives no policy."""
+        if cls._latest is None:
+            raise PipelineError(f"build the policy before {middleware}")
+        return cls._latest
+
+    def confirm(self, cfg: Any) -> "Experiment":
+        """That a middleware's `cfg` is the one which has been translated."""
+        for name, value in checked(cfg).items():
+            if value != self.given.get(name) and name not in _FROM_MANAGERS:
+                raise ConfigError(f"{name} has changed since the policy was built. Change it before that.")
+        return self
+
+    def set(self, key: str, value: Any) -> None:
+        """A native key, unless a flag of `ditask` has set it."""
+        if not any(flag == key or flag.startswith(f"{key}.") for flag in self._flagged):
+            section, _, name = key.rpartition(".")
+            (self.cfg[section] if section else self.cfg)[name] = value
+
+    def env_steps(self, gradient_steps: int) -> int:
+        """Those of the whole iterations that it takes to make so many."""
+        return int(math.ceil(gradient_steps / self._updates) * self.cfg.collect.n_sample)
+
+    @property
+    def policy(self) -> Policy:
+        if self._policy is None:
+            raise PipelineError(
+                "the policy learns its spaces from StepCollector or interaction_evaluator, so make one of them first. "
+                "Every node must make all the middleware, whatever its role."
+            )
+        return self._policy
+
+    def envs(self, manager: BaseEnvManagerV2, collects: bool) -> EnvBatch:
+        if not isinstance(manager, BaseEnvManagerV2):
+            raise PipelineError(f"the envs come in a BaseEnvManagerV2 or SubprocessEnvManagerV2, not {manager!r:.80}")
+        cfg, count = self.cfg, manager.env_num
+        if manager.first_seed not in (None, cfg.seed):
+            notice(f"An env manager's seed({manager.first_seed})", "envs take their seeds from compile_config(seed=).")
+        self.set("env.num" if collects else "env.eval_num", count)
+        own = {key: value for key, value in manager.settings.items() if key not in self._flagged}
+        if collects:
+            cfg.collect.n_sample = math.ceil(cfg.collect.n_sample / cfg.env.num) * cfg.env.num
+            cfg.env.update(nested(own).get("env", {}))
+        manner = Manner(
+            squashed=self._kind.has_q_critic,
+            floats=any(self._parts.values()),
+            ignore_done=self.given["policy.learn.ignore_done"],
+            repeats=collects and not manager.dynamic_seed,
+        )
+        settings = EasyDict(seed=cfg.seed, env={**cfg.env, **nested(own).get("env", {})})
+        envs = make_envs(settings, [partial(Adapter, fn, manner) for fn in manager.env_fn])[not collects]
+        self._build_policy(envs)
+        return envs
+
+    def _build_policy(self, envs: EnvBatch) -> None:
+        if self._policy is not None:
+            if not self._policy.spaces.fits(envs.spaces):
+                raise ConfigError(f"one env manager has {self._policy.spaces}, and the other {envs.spaces}")
+            return
+        if isinstance(self._model, Template):
+            self._model.check(envs.spaces)
+        self._policy = self._kind(self.cfg, envs.spaces, **self._parts)
+        if isinstance(self._model, Template):
+            self._model.network = self._policy.model
+
+    @property
+    def _updates(self) -> int:
+        """In one iteration."""
+        learn = self.cfg.learn
+        if self._kind.off_policy:
+            return int(learn.updates)
+        return int(learn.epochs * math.ceil(self.cfg.collect.n_sample / (learn.batch_size or math.inf)) or learn.epochs)

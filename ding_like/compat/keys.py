@@ -1,0 +1,159 @@
+"""DI-engine's config keys: its default for each, and what becomes of it here."""
+
+import math
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from ding_like.compat.notices import LOADING, RESUMING
+from ding_like.config.schema import Count, CountOrZero, NonNegative, Positive, Seconds, Share
+
+NO_LIMIT = 10**10
+
+
+class Key(NamedTuple):
+    default: Any
+    kind: Any
+    native: str | None = None
+    """The key that takes its value as it is. `translation.py` deals with the others."""
+
+
+MANAGER = {
+    "type": Key("base", Literal["base", "base_v2", "subprocess", "subprocess_v2", "async_subprocess"]),
+    "max_retry": Key(None, CountOrZero | None, "env.max_retry"),
+    "step_timeout": Key(None, Seconds | None, "env.step_timeout"),
+    "reset_timeout": Key(None, Seconds | None, "env.reset_timeout"),
+    "connect_timeout": Key(None, Seconds | None, "env.start_timeout"),
+}
+_COMMON = {
+    "exp_name": Key("default_experiment", Annotated[str, Field(min_length=1)]),
+    "seed": Key(0, CountOrZero, "seed"),
+    "env.collector_env_num": Key(1, Count, "env.num"),
+    "env.evaluator_env_num": Key(1, Count, "env.eval_num"),
+    "env.n_evaluator_episode": Key(4, Count, "eval.episodes"),
+    "env.stop_value": Key(NO_LIMIT, Annotated[float, Field(gt=-math.inf)] | None),
+    **{f"env.manager.{name}": key._replace(native=None) for name, key in MANAGER.items()},
+    "policy.type": Key(None, str, "algo"),
+    "policy.cuda": Key(False, bool),
+    "policy.random_collect_size": Key(0, CountOrZero),
+    "policy.learn.ignore_done": Key(False, bool),
+    "policy.learn.learner.hook.save_ckpt_after_iter": Key(10_000, Count),
+    "policy.learn.learner.hook.log_show_after_iter": Key(100, Count),
+    "policy.eval.evaluator.eval_freq": Key(1000, Count),
+}
+_PPO = {
+    "policy.action_space": Key("discrete", Literal["discrete", "continuous"]),
+    "policy.recompute_adv": Key(True, bool, "learn.recompute_advantage"),
+    "policy.learn.epoch_per_collect": Key(10, Count, "learn.epochs"),
+    "policy.learn.batch_size": Key(64, Count, "learn.batch_size"),
+    "policy.learn.learning_rate": Key(3e-4, NonNegative, "learn.learning_rate"),
+    "policy.learn.lr_scheduler.epoch_num": Key(None, Count | None),
+    "policy.learn.lr_scheduler.min_lr_lambda": Key(0.0, Share),
+    "policy.learn.value_weight": Key(0.5, NonNegative, "learn.value_weight"),
+    "policy.learn.entropy_weight": Key(0.0, NonNegative, "learn.entropy_weight"),
+    "policy.learn.clip_ratio": Key(0.2, NonNegative, "learn.clip_ratio"),
+    "policy.learn.adv_norm": Key(True, bool, "learn.normalize_advantage"),
+    "policy.learn.value_norm": Key(True, bool),
+    "policy.learn.grad_clip_type": Key("clip_norm", Literal["clip_norm"] | None),
+    "policy.learn.grad_clip_value": Key(0.5, Positive),
+    "policy.collect.n_sample": Key(None, Count, "collect.n_sample"),
+    "policy.collect.discount_factor": Key(0.99, Share, "learn.discount"),
+    "policy.collect.gae_lambda": Key(0.95, Share, "learn.gae_lambda"),
+}
+
+
+def _replay(size: int, updates: int, batch_size: int, n_sample: int) -> dict[str, Key]:
+    return {
+        "policy.priority": Key(False, bool, "replay.prioritized"),
+        "policy.priority_IS_weight": Key(False, bool),
+        "policy.learn.update_per_collect": Key(updates, Count, "learn.updates"),
+        "policy.learn.batch_size": Key(batch_size, Count, "learn.batch_size"),
+        "policy.collect.n_sample": Key(n_sample, Count, "collect.n_sample"),
+        "policy.other.replay_buffer.replay_buffer_size": Key(size, Count, "replay.size"),
+        "policy.other.replay_buffer.alpha": Key(0.6, Share, "replay.alpha"),
+        "policy.other.replay_buffer.beta": Key(0.4, Share),
+        "policy.other.replay_buffer.anneal_step": Key(100_000, CountOrZero),
+    }
+
+
+_DQN = {
+    **_replay(size=10_000, updates=3, batch_size=64, n_sample=8),
+    "policy.discount_factor": Key(0.97, Share, "learn.discount"),
+    "policy.nstep": Key(1, Annotated[Count, Field(le=64)], "replay.nstep"),
+    "policy.learn.learning_rate": Key(1e-3, NonNegative, "learn.learning_rate"),
+    "policy.learn.target_update_freq": Key(100, Count),
+    "policy.other.eps.type": Key("exp", Literal["exp", "linear"]),
+    "policy.other.eps.start": Key(0.95, Share, "collect.eps.start"),
+    "policy.other.eps.end": Key(0.1, Share, "collect.eps.end"),
+    "policy.other.eps.decay": Key(10_000, Positive),
+}
+_Q_CRITICS = {
+    "policy.action_space": Key("continuous", Literal["continuous"]),
+    "policy.learn.target_theta": Key(0.005, Annotated[Share, Field(gt=0)], "learn.tau"),
+    "policy.learn.discount_factor": Key(0.99, Share, "learn.discount"),
+}
+_SAC = {
+    **_replay(size=1_000_000, updates=1, batch_size=256, n_sample=1),
+    **_Q_CRITICS,
+    "policy.random_collect_size": Key(10_000, CountOrZero),
+    "policy.learn.learning_rate_q": Key(3e-4, NonNegative, "learn.learning_rate"),
+    "policy.learn.learning_rate_policy": Key(3e-4, NonNegative, "learn.actor_learning_rate"),
+    "policy.learn.learning_rate_alpha": Key(3e-4, NonNegative),
+    "policy.learn.alpha": Key(0.2, Positive, "learn.temperature"),
+    "policy.learn.auto_alpha": Key(True, bool),
+    "policy.learn.target_entropy": Key(None, float | None, "learn.target_entropy"),
+}
+_TD3 = {
+    **_replay(size=100_000, updates=1, batch_size=256, n_sample=1),
+    **_Q_CRITICS,
+    "policy.random_collect_size": Key(25_000, CountOrZero),
+    "policy.learn.learning_rate_critic": Key(1e-3, NonNegative, "learn.learning_rate"),
+    "policy.learn.learning_rate_actor": Key(1e-3, NonNegative, "learn.actor_learning_rate"),
+    "policy.learn.actor_update_freq": Key(2, Count, "learn.policy_delay"),
+    "policy.learn.noise": Key(True, bool),
+    "policy.learn.noise_sigma": Key(0.2, NonNegative),
+    "policy.learn.noise_range.min": Key(-0.5, float),
+    "policy.learn.noise_range.max": Key(0.5, NonNegative, "learn.target_noise_clip"),
+    "policy.collect.noise_sigma": Key(0.1, NonNegative, "collect.noise"),
+}
+KEYS = {algo: _COMMON | own for algo, own in {"ppo": _PPO, "dqn": _DQN, "sac": _SAC, "td3": _TD3}.items()}
+
+ONLY: dict[str, tuple[Any, str]] = {
+    "env.manager.auto_reset": (True, "Every env is reset at its episode's end."),
+    "env.manager.episode_num": (math.inf, "End the run with termination_checker."),
+    "policy.multi_gpu": (False, "Use `ditask --roles 'learner*2,evaluator,collector'`."),
+    "policy.multi_agent": (False, "Present the agents' actions as one MultiDiscrete."),
+    "policy.reward_batch_norm": (False, "Use `ditask --set env.normalize=reward`."),
+    "policy.nstep_return": (False, "Use policy.collect.gae_lambda."),
+    "policy.learn.resume_training": (False, RESUMING),
+    "policy.learn.learner.hook.load_ckpt_before_run": ("", RESUMING),
+    "policy.learn.reparameterization": (True, "SAC always samples so."),
+    "policy.collect.unroll_len": (1, "For sequences, use the native PPO with model.rnn."),
+    "policy.collect.n_episode": (None, "Use policy.collect.n_sample."),
+    "policy.collect.collector.type": ("sample", "Use policy.collect.n_sample."),
+    "policy.other.replay_buffer.max_use": (math.inf, "Lower replay_buffer_size instead."),
+    "policy.other.replay_buffer.max_staleness": (math.inf, "Lower replay_buffer_size instead."),
+}
+"""The one value that each of these may have, and what to use for any other."""
+
+_BUILT_IN = "the runtime decides that itself."
+NO_EFFECT = {
+    "env.replay_path": "`ditask eval RUN --video` records an episode.",
+    r"env\.manager\.(shared_memory|context|copy_on_get|retry_\w+|reset_inplace|wait_num|step_wait_timeout)": _BUILT_IN,
+    "policy.load_path": f"training starts afresh. {RESUMING} {LOADING}",
+    r"policy\.(on_policy|bp_update_sync|traj_len_inf|transition_with_policy_data)": _BUILT_IN,
+    r"policy\.learn\.(ppo_param_init|init_w)": "the stock networks have their own initialisation.",
+    "policy.learn.log_space": "the temperature is always learned as its logarithm.",
+    r"policy\.learn\.learner\.(dataloader\.\w+|log_policy|hook\.save_ckpt_after_run)": _BUILT_IN,
+    "policy.learn.learner.train_iterations": "termination_checker(max_train_iter=) ends the run.",
+    r"policy\.collect\.(collector_logit|collector\.(collect_print_freq|deepcopy_obs|transform_obs))": _BUILT_IN,
+    r"policy\.eval\.evaluator\.(n_episode|stop_value)": "env.n_evaluator_episode and env.stop_value count.",
+    r"policy\.eval\.evaluator\.render\.\w+": "`ditask eval RUN --video` records an episode.",
+    r"policy\.other\.replay_buffer\.(type|deepcopy|enable_track_used_data|periodic_thruput_seconds)": _BUILT_IN,
+}
+"""By patterns of keys."""
+
+INSTEAD = {
+    r"wandb_logger\..*": "Use a sink of the native online_logger.",
+    r"(reward|world)_model\..*": "Write a middleware, with its settings under `user`.",
+}

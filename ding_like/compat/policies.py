@@ -1,0 +1,68 @@
+"""The policies, as a script makes them: from `cfg.policy` and a model."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import nn
+
+from ding_like import policy as native
+from ding_like.compat.config import whole_config
+from ding_like.compat.experiment import Experiment
+from ding_like.compat.models import TEMPLATES
+from ding_like.compat.notices import LOADING
+from ding_like.errors import PipelineError
+
+
+class Mode:
+    """`learn_mode`, `collect_mode` or `eval_mode`. Each middleware takes the native mode that it needs."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a policy's modes have no {name} here: they are for the middleware alone. {LOADING}")
+
+
+class _Policy:
+    _native: ClassVar[type[native.Policy]]
+    type: ClassVar[str]
+
+    def __init__(self, cfg: Any, model: nn.Module | None = None, enable_field: Sequence[str] | None = None) -> None:
+        """Without a `model` it makes DI-engine's default from `cfg.model`."""
+        whole = whole_config(cfg)
+        model = TEMPLATES[self.type](**cfg.model) if model is None else model
+        self._experiment = Experiment(whole, self._native, model)
+        self.learn_mode = self.collect_mode = self.eval_mode = Mode(self._experiment)
+
+
+class PPOPolicy(_Policy):
+    """PPO, for a `VAC`."""
+
+    type, _native = "ppo", native.PPOPolicy
+
+
+class DQNPolicy(_Policy):
+    """Double DQN, for a `DQN`."""
+
+    type, _native = "dqn", native.DQNPolicy
+
+
+class SACPolicy(_Policy):
+    """SAC, for a `ContinuousQAC`."""
+
+    type, _native = "sac", native.SACPolicy
+
+
+class TD3Policy(_Policy):
+    """TD3, for a `ContinuousQAC`."""
+
+    type, _native = "td3", native.TD3Policy
+
+
+POLICIES = {kind.type: kind for kind in (PPOPolicy, DQNPolicy, SACPolicy, TD3Policy)}
+
+
+def experiment_of(policy: object) -> Experiment:
+    if not isinstance(policy, Mode | _Policy):
+        raise PipelineError(f"ding_like.compat's middleware take its own policies, not a {type(policy).__name__}")
+    return policy._experiment
