@@ -4,13 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ding_like.entry.loading import load_policy
+    from ding_like.entry.loading import LoadedPolicy, load_policy
     from ding_like.entry.stock import train
 
-__all__ = ["__version__", "load_policy", "train"]
+__all__ = ["LoadedPolicy", "__version__", "load_policy", "train"]
 __version__ = "0.1.0"
 
-_HOMES = {"load_policy": "ding_like.entry.loading", "train": "ding_like.entry.stock"}
+_HOMES = {
+    "LoadedPolicy": "ding_like.entry.loading",
+    "load_policy": "ding_like.entry.loading",
+    "train": "ding_like.entry.stock",
+}
 
 
 def __getattr__(name: str) -> Any:

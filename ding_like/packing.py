@@ -168,3 +168,8 @@ def _add(array: NDArray[Any], arrays: Arrays) -> int:
         raise _Refused(f"is an array of dtype {array.dtype}")
     arrays.append(array)
     return len(arrays) - 1
+
+
+def aligned(size: int) -> int:
+    """Rounded up to whole cache lines, for arrays that lie one behind another."""
+    return -(-size // 64) * 64

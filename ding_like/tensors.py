@@ -64,6 +64,12 @@ def _array_dtypes() -> frozenset[Any]:
     return frozenset(getattr(torch_module(), name) for name in names)
 
 
+def shapes_of(values: Sequence[Any]) -> str:
+    """For a message."""
+    shown = [str(list(value.shape)) if is_tensor(value) else f"a {type(value).__name__}" for value in values]
+    return ", ".join(shown) or "nothing"
+
+
 def is_tensor_tree(value: object) -> bool:
     return "treetensor.torch" in sys.modules and isinstance(value, treetensor_module().Tensor)
 

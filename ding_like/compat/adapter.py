@@ -21,8 +21,8 @@ _SEEDS = 2**30
 class Manner(NamedTuple):
     squashed: bool
     """Whether the policy's actions lie in -1 to 1. Either way the env gets them as they are, and scales them itself."""
-    floats: bool
-    """Whether a module of the script's expects every observation as float32."""
+    own_module: bool
+    """Such a one expects observations as DI-engine collates them: in float32, and `[B]` in place of `[B, 1]`."""
     ignore_done: bool
     repeats: bool
     """Whether every episode has the same seed."""
@@ -36,7 +36,7 @@ class Adapter(gym.Env[Any, Any]):
         takes_switch = "dynamic_seed" in inspect.signature(self._env.seed).parameters
         self._seeding = {"dynamic_seed": False} if takes_switch else {}
         obs, _ = self.reset(seed=0)  # many know their spaces only after it
-        self.observation_space = _space_of(obs, self._declared("observation_space"), manner.floats)
+        self.observation_space = _space_of(obs, self._declared("observation_space"), manner.own_module)
         if (actions := self._declared("action_space")) is None:
             raise ConfigError(f"{type(env).__name__} needs an action_space, by the end of its first reset()")
         if isinstance(actions, Box):
@@ -51,7 +51,7 @@ class Adapter(gym.Env[Any, Any]):
             self._seed = int(self.np_random.integers(_SEEDS))
         self._env.seed(self._seed, **self._seeding)
         self._score = 0.0
-        return _without_none(self._env.reset()), {}
+        return self._plain(self._env.reset()), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         result = self._env.step(np.array([action]) if self._is_discrete else action)
@@ -62,12 +62,17 @@ class Adapter(gym.Env[Any, Any]):
             raise RuntimeError("its step has info['abnormal'] set")
         self._score += (reward := number(reward, "reward"))
         if not done:
-            return _without_none(obs), reward, False, False, info
+            return self._plain(obs), reward, False, False, info
         is_cut = self._manner.ignore_done or bool(info.get(TIME_LIMIT))
-        return _without_none(obs), reward, not is_cut, is_cut, {SCORE: self._score, **info}
+        return self._plain(obs), reward, not is_cut, is_cut, {SCORE: self._score, **info}
 
     def close(self) -> None:
         self._env.close()
+
+    def _plain(self, obs: Any) -> Any:
+        if isinstance(obs, dict):  # an env without a mask often gives `action_mask` as None
+            return {key: self._plain(obs[key]) for key in obs if obs[key] is not None}
+        return np.reshape(obs, ()) if self._manner.own_module and np.shape(obs) == (1,) else obs
 
     def _declared(self, name: str) -> Any:
         with suppress(AttributeError, NotImplementedError):
@@ -85,8 +90,3 @@ def _space_of(obs: Any, declared: Any, floats: bool) -> Any:
     array = np.asarray(obs)
     fits = isinstance(declared, gym.Space) and declared.shape == array.shape and array.dtype.kind != "f"
     return declared if fits and not floats else Box(-np.inf, np.inf, array.shape)
-
-
-def _without_none(obs: Any) -> Any:
-    """An env without a mask often gives `action_mask` as None."""
-    return {key: _without_none(obs[key]) for key in obs if obs[key] is not None} if isinstance(obs, dict) else obs

@@ -15,7 +15,7 @@ from ding_like.compat.checking import checked, flattened
 from ding_like.compat.envs import find_env_class
 from ding_like.compat.keys import KEYS
 from ding_like.compat.notices import notice
-from ding_like.config.resolve import merged
+from ding_like.config.layers import merged
 from ding_like.config.resuming import named_run_dir
 from ding_like.errors import ConfigError
 from ding_like.run.files import writing
@@ -61,7 +61,7 @@ def compile_config(
         notice("save_path", "the run folder has the config, as config.yaml.")
 
     options = current_options()
-    flags = flattened(merged(*(layer for _, layer in options.overrides)))
+    flags = flattened(merged(*options.layers))
     values |= {name: flags[key.native] for name, key in KEYS[algo].items() if key.native in flags.keys() & _READ_BACK}
     values["exp_name"] = run_folder(values["exp_name"], renew_dir)
     if save_cfg and options.speaks and not options.plan_workers:

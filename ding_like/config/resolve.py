@@ -1,9 +1,7 @@
 """Lays defaults, preset, script, file and flags over one another, and checks the result."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 from easydict import EasyDict
@@ -12,17 +10,17 @@ from pydantic import ValidationError
 from ding_like import tensors
 from ding_like.config import resuming
 from ding_like.config.defaults import ALGORITHMS, BY_KIND
+from ding_like.config.layers import merged
 from ding_like.config.own_defaults import defaults_of
 from ding_like.config.presets import preset_for
-from ding_like.config.schema import SECTIONS, Config, Replay, known_keys
-from ding_like.config.sources import plain, read_file
+from ding_like.config.problems import explain
+from ding_like.config.schema import SECTIONS, Config, Replay
+from ding_like.config.sources import Source, read_layer
 from ding_like.errors import ConfigError, suggest
 from ding_like.run.options import STORED, current_options
 from ding_like.tree import leaves
 
 logger = logging.getLogger("ding_like")
-
-Source = Mapping[str, Any] | str | os.PathLike[str]
 
 
 def compile_config(config: Source) -> EasyDict:
@@ -71,17 +69,7 @@ def add_stock_defaults(kinds: Sequence[str], cfg: Any, config: Source) -> None:
 
 
 def _given(config: Source) -> list[Mapping[str, Any]]:
-    return [read_layer(config), *(layer for _, layer in current_options().overrides)]
-
-
-def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    return reduce(_overlay, layers, dict[str, Any]())
-
-
-def read_layer(config: Source) -> dict[str, Any]:
-    if not isinstance(config, Mapping | str | os.PathLike):
-        raise ConfigError(f"a config is a dict or the path of a file, not a {type(config).__name__}")
-    return plain(config) if isinstance(config, Mapping) else read_file(config)
+    return [read_layer(config), *current_options().layers]
 
 
 def resolve(config: Source, overrides: Sequence[Mapping[str, Any]], family: str | None = None) -> dict[str, Any]:
@@ -100,7 +88,7 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]], family: str 
     try:
         checked = Config.model_validate(merged(schedules, ALGORITHMS.get(family, {}), preset, *given))
     except ValidationError as error:
-        problems = [_explain(problem) for problem in error.errors()]
+        problems = [explain(problem) for problem in error.errors()]
         raise ConfigError("\n".join(problems[:10])) from None
 
     if is_whole:  # a launcher does not import a user's algorithm, whose defaults may make the keys fit
@@ -130,32 +118,3 @@ def _announce(config: Source, overrides: list[tuple[str, Mapping[str, Any]]]) ->
 
 def _listed(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {value!r}" for key, value in values.items())
-
-
-def _overlay(below: dict[str, Any], above: Mapping[str, Any], top: bool = True) -> dict[str, Any]:
-    result = dict(below)
-    for key, value in above.items():
-        if value is None and top and key in SECTIONS:  # a heading whose lines are all commented out
-            continue
-        both = isinstance(value, dict) and isinstance(below.get(key), dict)
-        result[key] = _overlay(below[key], value, top=False) if both else value
-    return result
-
-
-def _explain(problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("("))
-    if problem["type"] == "missing":
-        return f"the config needs the key {key}."
-    if problem["type"] == "extra_forbidden":
-        # A key in the wrong section is likelier than a misspelt one that happens to look alike.
-        moved = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
-        keys = [known for known in known_keys() if known.count(".") == key.count(".")]
-        hint = f" Did you mean {moved[0]!r}?" if len(moved) == 1 else suggest(key, moved or keys, cutoff=0.75)
-        section = key[: key.rfind(".") + 1]
-        beside = ", ".join(known.removeprefix(section) for known in keys if known.startswith(section)) or "start, end"
-        return f"unknown config key {key!r}.{hint or f' The keys there are {beside}. Your own go under `user`.'}"
-    expected = {
-        "model_type": "should hold keys with values",
-        "string_pattern_mismatch": "should be auto, cpu, cuda or cuda:N",
-    }.get(problem["type"]) or problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"config key {key} {expected}, but is {problem['input']!r:.80}."

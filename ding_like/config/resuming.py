@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ding_like.config.layers import merged
 from ding_like.config.schema import Config
 from ding_like.config.sources import plain, read_file
 from ding_like.errors import ConfigError, UsageError
@@ -20,7 +21,7 @@ def stored_config(run_dir: str) -> dict[str, Any]:
     folder = RunFolder.find(run_dir).path
     # A run that was killed in its first moment has none.
     stored, before = (read_file(path) if path.exists() else {} for path in (folder / CONFIG, folder / BEFORE_SCRIPT))
-    return _with(stored, before)
+    return merged(stored, before)
 
 
 def before_script(cfg: Any) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def before_script(cfg: Any) -> dict[str, Any]:
 
 
 def named_run_dir(options: RunOptions) -> str | None:
-    named = [layer["run_dir"] for _, layer in options.overrides if isinstance(layer.get("run_dir"), str)]
+    named = [layer["run_dir"] for layer in options.layers if isinstance(layer.get("run_dir"), str)]
     return options.run_dir or (named[-1] if named else None)
 
 
@@ -59,11 +60,6 @@ def _replaced(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     both = {key for key in then if isinstance(then[key], dict) and isinstance(now.get(key), dict)}
     changed = [key for key in then if _as_stored(then[key]) != _as_stored(now.get(key))]
     return {key: _replaced(then[key], now[key]) if key in both else then[key] for key in changed}
-
-
-def _with(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    both = {key for key in values if isinstance(values[key], dict) and isinstance(config.get(key), dict)}
-    return config | {key: _with(config[key], value) if key in both else value for key, value in values.items()}
 
 
 def _as_stored(value: Any) -> Any:

@@ -13,10 +13,19 @@ import yaml
 
 from ding_like.errors import ConfigError
 from ding_like.run.yaml_text import Loader
+from ding_like.tree import nested
 
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+
+Source = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def read_layer(config: Source) -> dict[str, Any]:
+    if not isinstance(config, Mapping | str | os.PathLike):
+        raise ConfigError(f"a config is a dict or the path of a file, not a {type(config).__name__}")
+    return plain(config) if isinstance(config, Mapping) else read_file(config)
 
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -46,9 +55,7 @@ def read_assignment(text: str) -> dict[str, Any]:
         layer = yaml.load(value, Loader)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read the value of --set {key} as YAML: {_reason(error)}") from None
-    for name in reversed(names):
-        layer = {name: layer}
-    return plain(layer)
+    return plain(nested({".".join(names): layer}))
 
 
 def plain(layer: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ding_like.data.table import Batch, Rows, Table, take_rows
+from ding_like.packing import aligned
 from ding_like.tree import Tree, leaves, map_leaves
 
-_ALIGNMENT = 64
 _NEARLY_ALL = 0.9
 
 
@@ -28,7 +28,7 @@ def through_one_buffer(batch: Tree, device: torch.device) -> Tree:
     for _, leaf in leaves(batch):
         if leaf.is_cpu and id(leaf) not in starts:
             starts[id(leaf)] = size
-            size += -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
+            size += aligned(leaf.nbytes)
 
     def place(buffer: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
         start = starts[id(leaf)]

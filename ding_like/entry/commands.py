@@ -43,9 +43,9 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
         options.tagged = True
         if stored == {} and not options.resume:  # it comes from the first launcher
             return partial(_train, named)
-        if not any("algo" in layer for layer in [named, *(layer for _, layer in options.overrides)]):
+        if not any("algo" in layer for layer in [named, *options.layers]):
             raise UsageError("name the algorithm, as in `ditask train ppo --env CartPole-v1`")
-        if not resolve(named, [layer for _, layer in options.overrides])["env"]["id"]:
+        if not resolve(named, options.layers)["env"]["id"]:
             raise UsageError("name the env with --env, such as --env CartPole-v1")
         return partial(_train, named)
 

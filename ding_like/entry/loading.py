@@ -115,7 +115,7 @@ class LoadedPolicy:
                 contract.write_mask(
                     arrays[-1][0], contract.find_mask(spaces, obs, {}) if mask is None else mask, spaces
                 )
-                if not np.logical_or.reduceat(arrays[-1][0], np.cumsum([0, *spaces.choices[:-1]])).all():
+                if not np.logical_or.reduceat(arrays[-1][0], spaces.mask_starts).all():
                     raise contract.Breach("its mask allows no action")
         except contract.Breach as breach:
             raise UsageError(f"act() takes one observation as the env gives it, but {breach}") from None

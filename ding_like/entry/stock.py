@@ -6,8 +6,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from ding_like.config.defaults import CONTINUOUS, IMAGES, VECTORS
-from ding_like.config.resolve import Source, add_stock_defaults, compile_config, merged, read_layer, resolve
+from ding_like.config.layers import merged
+from ding_like.config.resolve import add_stock_defaults, compile_config, resolve
 from ding_like.config.resuming import refuse_changes, stored_config
+from ding_like.config.sources import Source, read_layer
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch import Launch

@@ -68,6 +68,7 @@ class EnvBatch:
 
     @property
     def spaces(self) -> Spaces:
+        """The first use builds a throwaway env to read them."""
         return self._find().spaces
 
     @property
@@ -128,7 +129,6 @@ class EnvBatch:
         self._scope, self._told = running_scope.get(None), False
         self._failures: Counter[int] = Counter()
         self._buffers = buffers = self._manager.buffers
-        self._components = np.cumsum([0, *spaces.choices[:-1]])
         self.seen: Tree = {"obs": spaces.stored(buffers.now)}
         """What there is to act on. Every step overwrites it."""
         self.outcome: Tree = {name: getattr(buffers, name) for name in ("reward", "terminated", "truncated", "valid")}
@@ -252,7 +252,8 @@ class EnvBatch:
         logger.warning("The %s. It is rebuilt (%d of env.max_retry's %d).%s", what, failures, limit, trace)
 
     def _check_masks(self) -> None:
-        if MASK in self.seen and not (possible := np.logical_or.reduceat(self.seen[MASK], self._components, 1)).all():
+        starts = self._job.spaces.mask_starts
+        if MASK in self.seen and not (possible := np.logical_or.reduceat(self.seen[MASK], starts, 1)).all():
             row, component = np.argwhere(~possible)[0]
             what = f"value of the action's component {component}" if possible.shape[1] > 1 else "action"
             raise RunError(

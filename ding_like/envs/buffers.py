@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from ding_like.envs.actions import action_layout
 from ding_like.envs.spaces import Spaces
+from ding_like.packing import aligned
 
 logger = logging.getLogger("ding_like")
 
 SHARED_FOLDER = Path("/dev/shm")
-_ALIGNMENT = 64
 
 
 class Buffers:
@@ -83,4 +83,4 @@ def _layout(spaces: Spaces) -> list[tuple[tuple[int, ...], Any]]:
 
 
 def _bytes(count: int, shape: tuple[int, ...], dtype: Any) -> int:
-    return -(-count * math.prod(shape) * int(np.dtype(dtype).itemsize) // _ALIGNMENT) * _ALIGNMENT
+    return aligned(count * math.prod(shape) * np.dtype(dtype).itemsize)

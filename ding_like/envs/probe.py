@@ -136,7 +136,7 @@ def _time_steps(job: Job, announce: Announce) -> float:
         deadline = time.perf_counter() + _TIMING_S
         while not events and (began := time.perf_counter()) < deadline:
             if job.spaces.mask:
-                parts = np.split(buffers.now[-1][0], np.cumsum(job.spaces.choices)[:-1])
+                parts = np.split(buffers.now[-1][0], job.spaces.mask_starts[1:])
                 buffers.action.flat[:] = [part.argmax() for part in parts]
                 began = time.perf_counter()
             events = group.step()

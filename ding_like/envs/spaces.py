@@ -41,6 +41,8 @@ class Leaf(NamedTuple):
 
 @dataclass(frozen=True)
 class Spaces:
+    """An env's Gymnasium spaces. `observation` and `action` are public."""
+
     observation: Any
     action: Any
     mask: MaskSource = None
@@ -63,6 +65,11 @@ class Spaces:
     def choices(self) -> tuple[int, ...]:
         """How many values each component of a discrete action has. For a Box it is empty."""
         return tuple(choices_of(self.action))
+
+    @cached_property
+    def mask_starts(self) -> NDArray[np.intp]:
+        """Where each of those components begins in a mask."""
+        return np.cumsum([0, *self.choices[:-1]])
 
     def empty_observations(self, *lead: int) -> Any:
         """Stored observations that the space allows as far as a table look-up cares: each class is the first."""

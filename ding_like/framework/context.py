@@ -62,6 +62,7 @@ class Context:
         return new
 
     def has_attr(self, key: str) -> bool:
+        """Whether the field has been set."""
         return hasattr(self, key)
 
 

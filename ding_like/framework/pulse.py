@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from ding_like.framework.activity import IN_RUNTIME, WAITING, board
+from ding_like.framework.threads import in_thread
 from ding_like.run.logs import NodeLog
 
 PERIOD_S = 1.0
@@ -29,8 +30,7 @@ def pulsing(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> Iterator
         while not ended.wait(PERIOD_S):
             write()
 
-    thread = threading.Thread(target=beat, name="ding_like-pulse", daemon=True)
-    thread.start()
+    thread = in_thread("pulse", beat)
     try:
         yield
     finally:

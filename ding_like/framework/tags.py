@@ -20,6 +20,8 @@ _TAG = "__ding_like_tag__"
 
 
 class Role(StrEnum):
+    """The stock roles. Any other string is a role too."""
+
     LEARNER = "learner"
     COLLECTOR = "collector"
     EVALUATOR = "evaluator"

@@ -200,6 +200,7 @@ class Task:
 
     @property
     def running(self) -> bool:
+        """Whether `run()` is in progress."""
         return self._execution is not None
 
     @property
@@ -239,6 +240,7 @@ class Task:
         self._added_roles.append(str(role))
 
     def has_role(self, role: Role | str) -> bool:
+        """In one process it is always true."""
         return not self.router.is_active or role in self.roles
 
     @property
@@ -268,6 +270,7 @@ class Task:
         self._bus().on(event, fn)
 
     def once(self, event: str, fn: Callable[..., Any]) -> None:
+        """The same, for one event."""
         self._bus().on(event, fn, once=True)
 
     def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:

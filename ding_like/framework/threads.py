@@ -1,8 +1,9 @@
-"""Limits on the thread pools of torch and the BLAS libraries."""
+"""The runtime's own threads, and limits on the pools of torch and the BLAS libraries."""
 
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from threadpoolctl import threadpool_limits
@@ -52,3 +53,9 @@ def _switched(count: int, before: int) -> Iterator[None]:
         yield
     finally:
         tensors.torch_module().set_num_threads(before)
+
+
+def in_thread(name: str, fn: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=fn, name=f"ding_like-{name}", daemon=True)
+    thread.start()
+    return thread

@@ -14,6 +14,8 @@ from ding_like.tree import Tree
 
 
 class A2CPolicy(Policy):
+    """For every kind of action, with or without memory."""
+
     name = config_from = "a2c"
     adam_betas, adam_eps = (0.0, 0.99), 1e-5  # without momentum Adam is RMSprop, with its first steps unbiased
 

@@ -20,6 +20,8 @@ from ding_like.tree import Tree
 
 
 class DQNPolicy(Policy):
+    """Epsilon-greedy over Discrete actions, with the Huber loss and a target network."""
+
     name = "dqn"
     off_policy = True
     needs_eps = True

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ding_like.errors import ConfigError
+from ding_like.tensors import shapes_of
 from ding_like.tree import Tree, map_leaves
 
 
@@ -24,7 +25,7 @@ class Memory:
         if not two or not len(self._batch_dims) == len(two) == len(three):
             raise ConfigError(
                 "initial_state(n) must return a tensor, or a tuple or dict of tensors, each with one dimension of "
-                f"size n, but for n = 3 it gave {describe(three)}"
+                f"size n, but for n = 3 it gave {shapes_of(three)}"
             )
 
     def initial(self, model: Any, count: int) -> Tree:
@@ -40,8 +41,8 @@ class Memory:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], dict)):
             raise ConfigError("a model with initial_state must return (dict, state) from forward(obs, state, first)")
         out, after = result[0], tree_leaves(result[1])
-        if describe(after) != describe(given):
-            raise ConfigError(f"the model was given a state of {describe(given)}, but returned {describe(after)}")
+        if shapes_of(after) != shapes_of(given):
+            raise ConfigError(f"the model was given a state of {shapes_of(given)}, but returned {shapes_of(after)}")
         flat = {}
         for name, value in out.items():
             if isinstance(value, Tensor) and value.shape[:2] == first.shape:
@@ -52,8 +53,3 @@ class Memory:
 
     def _stored(self, leaves: Sequence[Tensor]) -> Tree:
         return {str(place): leaves[place].movedim(dim, 0) for place, dim in enumerate(self._batch_dims)}
-
-
-def describe(values: Sequence[object]) -> str:
-    shown = [str(list(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}" for value in values]
-    return ", ".join(shown) or "nothing"

@@ -16,6 +16,8 @@ from ding_like.tree import Tree
 
 
 class PPOPolicy(Policy):
+    """The clipped surrogate loss, over several passes of each rollout."""
+
     name = "ppo"
     adam_eps = 1e-5
 

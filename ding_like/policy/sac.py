@@ -24,6 +24,8 @@ LOG_STD_RANGE = -20, 2
 
 
 class SACPolicy(Policy):
+    """For a Box of actions with finite bounds."""
+
     name = config_from = "sac"
     off_policy = warms_up_at_random = has_q_critic = True
 

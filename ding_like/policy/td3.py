@@ -20,6 +20,8 @@ from ding_like.tree import Tree
 
 
 class TD3Policy(Policy):
+    """For a Box of actions with finite bounds."""
+
     name = config_from = "td3"
     off_policy = warms_up_at_random = has_q_critic = True
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import ConfigError
-from ding_like.policy.memory import Memory, describe
+from ding_like.policy.memory import Memory
 from ding_like.policy.weights import evaluating
+from ding_like.tensors import shapes_of
 from ding_like.tree import map_leaves
 
 _STEPS, _ROWS = 2, 3
@@ -22,7 +23,7 @@ def count_features(encoder: nn.Module, spaces: Spaces) -> int:
     with _trying(encoder, spaces, _ROWS) as obs:
         features = encoder(obs)
     if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != _ROWS:
-        raise ConfigError(f"an encoder must return [B, F], but for B = {_ROWS} it gave {describe([features])}")
+        raise ConfigError(f"an encoder must return [B, F], but for B = {_ROWS} it gave {shapes_of([features])}")
     return features.shape[1]
 
 
@@ -40,7 +41,7 @@ def check_critic(model: Any, spaces: Spaces, policy: str) -> None:
         qs = model.critic(obs, torch.zeros(_ROWS, math.prod(spaces.action.shape)))
     given = qs if isinstance(qs, list | tuple) else None
     if not given or not all(isinstance(q, Tensor) and q.shape == (_ROWS,) for q in given):
-        shown = f"no list, but {describe([qs])}" if given is None else describe(given)
+        shown = f"no list, but {shapes_of([qs])}" if given is None else shapes_of(given)
         raise ConfigError(f"{need}, but for B = {_ROWS} it gave {shown}")
 
 
@@ -71,14 +72,14 @@ def _check_shapes(out: object, outputs: Shapes, lead: dict[str, int], policy: st
     expected = ", ".join(f"{name} [{', '.join(map(str, [*lead, *shape]))}]" for name, shape in outputs.items())
     need = f"{policy} needs a model that returns a dict with {expected}"
     if not isinstance(out, Mapping):
-        raise ConfigError(f"{need}, but it returned {describe([out])}")
+        raise ConfigError(f"{need}, but it returned {shapes_of([out])}")
     for name, shape in outputs.items():
         if name not in out:
             raise ConfigError(f"{need}, but its keys are {list(out)}")
         allowed = [(*lead.values(), *shape), *[shape] * (name == "log_std")]
         if not isinstance(out[name], Tensor) or out[name].shape not in allowed:
             sizes = " and ".join(f"{letter} = {size}" for letter, size in lead.items())
-            raise ConfigError(f"{need}, but for {sizes} its {name} is {describe([out[name]])}")
+            raise ConfigError(f"{need}, but for {sizes} its {name} is {shapes_of([out[name]])}")
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from torch import Tensor
 from ding_like.errors import ConfigError
 from ding_like.policy.capture.captured import Captured, Plan
 from ding_like.policy.losses import Measured
-from ding_like.policy.memory import describe
 from ding_like.policy.team.shares import Share
 from ding_like.policy.weights import FlatWeights
+from ding_like.tensors import shapes_of
 from ding_like.tree import Tree
 
 Loss = Callable[[Tree, Tensor], Measured]
@@ -36,7 +36,7 @@ def _scalars_in(measured: dict[str, Tensor]) -> dict[str, Tensor]:
     for name, value in measured.items():
         if not isinstance(value, Tensor) or value.dim() > (name == "td_error"):
             wanted = "[B]" if name == "td_error" else "a tensor of one number, such as a mean"
-            raise ConfigError(f"the loss's {name!r} must be {wanted}, but is {describe([value])}")
+            raise ConfigError(f"the loss's {name!r} must be {wanted}, but is {shapes_of([value])}")
     return {name: value for name, value in measured.items() if not value.dim()}
 
 

@@ -46,6 +46,10 @@ class RunOptions:
     compiled: list[Mapping[str, Any]] = field(default_factory=list)
     """The configs that were compiled under these options."""
 
+    @property
+    def layers(self) -> list[Mapping[str, Any]]:
+        return [layer for _, layer in self.overrides]
+
     def under(self, first: "RunOptions") -> "RunOptions":
         """For a launcher that has joined. The first one's count, but the config is its own, so that it is compared."""
         stored = [layer for layer in first.overrides if layer[0] == STORED]

@@ -16,7 +16,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ding_like.config.resolve import merged
+from ding_like.config.layers import merged
 from ding_like.entry.platforms.spec import Spec
 from ding_like.errors import DingLikeError, RunError, UsageError, suggest
 from ding_like.framework.parallel.hosts.agent import Agent
@@ -24,9 +24,9 @@ from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
 from ding_like.framework.parallel.hosts.trunk import HANDSHAKE_S, Trunk, answer, call
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.launcher import pickle_job, supervise
-from ding_like.framework.parallel.switchboard import in_thread
 from ding_like.framework.roles import default_roles
 from ding_like.framework.tags import Role
+from ding_like.framework.threads import in_thread
 from ding_like.framework.versions import own_version
 
 logger = logging.getLogger("ding_like")
@@ -46,7 +46,7 @@ def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package
     for role in spec.resources.keys() - known:
         raise UsageError(f"--platform-spec has resources for {role!r}, which is no node's role.{suggest(role, known)}")
     with _connected(address, package, launch.start_timeout):
-        device = (merged(*(layer for _, layer in options.overrides)).get("learn") or {}).get("device")
+        device = (merged(*options.layers).get("learn") or {}).get("device")
         has_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
         placer = _Placer(launch, pickle_job(launch, main), roles, [requests(own, spec, has_gpu) for own in roles])
         remote = [RemoteCrew([node], None, placer.hire, launch.heartbeat_timeout) for node in launch.ids]

@@ -11,8 +11,7 @@ from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import Stock
 from ding_like.policy.learner import Learner
-from ding_like.policy.memory import describe
-from ding_like.tensors import to_tree
+from ding_like.tensors import shapes_of, to_tree
 from ding_like.tree import Tree
 
 
@@ -53,7 +52,7 @@ def training_rows(learner: Learner, rollout: Tree) -> Tree:
     estimates = {**_assessed(learner, moved, envs), "reward": learner.normalizer.reward(data["reward"])}
     adv, ret = learner.policy.estimate_advantages(data | estimates, envs)
     if not adv.shape == ret.shape == (steps * envs,):
-        raise PipelineError(f"estimate_advantages must give two flat [{steps * envs}], not {describe([adv, ret])}")
+        raise PipelineError(f"estimate_advantages must give two flat [{steps * envs}], not {shapes_of([adv, ret])}")
     data = {**data, "value": estimates["value"], "adv": adv, "ret": ret}
     if "kept" in moved:
         data = take_rows(data, moved["kept"])

@@ -16,6 +16,7 @@ from ding_like.framework.parallel.codec import decode
 from ding_like.framework.parallel.credits import WINDOW_BYTES, Credits, Receiver, Waiting, cost
 from ding_like.framework.parallel.pickling import Pickled, split
 from ding_like.framework.parallel.router import Router
+from ding_like.framework.threads import in_thread
 
 HELD_BYTES = 256 * 2**20
 _RECEIPT_BYTES = WINDOW_BYTES // 4
@@ -53,8 +54,7 @@ class Bus:
         self._credits = Credits(self._listens)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.later = self._jobs.put
-        self._thread = threading.Thread(target=self._work, name="ding_like-events", daemon=True)
-        self._thread.start()
+        self._thread = in_thread("events", self._work)
         if router is not None:
             router.subscribers[_EVENT] = self._received
             router.subscribers[_CREDIT] = lambda node, frame: self._credits.give(node, decode(frame))

@@ -10,10 +10,9 @@ import numpy as np
 
 from ding_like.errors import PayloadError
 from ding_like.framework.parallel.links import check_size
-from ding_like.packing import pack, unpack
+from ding_like.packing import aligned, pack, unpack
 
 _LENGTH = struct.Struct("<Q")
-_ALIGNMENT = 64
 _DTYPE = re.compile(r"[<>|][biufc]\d\d?")
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -55,7 +54,3 @@ def decode(buffer: memoryview) -> Any:
     except (struct.error, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise PayloadError(f"a message is malformed: {error}") from None
     return unpack(skeleton, arrays)
-
-
-def aligned(offset: int) -> int:
-    return -(-offset // _ALIGNMENT) * _ALIGNMENT

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, TextIO
 
-from ding_like.framework.parallel.switchboard import in_thread
+from ding_like.framework.threads import in_thread
 
 _MAX_WAITING = 1000
 

@@ -13,8 +13,9 @@ from ding_like.errors import PayloadError
 from ding_like.framework.parallel.alarm import Alarm
 from ding_like.framework.parallel.crew import Crew
 from ding_like.framework.parallel.hosts.agent import Agent
+from ding_like.framework.parallel.hosts.joining import join
+from ding_like.framework.parallel.hosts.reception import gather
 from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
-from ding_like.framework.parallel.hosts.rendezvous import gather, join
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.pickling import dumps
 from ding_like.framework.parallel.processes import refuse_launch_on_import, script_is_a_file

@@ -21,6 +21,7 @@ from ding_like.framework.activity import board
 from ding_like.framework.interrupts import raise_interrupted
 from ding_like.framework.parallel.launch import beat_period
 from ding_like.framework.parallel.router import Router
+from ding_like.framework.threads import in_thread
 
 
 class Joined(NamedTuple):
@@ -52,7 +53,7 @@ class LauncherLine:
         global _line
         LauncherLine.__init__(self, *state)
         _line = self
-        threading.Thread(target=self._listen, name="ding_like-launcher", daemon=True).start()
+        in_thread("launcher", self._listen)
 
     def send(self, kind: str, value: Any = None) -> None:
         with self._send_lock, suppress(OSError):

@@ -12,9 +12,8 @@ import numpy as np
 
 from ding_like import tensors
 from ding_like.errors import PayloadError
-from ding_like.framework.parallel.codec import aligned
 from ding_like.framework.parallel.links import check_size
-from ding_like.packing import MAX_DEPTH
+from ding_like.packing import MAX_DEPTH, aligned
 
 _COUNT = struct.Struct("<I")
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})

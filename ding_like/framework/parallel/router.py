@@ -19,11 +19,13 @@ from urllib.parse import urlsplit
 from ding_like.errors import PeerLost, RunError
 from ding_like.framework.activity import board
 from ding_like.framework.interrupts import Interrupted
-from ding_like.framework.parallel.codec import Encoded, aligned, decode
+from ding_like.framework.parallel.codec import Encoded, decode
 from ding_like.framework.parallel.greeting import generation_of, launcher_of
 from ding_like.framework.parallel.links import Frame, LinkClosed, Outlet
 from ding_like.framework.parallel.mailbox import Mailbox
-from ding_like.framework.parallel.switchboard import Switchboard, in_thread
+from ding_like.framework.parallel.switchboard import Switchboard
+from ding_like.framework.threads import in_thread
+from ding_like.packing import aligned
 
 _ENVELOPE = struct.Struct("<IIQH")  # source, destination, sequence number, length of the channel's name
 _READY, _GOODBYE, _FAREWELL, _KNOCK = "ready", "goodbye", "farewell", "knock"

@@ -24,6 +24,7 @@ class Parallel:
 
     @property
     def node_id(self) -> int:
+        """In one process it is 0."""
         return router.node_id if (router := current_router()) else 0
 
     @property
@@ -33,6 +34,7 @@ class Parallel:
 
     @property
     def labels(self) -> set[str]:
+        """Those that the launcher was given."""
         return set(current_options().labels)
 
     def emit(self, event: str, /, *args: Any, **kwargs: Any) -> None:
@@ -40,12 +42,15 @@ class Parallel:
         router_events().emit(event, args, kwargs, local=False, remote=True)
 
     def on(self, event: str, fn: Callable[..., Any]) -> None:
+        """Listen for other nodes' router events."""
         router_events().on(event, fn)
 
     def once(self, event: str, fn: Callable[..., Any]) -> None:
+        """The same, for one event."""
         router_events().on(event, fn, once=True)
 
     def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:
+        """Remove `fn`, or every listener, from the events that match a glob."""
         router_events().off(event, fn)
 
     @staticmethod

@@ -3,7 +3,6 @@
 import logging
 import queue
 import secrets
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Protocol
 from ding_like.errors import RunError
 from ding_like.framework.parallel.greeting import NO_NONCE, Greeting
 from ding_like.framework.parallel.links import Inlet, LinkClosed, Outlet
+from ding_like.framework.threads import in_thread
 
 logger = logging.getLogger("ding_like")
 
@@ -142,9 +142,3 @@ class Switchboard:
             self._listener.lost(*call.peer)
         call.outlet.close()
         self._calls.discard(call)
-
-
-def in_thread(name: str, fn: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=fn, name=f"ding_like-{name}", daemon=True)
-    thread.start()
-    return thread

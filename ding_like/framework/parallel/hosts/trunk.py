@@ -19,7 +19,7 @@ from ding_like.errors import RunError
 from ding_like.framework.activity import GRACE_S
 from ding_like.framework.parallel.alarm import Bell
 from ding_like.framework.parallel.launch import beat_period
-from ding_like.framework.parallel.switchboard import in_thread
+from ding_like.framework.threads import in_thread
 
 _MAGIC, _NNG = b"DLK1", b"\0SP\0"
 _NONCE_BYTES, _PROOF_BYTES = 16, 32

@@ -15,7 +15,7 @@ import pytest
 
 from ding_like.errors import NodeError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, Role, tag, task
-from ding_like.framework.parallel.hosts import rendezvous
+from ding_like.framework.parallel.hosts import joining, rendezvous
 from ding_like.framework.parallel.launch import Launch
 from tests.framework.parallel.test_recovery import ENDS, Adder, first_time
 from tests.support import free_ports, started
@@ -116,7 +116,7 @@ def test_launchers_that_do_not_fit_both_end_at_once(second, said):
 
 
 def test_another_version_is_refused(monkeypatch):
-    monkeypatch.setattr(rendezvous, "own_version", lambda: f"0.1 ({threading.get_ident()})")
+    monkeypatch.setattr(joining, "own_version", lambda: "0.1 (another)")
     for error in together(add_up, *pair()):
         assert "Install the same version on every host" in str(error)
 

@@ -1,0 +1,77 @@
+"""A further launcher finds the first."""
+
+import errno
+import itertools
+import socket
+import time
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+from ding_like.errors import RunError
+from ding_like.framework.interrupts import Interrupted
+from ding_like.framework.parallel.alarm import wait
+from ding_like.framework.parallel.hosts.rendezvous import flags_for_all, listed, saying
+from ding_like.framework.parallel.hosts.trunk import Refused, Trunk, call
+from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.sites import Order
+from ding_like.framework.versions import own_version
+
+_DIAL_S, _MAX_PAUSE_S = 3.0, 0.2
+
+
+def join(launch: Launch, token: bytes) -> tuple[Trunk, str, Order]:
+    """Find the first launcher, and wait for its first order. Also gives its name."""
+    deadline = time.monotonic() + launch.start_timeout
+    errors = dict.fromkeys(launch.targets, "no answer")
+    with saying(lambda: f"the first launcher, at {_tried(errors)}."):
+        connection, target = _dial(launch, token, deadline, errors)
+    trunk, name = Trunk(lambda: connection, launch.heartbeat_timeout), f"the first launcher, at {target},"
+    own = {"ids": launch.ids, "size": launch.size, "roles": launch.options.roles, "flags": flags_for_all(launch)}
+    trunk.send("hello", {"version": own_version(), "address": launch.advertise or launch.address, **own})
+    absence = f"{name} has not answered."
+    try:
+        while wait([trunk], max(deadline - time.monotonic(), 0)):
+            for kind, value in trunk.take():
+                match kind:
+                    case "start":
+                        return trunk, name, value
+                    case "waiting":
+                        absence = value
+                    case "over":
+                        raise value[0] or Interrupted(value[1])
+                    case "lost":
+                        raise RunError(f"{name} is lost: {value}.")
+        raise RunError(f"gave up after {launch.start_timeout:g} s: {absence}")
+    except BaseException:
+        trunk.close()
+        raise
+
+
+def _dial(launch: Launch, token: bytes, deadline: float, errors: dict[str, str]) -> tuple[socket.socket, str]:
+    """It notes in `errors` why each address has failed."""
+    for attempt, target in enumerate(itertools.cycle(launch.targets)):
+        if (left := deadline - time.monotonic()) <= 0:
+            break
+        address = urlsplit(target)
+        try:
+            with ExitStack() as unless_through:
+                place = address.hostname, address.port or 0
+                connection = unless_through.enter_context(socket.create_connection(place, min(left, _DIAL_S)))
+                if connection.getsockname() == connection.getpeername():  # TCP's way with a free port on one host
+                    raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+                call(connection, token, min(left, _DIAL_S))
+                unless_through.pop_all()
+            return connection, target
+        except Refused as reason:
+            raise RunError(f"cannot join the launcher at {target}: {reason}.") from None
+        except (OSError, UnicodeError) as error:
+            errors[target] = getattr(error, "strerror", None) or str(error) or "it hung up"
+        time.sleep(min(0.01 * (attempt + 1), _MAX_PAUSE_S))  # nothing tells of a port that opens on another host
+    raise RunError(
+        f"gave up on the first launcher after {launch.start_timeout:g} s: nobody answers at {_tried(errors)}. "
+        "It needs the same --world-size, and an --address that this host can reach. Allow more with --start-timeout."
+    )
+
+
+def _tried(errors: dict[str, str]) -> str:
+    return listed([f"{target} ({error})" for target, error in errors.items()])

@@ -1,0 +1,168 @@
+"""The first launcher waits for the others."""
+
+import ipaddress
+import logging
+import socket
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ding_like.errors import RunError
+from ding_like.framework.parallel.alarm import wait
+from ding_like.framework.parallel.hosts.remote import RemoteCrew
+from ding_like.framework.parallel.hosts.rendezvous import flags_for_all, listed, saying
+from ding_like.framework.parallel.hosts.trunk import NoLauncher, Refused, Trunk, answer
+from ding_like.framework.parallel.launch import EVERY_INTERFACE, Launch
+from ding_like.framework.versions import own_version
+
+logger = logging.getLogger("ding_like")
+
+_MAX_STRANGERS = 256
+_MAX_REFUSALS = 3
+
+
+@dataclass(eq=False)
+class _Guest:
+    trunk: Trunk
+    theirs: str
+    ours: str
+    """The two ends of its connection."""
+    hello: dict[str, Any]
+    site: RemoteCrew | None = None
+
+    @property
+    def is_far(self) -> bool:
+        return self.theirs != self.ours and not _is_loopback(self.theirs)
+
+
+def gather(launch: Launch, token: bytes, remote: list[RemoteCrew]) -> None:
+    """Wait for the other launchers. Each is added to `remote` as it comes, so that it hears of a failure too."""
+    with ExitStack() as cleanup:
+        servers = [cleanup.enter_context(_listen(launch.address or "127.0.0.1", port)) for port in launch.meeting_ports]
+        reception = _Reception(launch, token, servers, remote)
+        cleanup.callback(reception.turn_strangers_away)
+        cleanup.enter_context(saying(lambda: f"launchers on port {launch.meeting_ports[0]}: {reception.absence()}"))
+        deadline = time.monotonic() + launch.start_timeout
+        while len(reception.ids) < launch.size:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise RunError(f"gave up after {launch.start_timeout:g} s: {reception.absence()}")
+            reception.receive(left)
+        reception.share_addresses()
+
+
+class _Reception:
+    def __init__(self, launch: Launch, token: bytes, servers: list[socket.socket], remote: list[RemoteCrew]) -> None:
+        self._launch, self._token, self._servers, self._remote = launch, token, servers, remote
+        self._guests: list[_Guest] = []
+        self._refusals: list[str] = []
+        self._came: set[int] = set()
+
+    @property
+    def ids(self) -> list[int]:
+        return [*self._launch.ids, *(node for site in self._remote for node in site.ids)]
+
+    def receive(self, timeout: float) -> None:
+        has_room = len(self._guests) - len(self._remote) < _MAX_STRANGERS
+        watched = [*(self._servers if has_room else ()), *(guest.trunk for guest in self._guests)]
+        ready = wait(watched, timeout)
+        for server in [server for server in self._servers if server in ready]:
+            connection, (theirs, *_) = server.accept()
+            ours = connection.getsockname()[0]
+            trunk = Trunk(partial(answer, connection, self._token), self._launch.heartbeat_timeout)
+            self._guests.append(_Guest(trunk, theirs, ours, {}))
+        for guest in [guest for guest in self._guests if guest.trunk in ready]:
+            for kind, value in guest.trunk.take():
+                self._welcome(guest, value) if kind == "hello" else self._see_off(guest, value)
+                for other in self._guests:
+                    if other.site:
+                        other.trunk.send("waiting", self.absence())
+
+    def absence(self) -> str:
+        launch, present = self._launch, set(self.ids)
+        text = f"{len(present)} of the {launch.size} nodes of --world-size have come ({listed(sorted(present))})."
+        if left := sorted(self._came - present):
+            text += f" Came, but left again: {listed(left)}."
+        missing = [node for node in range(launch.size) if node not in present | self._came]
+        if missing and present <= set(range(launch.size)):
+            named = [f"{node} on {launch.hosts[node]}" if node in launch.hosts else node for node in missing]
+            text += f" Missing: node{'s' * (len(missing) > 1)} {listed(named)}."
+        if _is_loopback(bound := self._servers[0].getsockname()[0]):
+            text += f" The first launcher listens on {bound}, so for other hosts it needs another --address."
+        return " ".join([text, *self._refusals, "Allow more time with --start-timeout."])
+
+    def share_addresses(self) -> None:
+        """A node that listens on every interface is reached as its launcher was."""
+        launch, far = self._launch, [guest for guest in self._guests if guest.site and guest.is_far]
+        launch.outward_host = far[0].ours if far else "127.0.0.1"
+        listeners = [(launch.ids, launch.advertise or launch.address, launch.outward_host)]
+        for guest in self._guests:
+            if guest.site is not None:
+                guest.site.host = guest.theirs if guest.is_far else launch.outward_host
+                listeners.append((guest.site.ids, guest.hello["address"], guest.site.host))
+        for ids, address, host in listeners if far else ():
+            if address not in EVERY_INTERFACE and _is_loopback(address or "127.0.0.1"):
+                raise RunError(
+                    f"node {ids[0]} would listen on {address or '127.0.0.1'}, where the other hosts cannot reach it. "
+                    f"Give its launcher --address {host}."
+                )
+
+    def turn_strangers_away(self) -> None:
+        for guest in self._guests:
+            if guest.site is None:
+                guest.trunk.close()
+
+    def _welcome(self, guest: _Guest, hello: dict[str, Any]) -> None:
+        launch, before, name = self._launch, self.ids, f"the launcher on {guest.theirs}"
+        guest.hello, guest.site = hello, RemoteCrew(hello["ids"], guest.trunk)
+        guest.site.where = f" on {guest.theirs}"
+        self._remote.append(guest.site)
+        self._came.update(guest.site.ids)
+        if hello["version"] != own_version():
+            raise RunError(
+                f"{name} has ding_like {hello['version']}, and the first has {own_version()}. "
+                "Install the same version on every host."
+            )
+        if hello["size"] != launch.size:
+            raise RunError(f"{name} has --world-size {hello['size']}, and the first has {launch.size}")
+        if hello["roles"] not in (None, launch.options.roles):
+            raise RunError(f"{name} has other --roles than the first. They list the nodes of the whole run.")
+        if lacking := [flag for flag in hello["flags"] if flag not in flags_for_all(launch)]:
+            raise RunError(f"{name} has {lacking[0]}, and the first does not. Give it to the first, which decides.")
+        if twice := [node for node in hello["ids"] if node in before]:
+            raise RunError(
+                f"two nodes have the id {twice[0]}, the second from {name}. Give each launcher its own --node-ids."
+            )
+        if len(self.ids) > launch.size:
+            raise RunError(f"with {name} there are {len(self.ids)} nodes, but --world-size is {launch.size}")
+
+    def _see_off(self, guest: _Guest, reason: RunError) -> None:
+        """One that has left may come again."""
+        guest.trunk.close()
+        self._guests.remove(guest)
+        if guest.site is not None:
+            self._remote.remove(guest.site)
+        elif isinstance(reason, Refused) and len(self._refusals) < _MAX_REFUSALS:
+            why = "it needs --world-size too" if isinstance(reason, NoLauncher) else reason
+            if (refusal := f"Refused a peer on {guest.theirs}: {why}.") not in self._refusals:
+                self._refusals.append(refusal)
+                logger.warning(refusal)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        return socket.create_server((host.strip("[]"), port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise RunError(
+            f"cannot listen on tcp://{host}:{port}: {reason}. Choose another with --ports or --address."
+        ) from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
