@@ -19,6 +19,7 @@ from ding_like.compat.models import Template, network_of
 from ding_like.compat.notices import notice
 from ding_like.compat.translation import translated
 from ding_like.config import compile_config
+from ding_like.config.resolve import resolve
 from ding_like.envs import EnvBatch, make_envs
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.policy import Policy
@@ -37,11 +38,10 @@ class Experiment:
             raise ConfigError(f"the script builds {kind.__name__}, but the policy type is {given['policy.type']!r}")
         self._kind, self._model, self._parts = kind, model, network_of(model, kind)
         self._policy: Policy | None = None
-        flags = [layer for source, layer in current_options().overrides if source != STORED]
-        self._flagged = {key for layer in flags for key in flattened(layer)}
+        config = {**nested(translated(given)), "model": model.settings if isinstance(model, Template) else {}}
         with torch.random.fork_rng(devices=[]):  # the script has seeded it as it likes
-            layers = model.settings if isinstance(model, Template) else {}
-            self.cfg: Any = compile_config({**nested(translated(given)), "model": layers})
+            self.cfg: Any = compile_config(config)
+        self.cfg.run_dir, self._flagged = given["exp_name"], _flagged(config)
         self.set("eval.every", self.env_steps(given["policy.eval.evaluator.eval_freq"]))
         self.set("checkpoint.every", self.env_steps(given["policy.learn.learner.hook.save_ckpt_after_iter"]))
         self.set("log.every", self.env_steps(given["policy.learn.learner.hook.log_show_after_iter"]))
@@ -123,3 +123,12 @@ class Experiment:
         if self._kind.off_policy:
             return int(learn.updates)
         return int(learn.epochs * math.ceil(self.cfg.collect.n_sample / (learn.batch_size or math.inf)) or learn.epochs)
+
+
+def _flagged(config: Mapping[str, Any]) -> set[str]:
+    """The native keys that `ditask`'s flags set. A resumed run holds every key, and those count that a flag changed."""
+    keys: set[str] = set()
+    for source, layer in current_options().overrides:
+        own = flattened(resolve(config, [])) if source == STORED else {}
+        keys |= {key for key, value in flattened(layer).items() if key not in own or own[key] != value}
+    return keys

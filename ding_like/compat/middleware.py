@@ -144,7 +144,7 @@ def CkptSaver(
     experiment, folder = experiment_of(policy), Path(save_dir)
     folder = folder.parent if folder.name == "ckpt" else folder
     if folder != Path(experiment.cfg.run_dir):
-        experiment.set("run_dir", run_folder(str(folder)))
+        experiment.cfg.run_dir = run_folder(str(folder))
     if train_freq:
         experiment.set("checkpoint.every", experiment.env_steps(valid("train_freq", train_freq, Count)))
     if not save_finish:

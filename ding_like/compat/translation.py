@@ -13,7 +13,6 @@ def translated(given: Mapping[str, Any]) -> dict[str, Any]:
     algo, stop_value = given["policy.type"], given["env.stop_value"]
     native = {key.native: given[name] for name, key in KEYS[algo].items() if key.native} | {
         "max_env_step": NO_LIMIT,
-        "run_dir": given["exp_name"],
         "env.score_key": SCORE,
         "eval.stop_value": stop_value if stop_value is not None and stop_value < NO_LIMIT else None,
         "learn.device": "auto" if given["policy.cuda"] else "cpu",

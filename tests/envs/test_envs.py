@@ -1,4 +1,6 @@
 import tracemalloc
+from contextlib import closing
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +11,7 @@ from ding_like.config import compile_config
 from ding_like.envs import make_envs
 from ding_like.envs.actions import action_adapter
 from ding_like.errors import ConfigError, RunError
-from tests.envs.driving import seeds_of
+from tests.envs.driving import collector_envs, seeds_of
 from tests.envs.specimens import Masked
 from tests.pipelines import train
 from tests.support import short
@@ -199,3 +201,23 @@ def test_an_env_on_the_global_generator_repeats_with_its_seed():
             return obs, np.random.random(), *rest
 
     assert len({train(short("ppo", seed=seed), env_fn=Global)["eval_return"] for seed in (0, 0, 1)}) == 2
+
+
+@pytest.mark.parametrize("manager", ["base", "subprocess"])
+def test_a_list_of_functions_builds_the_envs_in_turn(manager):
+    with closing(collector_envs([partial(Counting, length) for length in (2, 3, 4)], manager=manager)) as envs:
+        envs.open(range(2, 6))
+        envs.reset()
+        assert envs.call("length") == [4, 2, 3, 4]
+    with pytest.raises(ConfigError, match="list of env functions is for plain envs"):
+        collector_envs([Counting], manager="native").open(range(1))
+
+
+def test_a_score_from_the_info_takes_the_place_of_the_return(caplog):
+    class Scored(Counting):
+        def step(self, action):
+            return *super().step(action)[:4], {"points": 70}
+
+    assert train(short("ppo", env={"score_key": "points"}), env_fn=Scored)["eval_return"] == 70
+    assert train(short("ppo", env={"score_key": "pints"}), env_fn=Scored)["eval_return"] == 3
+    assert "env.score_key names 'pints'" in caplog.text

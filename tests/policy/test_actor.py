@@ -30,7 +30,9 @@ from tests.toys import NormedNet
         (PPOPolicy, MultiDiscrete([9, 2, 4] * 4), {}),
         (DQNPolicy, Discrete(11), {"hidden": [256, 256], "activation": "relu"}),
         (DQNPolicy, Discrete(2), {"hidden": [], "dueling": False}),
-        (SACPolicy, Box(-1, 1, (5,)), {"hidden": [40, 33]}),
+        (PPOPolicy, Discrete(3), {"shared": True, "actor_hidden": [9, 5], "critic_hidden": [4]}),
+        (DQNPolicy, Discrete(3), {"hidden": [8], "actor_hidden": [9], "critic_hidden": [4, 4]}),
+        (SACPolicy, Box(-1, 1, (5,)), {"hidden": [40], "actor_hidden": [33]}),
         (TD3Policy, Box(-1, 1, (1,)), {"hidden": [], "shared": True}),
     ],
 )

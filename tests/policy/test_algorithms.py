@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 import ding_like
-from ding_like.errors import ConfigError, RunError
+from ding_like.errors import ConfigError, PipelineError, RunError
+from ding_like.framework import middleware as stock
 from ding_like.policy import PPOPolicy
 from ding_like.run import read_checkpoint
 from tests.pipelines import build_policy, train, weights_of
@@ -166,3 +167,36 @@ def test_a_policy_refuses_another_algorithms_config():
     other = build_policy(short("dqn"))
     with pytest.raises(ConfigError, match="builds PPOPolicy, but the config's algo is 'dqn'"):
         PPOPolicy(other.cfg, other.spaces)
+
+
+@pytest.mark.parametrize("compile_", [False, True])
+def test_sacs_temperature_moves_at_its_own_rate(compile_):
+    def moved(**rates):
+        learn = {"temperature": 0.5, "target_entropy": -50, "compile": compile_, **rates}
+        summary = train(short("sac", max_env_step=256, learn=learn))
+        assert summary["train_iter"] == 9
+        return read_checkpoint(summary["run_dir"] + "/ckpt/latest.safetensors")["algorithm"]["log_temperature"]
+
+    # Under a steady gradient each of Adam's steps is the rate.
+    assert moved(temperature_learning_rate=0.01) == pytest.approx(np.log(0.5) - 0.09, abs=1e-3)
+    assert moved(temperature_learning_rate=0) == pytest.approx(np.log(0.5))
+    assert moved(actor_learning_rate=0.002) == pytest.approx(np.log(0.5) - 0.018, abs=1e-3)
+
+
+@pytest.mark.parametrize("rnn", [None, "gru"])
+def test_recomputing_advantages_is_a_fresh_estimate_before_each_pass(rnn):
+    def second_pass(steps, policy):
+        steps[3:3] = [stock.gae_estimator(policy.cfg, policy.learn_mode), steps[2]]
+
+    def weights(edit=None, **learn):
+        return train(short("ppo", max_env_step=256, model={"rnn": rnn}, learn=learn), edit)["weights_sha256"]
+
+    assert weights(epochs=2, recompute_advantage=True) == weights(second_pass, epochs=1) != weights(epochs=2)
+
+
+def test_recomputing_advantages_refuses_rewards_that_it_would_not_see():
+    def bonus(ctx):
+        ctx.train_data.reward = ctx.train_data.reward + 1
+
+    with pytest.raises(PipelineError, match="recompute_advantage goes back to"):
+        train(short("ppo", learn={"recompute_advantage": True}), lambda steps, policy: steps.insert(2, bonus))
