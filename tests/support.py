@@ -95,9 +95,9 @@ def _marked(mark):
     return found
 
 
-def run(*command, code=0, **options):
+def run(*command, code=0, timeout=100, **options):
     with started(*command, **options) as process:
-        stdout, stderr = process.communicate(timeout=100)
+        stdout, stderr = process.communicate(timeout=timeout)
     assert process.returncode == code, stderr
     return subprocess.CompletedProcess(command, code, stdout, stderr)
 

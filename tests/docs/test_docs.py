@@ -14,9 +14,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNER = Path(__file__).with_name("runner.py")
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("pages", [PAGES[:1], PAGES[1::2], PAGES[2::2]], ids=["readme", "odd", "even"])
-def test_the_code_blocks_run(pages):
-    run(sys.executable, RUNNER, *pages)
+def test_the_code_blocks_run(pages, tmp_path):
+    run(sys.executable, RUNNER, *pages, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}, timeout=280)
 
 
 def test_a_block_that_is_wrong_fails(tmp_path):
