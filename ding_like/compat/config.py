@@ -11,7 +11,7 @@ from typing import Any
 
 from easydict import EasyDict
 
-from ding_like.compat.checking import checked, flattened
+from ding_like.compat.checking import checked, flattened, valid
 from ding_like.compat.envs import find_env_class
 from ding_like.compat.keys import KEYS
 from ding_like.compat.notices import notice
@@ -27,7 +27,14 @@ from ding_like.tree import nested
 _WHOLE = "_whole_config"
 _READ_BACK = ("seed", "env.num", "env.eval_num", "replay.size")
 """The script builds things from these, so it has to see what `ditask`'s flags make of them."""
-_MODELS = {"sac": {"twin_critic": True, "action_space": "reparameterization"}, "td3": {"twin_critic": True}}
+_FOR_SCRIPTS: dict[str, dict[str, Any]] = {
+    "ppo": {"on_policy": True},
+    "dqn": {"model": {"encoder_hidden_size_list": [128, 128, 64]}},
+    "sac": {"model": {"twin_critic": True, "action_space": "reparameterization"}},
+    "td3": {"model": {"twin_critic": True}},
+}
+_FOR_EVERY_SCRIPT = {"on_policy": False, "multi_gpu": False, "model": {}, "collect": {"unroll_len": 1}}
+"""Defaults under `policy` that only the script reads."""
 
 
 def compile_config(
@@ -62,12 +69,14 @@ def compile_config(
 
     options = current_options()
     flags = flattened(merged(*options.layers))
-    values |= {name: flags[key.native] for name, key in KEYS[algo].items() if key.native in flags.keys() & _READ_BACK}
+    for name, key in KEYS[algo].items():
+        if key.native in _READ_BACK and key.native in flags:
+            values[name] = valid(key.native, flags[key.native], key.kind)
     values["exp_name"] = run_folder(values["exp_name"], renew_dir)
     if save_cfg and options.speaks and not options.plan_workers:
         with writing(folder := Path(options.home or "", values["exp_name"]).expanduser()):
             folder.mkdir(parents=True, exist_ok=True)
-    compiled = EasyDict(merged({"policy": {"model": _MODELS.get(algo, {})}}, given, nested(values)))
+    compiled = EasyDict(merged({"policy": merged(_FOR_EVERY_SCRIPT, _FOR_SCRIPTS[algo])}, given, nested(values)))
     vars(compiled.policy)[_WHOLE] = compiled
     torch_module().manual_seed(compiled.seed)
     return compiled
