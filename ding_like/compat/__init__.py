@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ding_like.compat.notices import unsupported_name
 
 if TYPE_CHECKING:
+    from ding_like.compat.adapter import native_env
     from ding_like.compat.buffers import DequeBuffer, PriorityExperienceReplay
     from ding_like.compat.config import compile_config, read_config
     from ding_like.compat.envs import (
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
         online_logger,
         termination_checker,
     )
-    from ding_like.compat.models import DQN, VAC, ContinuousQAC
+    from ding_like.compat.models import DQN, VAC, ContinuousQAC, NativeModel
     from ding_like.compat.pipelines import serial_pipeline, serial_pipeline_onpolicy
     from ding_like.compat.policies import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
     from ding_like.compat.timer import StepTimer
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from ding_like.framework import Context, OfflineRLContext, OnlineRLContext, Parallel, Role, task
 
 _NAMES = {
+    ".adapter": "native_env",
     ".buffers": "DequeBuffer PriorityExperienceReplay",
     ".config": "compile_config read_config",
     ".envs": "ENV_REGISTRY BaseEnv BaseEnvTimestep DingEnvWrapper EvalEpisodeReturnWrapper get_vec_env_setting",
@@ -54,7 +56,7 @@ _NAMES = {
     ".managers": "BaseEnvManagerV2 SubprocessEnvManagerV2 create_env_manager",
     ".middleware": "CkptSaver OffPolicyLearner StepCollector data_pusher eps_greedy_handler final_ctx_saver "
     "gae_estimator interaction_evaluator multistep_trainer online_logger termination_checker",
-    ".models": "DQN VAC ContinuousQAC",
+    ".models": "DQN VAC ContinuousQAC NativeModel",
     ".pipelines": "serial_pipeline serial_pipeline_onpolicy",
     ".policies": "DQNPolicy PPOPolicy SACPolicy TD3Policy",
     ".timer": "StepTimer",
@@ -81,6 +83,7 @@ __all__ = [
     "FileModelLoader",
     "FileStorageLoader",
     "ModelExchanger",
+    "NativeModel",
     "OffPolicyLearner",
     "OfflineRLContext",
     "OnlineRLContext",
@@ -104,6 +107,7 @@ __all__ = [
     "get_vec_env_setting",
     "interaction_evaluator",
     "multistep_trainer",
+    "native_env",
     "nstep_reward_enhancer",
     "online_logger",
     "read_config",

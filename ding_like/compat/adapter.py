@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -18,14 +19,25 @@ _SEEDS = 2**30
 """Envs add to their seed, and some take no more than 31 bits."""
 
 
-class Manner(NamedTuple):
+@dataclass
+class Manner:
     squashed: bool
     """Whether the policy's actions lie in -1 to 1. Either way the env gets them as they are, and scales them itself."""
-    own_module: bool
+    own_module: bool = False
     """Such a one expects observations as DI-engine collates them: in float32, and `[B]` in place of `[B, 1]`."""
-    ignore_done: bool
-    repeats: bool
+    ignore_done: bool = False
+    repeats: bool = False
     """Whether every episode has the same seed."""
+    spaces: tuple[Any, Any] | None = None
+    """Those of a throwaway env. Many know theirs only after a reset, and some keep its seed for good."""
+
+
+def native_env(env_fn: Callable[[], Any], policy_type: str) -> gym.Env[Any, Any]:
+    """The `BaseEnv` of `env_fn` as the Gymnasium env that such a policy acts in, for `ditask eval --env`."""
+    manner = Manner(squashed=policy_type in ("sac", "td3"))
+    with Adapter(env_fn, manner) as throwaway:
+        manner.spaces = throwaway.observation_space, throwaway.action_space
+    return Adapter(env_fn, manner)
 
 
 class Adapter(gym.Env[Any, Any]):
@@ -35,23 +47,21 @@ class Adapter(gym.Env[Any, Any]):
         self._manner, self._seed, self._score = manner, 0, 0.0
         takes_switch = "dynamic_seed" in inspect.signature(self._env.seed).parameters
         self._seeding = {"dynamic_seed": False} if takes_switch else {}
-        obs, _ = self.reset(seed=0)  # many know their spaces only after it
-        self.observation_space = _space_of(obs, self._declared("observation_space"), manner.own_module)
-        if (actions := self._declared("action_space")) is None:
-            raise ConfigError(f"{type(env).__name__} needs an action_space, by the end of its first reset()")
-        if isinstance(actions, Box):
-            bound = 1.0 if manner.squashed else np.inf
-            actions = Box(-bound, bound, actions.shape)
-        self.action_space, self._is_discrete = actions, isinstance(actions, Discrete)
+        self.observation_space, self.action_space = manner.spaces or (
+            _space_of(self._begin(), self._declared("observation_space"), manner.own_module),
+            self._actions(),
+        )
+        self._is_discrete = isinstance(self.action_space, Discrete)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         # With a dynamic seed most envs draw it from numpy's global generator, and so depend on the layout.
         if seed is not None or not self._manner.repeats:
             self._seed = int(self.np_random.integers(_SEEDS))
-        self._env.seed(self._seed, **self._seeding)
-        self._score = 0.0
-        return self._plain(self._env.reset()), {}
+        obs = self._begin()
+        if seed is not None and (own := self._actions()) != self.action_space:
+            raise ConfigError(f"one env of a manager has the actions {own}, and its first {self.action_space}")
+        return obs, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         result = self._env.step(np.array([action]) if self._is_discrete else action)
@@ -68,6 +78,19 @@ class Adapter(gym.Env[Any, Any]):
 
     def close(self) -> None:
         self._env.close()
+
+    def _begin(self) -> Any:
+        self._env.seed(self._seed, **self._seeding)
+        self._score, obs = 0.0, self._env.reset()
+        if isinstance(obs, tuple) and not isinstance(self._declared("observation_space"), gym.spaces.Tuple):
+            raise ConfigError(f"{type(self._env).__name__}.reset must return the observation alone, not a tuple")
+        return self._plain(obs)
+
+    def _actions(self) -> Any:
+        if (actions := self._declared("action_space")) is None:
+            raise ConfigError(f"{type(self._env).__name__} needs an action_space, by the end of its first reset()")
+        bound = 1.0 if self._manner.squashed else np.inf
+        return Box(-bound, bound, actions.shape) if isinstance(actions, Box) else actions
 
     def _plain(self, obs: Any) -> Any:
         if isinstance(obs, dict):  # an env without a mask often gives `action_mask` as None

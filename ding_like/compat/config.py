@@ -63,7 +63,7 @@ def compile_config(
     if (algo := given["policy"].get("type") or getattr(policy, "type", None)) is None:
         raise ConfigError("compile_config needs the algorithm. Pass create_cfg=create_config, with its policy.type.")
     given["policy"]["type"] = algo = str(algo).removesuffix("_command")
-    values = checked(given, with_notices=True)
+    values = checked(given, seen=())
     if save_path is not None:
         notice("save_path", "the run folder has the config, as config.yaml.")
 
@@ -77,7 +77,9 @@ def compile_config(
         with writing(folder := Path(options.home or "", values["exp_name"]).expanduser()):
             folder.mkdir(parents=True, exist_ok=True)
     compiled = EasyDict(merged({"policy": merged(_FOR_EVERY_SCRIPT, _FOR_SCRIPTS[algo])}, given, nested(values)))
-    vars(compiled.policy)[_WHOLE] = compiled
+    evaluator = {"n_episode": compiled.env.n_evaluator_episode, "stop_value": compiled.env.stop_value}
+    compiled.policy.eval.evaluator.update(evaluator)
+    vars(compiled.policy)[_WHOLE] = compiled, set(flattened(compiled))
     torch_module().manual_seed(compiled.seed)
     return compiled
 
@@ -92,11 +94,12 @@ def read_config(path: str | os.PathLike[str]) -> tuple[EasyDict, EasyDict]:
     return EasyDict(found["main_config"]), EasyDict(found["create_config"])
 
 
-def whole_config(policy_section: Any) -> dict[str, Any]:
-    """The config that `cfg.policy` is a part of, as the script has left it."""
-    if (whole := getattr(policy_section, "__dict__", {}).get(_WHOLE)) is None:
+def policy_settings(section: Any) -> dict[str, Any]:
+    """The checked keys of the config that `cfg.policy` is a part of, as the script has left it."""
+    whole, seen = getattr(section, "__dict__", {}).get(_WHOLE, (None, None))
+    if whole is None:
         raise ConfigError("a policy takes cfg.policy, where cfg is what ding_like.compat.compile_config returned")
-    return {**whole, "policy": policy_section}
+    return checked({**whole, "policy": section}, seen)
 
 
 def run_folder(wanted: str, renew: bool = True) -> str:

@@ -136,6 +136,9 @@ class DingEnvWrapper(BaseEnv):
         reward = max(reward, -10) if self._cfg.get("rew_clip") else reward
         return BaseEnvTimestep(obs, np.array([reward], np.float32), done, info)
 
+    def random_action(self) -> Any:
+        return np.atleast_1d(self.action_space.sample())
+
     def close(self) -> None:
         self._env.close()
 

@@ -32,8 +32,8 @@ _FROM_MANAGERS = ("env.collector_env_num", "env.evaluator_env_num")
 class Experiment:
     _latest: ClassVar["Experiment | None"] = None
 
-    def __init__(self, whole: Mapping[str, Any], kind: type[Policy], model: torch.nn.Module) -> None:
-        self.given = given = checked(whole)
+    def __init__(self, given: dict[str, Any], kind: type[Policy], model: torch.nn.Module) -> None:
+        self.given = given
         if given["policy.type"] != kind.name:
             raise ConfigError(f"the script builds {kind.__name__}, but the policy type is {given['policy.type']!r}")
         self._kind, self._model, self._parts = kind, model, network_of(model, kind)
@@ -102,6 +102,7 @@ class Experiment:
         )
         settings = EasyDict(seed=cfg.seed, env={**cfg.env, **nested(own).get("env", {})})
         envs = make_envs(settings, [partial(Adapter, fn, manner) for fn in manager.env_fn])[not collects]
+        manner.spaces = envs.spaces.observation, envs.spaces.action
         self._build_policy(envs)
         return envs
 
@@ -112,6 +113,8 @@ class Experiment:
             return
         if isinstance(self._model, Template):
             self._model.check(envs.spaces)
+        if (self.given.get("policy.action_space") == "continuous") and envs.spaces.choices:
+            raise ConfigError(f"policy.action_space is 'continuous', but the env has {envs.spaces.action}")
         self._policy = self._kind(self.cfg, envs.spaces, **self._parts)
         if isinstance(self._model, Template):
             self._model.network = self._policy.model

@@ -5,10 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from ding_like.compat.notices import LOADING, RESUMING
-from ding_like.config.schema import Count, CountOrZero, NonNegative, Positive, Seconds, Share
-
-NO_LIMIT = 10**10
+from ding_like.compat.notices import LOADING, NO_VIDEO, RESUMING
+from ding_like.config.schema import NO_LIMIT, Count, CountOrZero, NonNegative, Positive, Seconds, Share
 
 
 class Key(NamedTuple):
@@ -138,7 +136,7 @@ ONLY: dict[str, tuple[Any, str]] = {
 
 _BUILT_IN = "the runtime decides that itself."
 NO_EFFECT = {
-    "env.replay_path": "`ditask eval RUN --video` records an episode.",
+    "env.replay_path": NO_VIDEO,
     r"env\.manager\.(shared_memory|context|copy_on_get|retry_\w+|reset_inplace|wait_num|step_wait_timeout)": _BUILT_IN,
     "policy.load_path": f"training starts afresh. {RESUMING} {LOADING}",
     r"policy\.(on_policy|bp_update_sync|traj_len_inf|transition_with_policy_data)": _BUILT_IN,
@@ -146,9 +144,10 @@ NO_EFFECT = {
     "policy.learn.log_space": "the temperature is always learned as its logarithm.",
     r"policy\.learn\.learner\.(dataloader\.\w+|log_policy|hook\.save_ckpt_after_run)": _BUILT_IN,
     "policy.learn.learner.train_iterations": "termination_checker(max_train_iter=) ends the run.",
+    "policy.collect.collector_env_num": "env.collector_env_num counts.",
     r"policy\.collect\.(collector_logit|collector\.(collect_print_freq|deepcopy_obs|transform_obs))": _BUILT_IN,
     r"policy\.eval\.evaluator\.(n_episode|stop_value)": "env.n_evaluator_episode and env.stop_value count.",
-    r"policy\.eval\.evaluator\.render\.\w+": "`ditask eval RUN --video` records an episode.",
+    r"policy\.eval\.evaluator\.render\.\w+": NO_VIDEO,
     r"policy\.other\.replay_buffer\.(type|deepcopy|enable_track_used_data|periodic_thruput_seconds)": _BUILT_IN,
 }
 """By patterns of keys."""

@@ -7,7 +7,7 @@ from easydict import EasyDict
 
 from ding_like.compat.checking import flattened, values_of
 from ding_like.compat.keys import MANAGER
-from ding_like.compat.notices import LOADING, notice
+from ding_like.compat.notices import LOADING, NO_VIDEO, notice
 from ding_like.errors import ConfigError
 
 _PREFIX = "env.manager."
@@ -39,7 +39,7 @@ class BaseEnvManagerV2:
         self.dynamic_seed = dynamic_seed is not False
 
     def enable_save_replay(self, replay_path: object = None) -> None:
-        notice("enable_save_replay", "`ditask eval RUN --video` records an episode.")
+        notice("enable_save_replay", NO_VIDEO)
 
     def close(self) -> None:
         """The task has closed its envs already."""

@@ -10,28 +10,31 @@ from ding_like.compat.buffers import DequeBuffer, PriorityExperienceReplay
 from ding_like.compat.checking import valid
 from ding_like.compat.config import run_folder
 from ding_like.compat.experiment import Experiment
-from ding_like.compat.keys import NO_LIMIT
 from ding_like.compat.managers import BaseEnvManagerV2
-from ding_like.compat.notices import notice, say
+from ding_like.compat.notices import NO_VIDEO, notice, say
 from ding_like.compat.policies import experiment_of
-from ding_like.config.schema import Count, CountOrZero
+from ding_like.config.schema import NO_LIMIT, Count, CountOrZero
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework import middleware as stock
 from ding_like.run.files import write_atomically, writing
 
 
-def StepCollector(cfg: Any, policy: object, env: BaseEnvManagerV2, random_collect_size: int = 0) -> stock.StepCollector:
+class StepCollector(stock.StepCollector):
     """Its first `random_collect_size` steps are at random, and training waits for them."""
-    experiment = experiment_of(policy).confirm(cfg)
-    envs, native = experiment.envs(env, collects=True), experiment.cfg
-    experiment.random_steps = valid("random_collect_size", random_collect_size, CountOrZero)
-    if experiment.policy.off_policy:
-        wanted = max(experiment.random_steps, native.learn.batch_size)
-        experiment.set("replay.warmup", min(wanted, native.replay.size))
-    elif experiment.random_steps:
-        raise ConfigError("PPO learns only from its own actions, so leave random_collect_size out")
-    return stock.StepCollector(native, experiment.policy.collect_mode, envs)
+
+    def __init__(self, cfg: Any, policy: object, env: BaseEnvManagerV2, random_collect_size: int = 0) -> None:
+        experiment = experiment_of(policy).confirm(cfg)
+        envs, native = experiment.envs(env, collects=True), experiment.cfg
+        experiment.random_steps = steps = valid("random_collect_size", random_collect_size, CountOrZero)
+        if experiment.policy.off_policy:
+            experiment.set("replay.warmup", min(max(steps, native.learn.batch_size), native.replay.size))
+        elif steps:
+            raise ConfigError("PPO learns only from its own actions, so leave random_collect_size out")
+        if experiment.given["policy.random_collect_size"] and not steps:
+            notice("policy.random_collect_size", "as in DI-engine, only StepCollector's argument of that name counts.")
+        super().__init__(native, experiment.policy.collect_mode, envs)
+        self._shares_nothing = type(self) is StepCollector
 
 
 class interaction_evaluator(stock.interaction_evaluator):
@@ -39,7 +42,7 @@ class interaction_evaluator(stock.interaction_evaluator):
 
     def __init__(self, cfg: Any, policy: object, env: BaseEnvManagerV2, render: bool = False) -> None:
         if render:
-            notice("interaction_evaluator's render", "`ditask eval RUN --video` records an episode.")
+            notice("interaction_evaluator's render", NO_VIDEO)
         experiment = experiment_of(policy).confirm(cfg)
         envs = experiment.envs(env, collects=False)
         super().__init__(experiment.cfg, experiment.policy.eval_mode, envs)
@@ -78,6 +81,7 @@ class multistep_trainer(stock.multistep_trainer):
             fall = (1 - given["policy.learn.lr_scheduler.min_lr_lambda"]) * min(ctx.total_step / iterations, 1)
             self._experiment.set("learn.learning_rate", given["policy.learn.learning_rate"] * (1 - fall))
         super().__call__(ctx)
+        _heed_budget(self.cfg, ctx)
 
 
 class eps_greedy_handler(stock.eps_greedy_handler):
@@ -130,6 +134,7 @@ class OffPolicyLearner(stock.OffPolicyLearner):
         if self.cfg.replay.prioritized:
             self._set_beta(ctx.train_iter)
         super().__call__(ctx)
+        _heed_budget(self.cfg, ctx)
 
     def _set_beta(self, train_iter: int) -> None:
         it = self._by_priority
@@ -137,19 +142,19 @@ class OffPolicyLearner(stock.OffPolicyLearner):
         self._experiment.set("replay.beta", beta if it.has_weights else 0.0)
 
 
-def CkptSaver(
-    policy: object, save_dir: str, train_freq: int | None = None, save_finish: bool = True
-) -> stock.CkptSaver:
+class CkptSaver(stock.CkptSaver):
     """Makes `save_dir` the run folder. It keeps the latest checkpoint and the best."""
-    experiment, folder = experiment_of(policy), Path(save_dir)
-    folder = folder.parent if folder.name == "ckpt" else folder
-    if folder != Path(experiment.cfg.run_dir):
-        experiment.cfg.run_dir = run_folder(str(folder))
-    if train_freq:
-        experiment.set("checkpoint.every", experiment.env_steps(valid("train_freq", train_freq, Count)))
-    if not save_finish:
-        notice("save_finish=False", "a run always ends with a save.")
-    return stock.CkptSaver(experiment.cfg, experiment.policy)
+
+    def __init__(self, policy: object, save_dir: str, train_freq: int | None = None, save_finish: bool = True) -> None:
+        experiment, folder = experiment_of(policy), Path(save_dir)
+        folder = folder.parent if folder.name == "ckpt" else folder
+        if folder != Path(experiment.cfg.run_dir):
+            experiment.cfg.run_dir = run_folder(str(folder))
+        if train_freq:
+            experiment.set("checkpoint.every", experiment.env_steps(valid("train_freq", train_freq, Count)))
+        if not save_finish:
+            notice("save_finish=False", "a run always ends with a save.")
+        super().__init__(experiment.cfg, experiment.policy)
 
 
 def online_logger(record_train_iter: bool = False, train_show_freq: int | None = None) -> stock.online_logger:
@@ -197,6 +202,12 @@ class final_ctx_saver:
         with writing(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self._path, pickle.dumps({**result, "eval_value": ctx.last_eval_value}))
+
+
+def _heed_budget(cfg: Any, ctx: Any) -> None:
+    """Most scripts have no termination_checker, and `--set max_env_step` should end those too."""
+    if ctx.env_step >= cfg.max_env_step:
+        task.finish = True
 
 
 def _log_every(experiment: Experiment, name: str, gradient_steps: int | None) -> None:

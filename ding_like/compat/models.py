@@ -1,8 +1,8 @@
 """DI-engine's model templates, as settings of the stock networks, and a bridge to a script's own module."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -63,9 +63,14 @@ class Template(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise ConfigError(f"a {type(self).__name__} is called by the middleware alone. {LOADING}")
 
-    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Every way to the parameters goes through it."""
         self._require_network("parameters")
-        return super().parameters(recurse)
+        return super().named_modules(*args, **kwargs)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self._require_network("apply")
+        return super().apply(fn)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._require_network("state_dict")
@@ -173,12 +178,12 @@ class ContinuousQAC(Template):
 TEMPLATES: dict[str, type[Template]] = {"ppo": VAC, "dqn": DQN, "sac": ContinuousQAC, "td3": ContinuousQAC}
 
 
-class OwnModel(nn.Module):
-    """A module in DI-engine's manner, with the native outputs."""
+class NativeModel(nn.Module):
+    """A module for DI-engine's `ppo` or `dqn`, with the native outputs. `load_policy` takes it as `model`."""
 
-    def __init__(self, module: nn.Module, algo: str) -> None:
+    def __init__(self, module: nn.Module, policy_type: str) -> None:
         super().__init__()
-        self.module, self._algo = module, algo
+        self.module, self._algo = module, valid("policy_type", policy_type, Literal["ppo", "dqn"])
 
     def forward(self, obs: Any) -> dict[str, Tensor]:
         out = self.module(obs) if self._algo == "dqn" else self.module(obs, mode="compute_actor_critic")
@@ -202,12 +207,14 @@ def network_of(model: nn.Module, kind: type[Policy]) -> dict[str, nn.Module | No
             raise ConfigError(f"{kind.__name__} takes a {template.__name__}, not a {name}")
         if any(callable(vars(part)[it]) for part in _below(type(model), template) for it in vars(part) if it[0] != "_"):
             raise ConfigError(f"{name} adds methods to {template.__name__}, which nothing would call. {OWN_NETWORK}")
+        if added := [part for part in (*model._modules, *model._parameters) if part != "network"]:
+            raise ConfigError(f"{name} has a part of its own, {added[0]}, which nothing would call. {OWN_NETWORK}")
         return model.own
     if not isinstance(model, nn.Module):
         raise ConfigError(f"a model is an instance of nn.Module, not {model!r:.80}")
     if kind.has_q_critic:
         raise ConfigError(f"{kind.__name__} takes a ContinuousQAC. For a {name}, use the native one: docs/models.md.")
-    return {"model": OwnModel(model, algo)}
+    return {"model": NativeModel(model, algo)}
 
 
 def _below(kind: type, template: type) -> Sequence[type]:

@@ -10,7 +10,8 @@ from ding_like.run.options import current_options
 
 logger = logging.getLogger("ding_like")
 
-LOADING = "Use ding_like.load_policy(RUN).act(obs), or `ditask eval RUN`."
+LOADING = "Use ding_like.load_policy(RUN).act(obs)."
+NO_VIDEO = "no video is recorded, unless the env does that itself."
 RESUMING = "Go on with a run by `ditask --main MODULE.main --resume --run-dir RUN`."
 OTHER_ALGORITHMS = (
     "Use PPO, DQN, SAC or TD3. A2C and IMPALA are in ding_like.policy, and any other is one short subclass of "
@@ -28,6 +29,7 @@ _INSTEAD = {
     r"\w*Buffer\w*|use_time_check|staleness_check": "Use DequeBuffer, with or without PriorityExperienceReplay.",
     r"\w*_logger|DistributedWriter": "Use online_logger(). The native one takes sinks, such as Weights & Biases.",
     r"\w+Wrapper|\w+_wrapper": "Use those of gymnasium.wrappers.",
+    "QAC": "Use ContinuousQAC.",
     r"\w+Head|\w+Encoder|\w*(DQN|QAC|VAC|DRQN)|MLP|model_wrap|MODEL_REGISTRY": OWN_NETWORK,
     r"\w+RewardModel|reward_estimator|her_\w+": "Change ctx.trajectories in a middleware, as example/rnd.py does.",
     r"DDPContext|DistContext|ddp_\w+|get_rank|get_world_size": "Use `ditask --roles 'learner*2,evaluator,collector'`.",

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from ding_like import policy as native
-from ding_like.compat.config import whole_config
+from ding_like.compat.config import policy_settings
 from ding_like.compat.experiment import Experiment
 from ding_like.compat.models import TEMPLATES
 from ding_like.compat.notices import LOADING
@@ -29,9 +29,15 @@ class _Policy:
 
     def __init__(self, cfg: Any, model: nn.Module | None = None, enable_field: Sequence[str] | None = None) -> None:
         """Without a `model` it makes DI-engine's default from `cfg.model`."""
-        whole = whole_config(cfg)
-        model = TEMPLATES[self.type](**cfg.model) if model is None else model
-        self._experiment = Experiment(whole, self._native, model)
+        own = [name for kind in type(self).__mro__ if kind.__module__ != __name__ for name in vars(kind)]
+        if changed := [name for name in own if not name.startswith(("__", "_abc"))]:
+            raise PipelineError(
+                f"{type(self).__name__} has its own {changed[0]}, which nothing would use. "
+                f"Subclass ding_like.policy.{self._native.__name__} in a native pipeline: docs/algorithms.md."
+            )
+        given = policy_settings(cfg)
+        self._model = TEMPLATES[self.type](**cfg.model) if model is None else model
+        self._experiment = Experiment(given, self._native, self._model)
         self.learn_mode = self.collect_mode = self.eval_mode = Mode(self._experiment)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ding_like.compat.envs import SCORE
-from ding_like.compat.keys import KEYS, NO_LIMIT
+from ding_like.compat.keys import KEYS
+from ding_like.config.schema import NO_LIMIT
 from ding_like.errors import ConfigError
 
 

@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
+NO_LIMIT = 10**10
+"""A `max_env_step` from here on stands for none."""
+
 
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):

@@ -12,6 +12,7 @@ from typing import Any
 from ding_like.config.resolve import resolve
 from ding_like.entry.exits import exit_code
 from ding_like.entry.launching import Flags, launch_of, ray_runner
+from ding_like.entry.platforms.spec import read_spec
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
 from ding_like.framework.parallel.recovery import run_with_retries
@@ -54,9 +55,10 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
 
 def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) -> int:
     def command() -> None:
-        launch = launch_of(flags, preload=(*PRELOAD, __name__))
+        package, spec = Path(flags["package"]).resolve(), read_spec(flags["platform_spec"])
+        launch = launch_of(flags, spec, preload=(*PRELOAD, __name__))
         on_ray = flags["platform"] == "ray" and not flags["plan"]  # it starts each node in a copy of the package
-        main = partial(_in_package, Path() if on_ray else Path(flags["package"]).resolve(), prepare(launch.options))
+        main = partial(_in_package, Path() if on_ray else package, prepare(launch.options))
         if flags["plan"]:
             launch.options.plan_workers = launch.size
             try:
@@ -66,7 +68,7 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
             else:
                 raise UsageError("main returned without calling task.run(), so there is no plan to show")
         elif on_ray:
-            ray_runner(flags)(launch, main)
+            ray_runner(package, spec)(launch, main)
         elif launch.needs_nodes:
             from ding_like.framework.parallel.launcher import run_nodes  # mpire takes 0.2 s to import
 

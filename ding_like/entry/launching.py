@@ -13,7 +13,7 @@ from ding_like.config.resuming import take_stored_config
 from ding_like.config.sources import read_assignment, read_file
 from ding_like.entry.platforms import kubernetes, slurm
 from ding_like.entry.platforms.ranks import launch_flags
-from ding_like.entry.platforms.spec import read_spec
+from ding_like.entry.platforms.spec import Spec
 from ding_like.errors import UsageError
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.roles import parse_roles
@@ -23,11 +23,11 @@ Flags = Mapping[str, Any]
 Main = Callable[[], object]
 
 
-def launch_of(flags: Flags, preload: tuple[str, ...]) -> Launch:
+def launch_of(flags: Flags, spec: Spec, preload: tuple[str, ...]) -> Launch:
     if flags["max_retries"] is not None and not flags["auto_recover"]:
         raise UsageError("--max-retries limits --auto-recover, which is not given")
     options = _options_of(flags)
-    flags = {**flags, **_placed(flags)}
+    flags = {**flags, **_placed(flags, spec)}
     counted = flags["roles"] is not None and flags["world_size"] is None
     workers = flags["parallel_workers"] or (len(parse_roles(flags["roles"])) if counted else 1)
     given = {field.name: flags[field.name] for field in fields(Launch) if flags.get(field.name) is not None}
@@ -45,7 +45,7 @@ def launch_of(flags: Flags, preload: tuple[str, ...]) -> Launch:
     return launch
 
 
-def ray_runner(flags: Flags) -> Callable[[Launch, Main], None]:
+def ray_runner(package: Path, spec: Spec) -> Callable[[Launch, Main], None]:
     if not (address := os.environ.get("RAY_ADDRESS", "").strip()):
         raise UsageError(
             "--platform ray needs a running cluster, named in RAY_ADDRESS. Start one with `ray start --head`, add "
@@ -55,7 +55,6 @@ def ray_runner(flags: Flags) -> Callable[[Launch, Main], None]:
         raise UsageError("--platform ray needs Ray. In ding_like's folder, run: pip install '.[ray]'")
     from ding_like.entry.platforms.on_ray import run_on_ray
 
-    package, spec = Path(flags["package"]).resolve(), read_spec(flags["platform_spec"])
     return partial(run_on_ray, address=address, package=package, spec=spec)
 
 
@@ -69,9 +68,8 @@ def _options_of(flags: Flags) -> RunOptions:
     return options
 
 
-def _placed(flags: Flags) -> Flags:
+def _placed(flags: Flags, spec: Spec) -> Flags:
     """The flags that follow from the platform."""
-    spec = read_spec(flags["platform_spec"])
     match flags["platform"]:
         case "slurm":
             return launch_flags(slurm.find_ranks(os.environ), spec, flags)

@@ -77,6 +77,7 @@ def train(cfg, env=None, model=None, extra=(), buffer=None, collector_env=None, 
             use(compat.data_pusher(cfg, buffer)).use(compat.OffPolicyLearner(cfg, policy.learn_mode, buffer))
         for middleware in extra:
             use(middleware)
-        use(compat.CkptSaver(policy, cfg.exp_name)).use(compat.termination_checker(max_env_step=steps))
+        use(compat.CkptSaver(policy, cfg.exp_name))
+        use(compat.termination_checker(max_env_step=steps) if steps else compat.task.void())
         summary = compat.task.run()
     return yaml.safe_load(Path(summary["run_dir"], "config.yaml").read_text())

@@ -78,9 +78,11 @@ def test_what_is_not_supported_is_refused_by_name(changes, message):
 def test_a_key_without_effect_gets_one_notice(caplog):
     changes = {"policy.load_path": "a.pth", "policy.learn.update_per_collect": 1, "policy.priority": False}
     with caplog.at_level(logging.WARNING, "ding_like"):
-        train(compiled("ppo", changes | {"env.manager.shared_memory": False, "user.mine": 1, "env.mine": 2}))
+        cfg = compiled("ppo", changes | {"env.manager.shared_memory": False, "user.mine": 1, "env.mine": 2})
+        cfg.policy.nstep = 3
+        train(cfg)
     named = sorted(message.partition(" has no effect")[0] for message in caplog.messages)
-    assert named == ["env.manager.shared_memory", "policy.learn.update_per_collect", "policy.load_path"]
+    assert named == ["env.manager.shared_memory", "policy.learn.update_per_collect", "policy.load_path", "policy.nstep"]
 
 
 def test_edits_count_until_the_policy_is_built_and_are_refused_after():
@@ -102,6 +104,13 @@ def test_flags_win_and_the_script_sees_them():
         assert (cfg.seed, cfg.env.collector_env_num, cfg.exp_name) == (7, 4, "chosen")
         assert train(cfg, steps=640)["env"]["num"] == 4
     assert [row["env_step"] for row in read_metrics("chosen", "eval/return")] == [16, 32]
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_budget_from_a_flag_needs_no_termination_checker(algo):
+    with using_options(RunOptions(overrides=[("--set", {"max_env_step": 48})])):
+        train(compiled(algo), steps=None)
+    assert read_json("run/summary.json")["env_step"] == 48
 
 
 def test_a_run_is_never_overwritten():

@@ -1,3 +1,4 @@
+import json
 from functools import partial
 
 import gymnasium as gym
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 from ding_like import compat
+from ding_like.entry import evaluation
 from ding_like.errors import ConfigError
 from tests.compat.support import Counting, compiled, train
 from tests.support import read_json, read_metrics
@@ -125,3 +127,36 @@ def test_the_conversions():
     assert compat.affine_transform(2, action_clip=False, alpha=3, beta=1) == 7
     rows = compat.ttorch_collate([{"obs": torch.ones(3), "reward": torch.full((1,), it)} for it in (1.0, 2.0)])
     assert (rows.obs.shape, rows.reward.tolist()) == ((2, 3), [1, 2])
+
+
+def test_an_env_that_keeps_its_first_seed_has_one_of_its_own():
+    firsts = []
+    for seed in (0, 1):
+        notes = [{"seeds": [], "actions": []} for _ in range(3)]
+        collector_env = compat.BaseEnvManagerV2([Counting, *(partial(Counting, notes=own) for own in notes)])
+        train(compiled("dqn", {"seed": seed}), collector_env=collector_env, steps=16)
+        firsts += [own["seeds"][0] for own in notes]
+    assert len(set(firsts)) == 6
+
+
+@pytest.mark.parametrize(
+    ("env_fn", "message"),
+    [
+        ([type("Paired", (Counting,), {"reset": lambda self: (np.zeros(2), {})})], "the observation alone"),
+        ([Counting, partial(Counting, continuous=True)], "one env of a manager has the actions Box"),
+    ],
+)
+def test_an_env_that_breaks_the_manner_is_named(env_fn, message):
+    with pytest.raises(ConfigError, match=message):
+        train(compiled("dqn"), collector_env=compat.BaseEnvManagerV2(env_fn))
+
+
+def for_sac():
+    return compat.native_env(partial(Counting, continuous=True), "sac")
+
+
+def test_ditask_eval_plays_a_base_env():
+    train(compiled("sac"))
+    names = {"which": "best", "model": None, "encoder": None}
+    result = evaluation.command("run", 2, None, f"{__name__}:for_sac", video=False, as_json=True, **names)
+    assert json.loads(result)["returns"] == [40, 40]

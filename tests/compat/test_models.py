@@ -3,8 +3,9 @@ import pytest
 import torch
 from torch import nn
 
+import ding_like
 from ding_like import compat
-from ding_like.errors import ConfigError
+from ding_like.errors import ConfigError, PipelineError
 from tests.compat.support import Counting, compiled, train
 
 
@@ -37,6 +38,7 @@ def test_a_template_gets_di_engines_layers(algo, model, layers):
         ({"policy.model.obs_shape": 3}, "obs_shape is 3, but the env gives Box"),
         ({"policy.model.action_shape": 3}, r"action_shape is 3, but the env has Discrete\(2\)"),
         ({"policy.model.action_space": "continuous"}, "has continuous actions, but the env has Discrete"),
+        ({"policy.action_space": "continuous"}, "action_space is 'continuous', but the env has Discrete"),
         ({"policy.model.norm_type": "LN"}, "VAC does not support norm_type='LN'. Pass an nn.Module"),
         ({"policy.model.activation": nn.ELU()}, "activation is nn.ReLU"),
     ],
@@ -54,6 +56,20 @@ def test_nothing_of_a_template_is_dropped_in_silence():
         train(compiled("ppo"), model=Changed(2, 2))
     with pytest.raises(ConfigError, match="checkpoints do not load"):
         compat.VAC(2, 2).load_state_dict({})
+    for use in (lambda model: model.apply(print), lambda model: list(model.named_parameters())):
+        with pytest.raises(ConfigError, match="gets its layers with StepCollector"):
+            use(compat.DQN(2, 2))
+    (model := compat.DQN(2, 2)).encoder = nn.Linear(2, 2)
+    with pytest.raises(ConfigError, match="a part of its own, encoder"):
+        train(compiled("dqn"), model=model)
+
+
+def test_a_policys_subclass_is_refused():
+    class Mine(compat.DQNPolicy):
+        def _forward_learn(self, data): ...
+
+    with pytest.raises(PipelineError, match=r"Mine has its own _forward_learn.*ding_like\.policy\.DQNPolicy"):
+        Mine(compiled("dqn").policy)
 
 
 class Own(nn.Module):
@@ -71,6 +87,8 @@ def test_a_scripts_own_module_is_trained_in_place(algo):
     before = (model := Own()).layer.weight.detach().clone()
     train(compiled(algo), model=model)
     assert not model.layer.weight.equal(before)
+    loaded, obs = ding_like.load_policy("run", "latest", compat.NativeModel(Own(), algo)), 9 * torch.randn(20, 2)
+    assert list(map(loaded.act, obs.numpy())) == model(obs)["logit"].argmax(1).tolist()
 
 
 def test_an_encoder_gets_observations_as_di_engine_collates_them():

@@ -31,7 +31,7 @@ def launch(monkeypatch):
     def build(variables, *flags):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        return launch_of(flags_of(*flags), ())
+        return launch_of(given := flags_of(*flags), read_spec(given["platform_spec"]), ())
 
     return build
 
@@ -116,7 +116,7 @@ def test_mistakes_are_named(launch, variables, flags, said):
 def test_without_a_ray_cluster_it_says_how_to_start_one(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with pytest.raises(UsageError, match="ray start --head"):
-        ray_runner(flags_of("--platform=ray"))
+        ray_runner(Path(), read_spec(None))
 
 
 def test_a_ray_node_asks_for_the_most_that_one_of_its_roles_needs():

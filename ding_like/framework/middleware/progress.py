@@ -9,10 +9,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ding_like.config.schema import NO_LIMIT
+
 _BAR_EVERY_S, _LINE_EVERY_S = 0.1, 5.0
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
-_ENDLESS = 10**10
-"""A budget of so many steps stands for none, and is not shown."""
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -32,7 +32,7 @@ class Progress:
         self._latest = steps, now = steps, time.perf_counter()
         if self._first is None:
             self._first, self._total = self._latest, total
-            if sys.stderr.isatty() and total < _ENDLESS:
+            if sys.stderr.isatty() and total < NO_LIMIT:
                 self._bar = _Bar(
                     total=self._total, initial=min(steps, self._total), bar_format=_BAR_FORMAT, dynamic_ncols=True
                 )
@@ -51,7 +51,7 @@ class Progress:
         steps, now = self._latest
         speed = (steps - first[0]) / (now - first[1]) if now > first[1] else 0
         if self._bar is None:
-            budget = f"/{self._total:,}" * (self._total < _ENDLESS)
+            budget = f"/{self._total:,}" * (self._total < NO_LIMIT)
             parts = [f"{steps:,}{budget} steps", f"{speed:,.0f} steps/s" * bool(speed), self._scores()]
             print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
         else:  # short enough for 80 columns
