@@ -1,10 +1,8 @@
-"""Small envs and models whose right results are known."""
+"""Small envs whose right results are known. It imports no torch, so that workers start quickly."""
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium.spaces import Box, Discrete
-from torch import nn
 
 
 class Counting(gym.Env):
@@ -132,18 +130,3 @@ class Film(gym.Env):
     def step(self, action):
         self.frames.append(self.np_random.integers(256, size=(24, 24), dtype=np.uint8))
         return np.stack(self.frames[-4:]), float(action), len(self.frames) == 11, False, {}
-
-
-class NormedNet(nn.Module):
-    """For CartPole, with buffers, dropout, a frozen part and a parameter that no output uses."""
-
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(4, 16, bias=False), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2))
-        self.frozen = nn.Linear(16, 16).requires_grad_(False)
-        self.head = nn.Linear(16, 3)
-        self.unused = nn.Parameter(torch.ones(2))
-
-    def forward(self, obs):
-        out = self.head(self.frozen(self.body(obs)))
-        return {"logits": out[:, :2], "q": out[:, :2], "value": out[:, 2]}

@@ -21,9 +21,9 @@ from ding_like.errors import RunError, UsageError
 from ding_like.framework import Role, tag
 from ding_like.run import read_checkpoint
 from tests.envs.specimens import IMAGE_AND_TUPLE, ODD_KEYS, Masked, Recall, Sampling
+from tests.nets import NormedNet
 from tests.pipelines import train
 from tests.support import ditask, read_metrics, run, short
-from tests.toys import NormedNet
 
 
 class Dropping(nn.Module):
@@ -193,7 +193,7 @@ def test_a_mistake_in_loading_or_acting_is_named():
 
 def test_the_commands_take_a_users_module():
     summary = train(short("ppo", max_env_step=256, run_dir="a run; $x"), model=NormedNet)
-    flags = "a run; $x", "--model", "tests.toys:NormedNet"
+    flags = "a run; $x", "--model", "tests.nets:NormedNet"
     result = json.loads(ditask("eval", *flags, "--json", "--video").stdout)
     assert result["mean_return"] == summary["best_eval_return"]
     assert imageio_ffmpeg.count_frames_and_secs(result["video"])[0] == result["returns"][0]

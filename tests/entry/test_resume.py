@@ -25,9 +25,9 @@ from ding_like.run.folder import RunFolder
 from ding_like.run.options import RunOptions, using_options
 from ding_like.tensors import to_tree
 from tests.envs.driving import specimen
+from tests.nets import NormedNet
 from tests.pipelines import resume, train
 from tests.support import DITASK, ROOT, ditask, read_json, read_metrics, run, short, started, write_config
-from tests.toys import NormedNet
 
 
 class Crash(Exception):

@@ -13,9 +13,9 @@ from ding_like.envs.spaces import Spaces
 from ding_like.errors import PipelineError
 from ding_like.policy import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
 from ding_like.policy.capture import library
+from tests.nets import NormedNet
 from tests.pipelines import build_policy, whole_batch
 from tests.support import short
-from tests.toys import NormedNet
 
 
 @pytest.mark.parametrize(

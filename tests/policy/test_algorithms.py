@@ -8,9 +8,9 @@ from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework import middleware as stock
 from ding_like.policy import PPOPolicy
 from ding_like.run import read_checkpoint
+from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import read_metrics, short
-from tests.toys import NormedNet
 
 FROM_REPLAY = {"learn": {"updates": 64, "tau": 0.1, "actor_learning_rate": 1e-3}, "replay": {"warmup": 500}}
 
@@ -38,7 +38,7 @@ def test_the_ratio_is_one_before_the_first_update(env):
     ],
 )
 def test_it_finds_a_toy_envs_optimum(algo, env, least, changes):
-    config = short(algo, **{"max_env_step": 2000, **changes}, env={"id": f"tests.toys:{env}"})
+    config = short(algo, **{"max_env_step": 2000, **changes}, env={"id": f"tests.toys:{env}", "manager": "base"})
     config["learn"] = {**config.get("learn", {}), "learning_rate": {"start": 5e-3, "end": 0}}
     assert ding_like.train(config | {"eval": {"episodes": 20, "every": None}})["eval_return"] >= least
 

@@ -22,9 +22,9 @@ from ding_like.framework.middleware import (
 )
 from ding_like.policy import learner
 from ding_like.policy.capture import cuda_graph
+from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
-from tests.toys import NormedNet
 
 MASKED, PICTURES = {"id": "tests.envs.specimens:Masked"}, {"id": "tests.envs.specimens:pictures"}
 CASES = {

@@ -13,9 +13,10 @@ from ding_like.policy.normalizer import Moments, Normalizer
 from ding_like.run import read_checkpoint
 from ding_like.tree import map_leaves
 from tests.envs.specimens import Sampling
+from tests.nets import NormedNet
 from tests.pipelines import train, weights_of, whole_batch
 from tests.support import short
-from tests.toys import Counting, NormedNet
+from tests.toys import Counting
 
 
 def normalizer(space, **env):

@@ -40,7 +40,8 @@ from ding_like.compat import (
 
 def managers(cfg, env, kind=BaseEnvManagerV2):
     counts = cfg.env.collector_env_num, cfg.env.evaluator_env_num
-    return [kind(env_fn=[lambda: env(cfg.env) for _ in range(count)], cfg=cfg.env.manager) for count in counts]
+    fns = [[lambda: env(cfg.env) for _ in range(count)] for count in counts]
+    return kind(env_fn=fns[0], cfg=cfg.env.manager), BaseEnvManagerV2(env_fn=fns[1], cfg=cfg.env.manager)
 
 
 def claim_a_role(model):

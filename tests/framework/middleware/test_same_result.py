@@ -7,9 +7,9 @@ import torch
 
 from ding_like.framework import Parallel, Role, tag
 from ding_like.policy.returns import gae
+from tests.nets import NormedNet
 from tests.pipelines import train
 from tests.support import read_metrics, short
-from tests.toys import NormedNet
 
 CONFIGS = {
     f"{algo}, lag {lag}": short(algo, collect={"max_policy_lag": lag}) for algo in ("ppo", "dqn") for lag in (0, 1)

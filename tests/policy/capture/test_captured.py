@@ -10,9 +10,9 @@ from torch import nn
 from ding_like.policy import DQNPolicy
 from ding_like.policy.capture import library
 from ding_like.policy.capture.choice import plan_capture
+from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
-from tests.toys import NormedNet
 
 SCHEDULES = {"clip_ratio": {"start": 0.2, "end": 0}, "learning_rate": {"start": 1e-3, "end": 0}, "entropy_weight": 0.01}
 CASES = {
