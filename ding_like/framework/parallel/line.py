@@ -94,6 +94,8 @@ class LauncherLine:
                 board.beat()
                 if self._connection.poll(beat_period(self._heartbeat_timeout)):
                     self._obey(*self._connection.recv())
+                elif self._signalled and signal.getsignal(signal.SIGTERM) == self._on_signal:
+                    self._signal_main()  # a signal that comes just before a blocking call does not wake it
         self._dismiss()
         self._outside_main.wait()  # the janitor ends a main that does not stop
         os._exit(1)

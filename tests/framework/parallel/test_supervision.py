@@ -135,6 +135,25 @@ threading.Event().wait()
 """
 
 
+MISSES_A_SIGNAL = """
+import signal, time
+
+theirs = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, theirs))
+print("importing", flush=True)
+time.sleep(100)
+"""
+
+
+def test_a_node_that_misses_the_signal_gets_it_again():
+    Path("own.py").write_text(MISSES_A_SIGNAL)
+    Path("torch.py").write_text("raise ImportError('not needed here')")
+    with started(DITASK, "-m", "own.main", "--node-ids", 0, env={"PYTHONPATH": f".:{ROOT}"}) as process:
+        assert process.stdout.readline() == "importing\n"
+        process.terminate()
+        process.communicate(timeout=20)
+    assert process.returncode == 143
+
+
 @pytest.mark.parametrize("stage", ["the server's imports", "the user's imports"])
 @pytest.mark.parametrize(("signum", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_during_start_up_leaves_nothing(stage, signum, code):
