@@ -79,13 +79,17 @@ class Crew:
             while not starting.done() and self._alarm.signum is None and (left := deadline - time.monotonic()) > 0:
                 wait([self._alarm], left)
                 self._alarm.hush()
-            if not starting.done() and not self._nodes:
+            if (late := not starting.done()) and not self._nodes:
                 self._starter.stop_server()
         if (error := starting.exception()) and self._alarm.signum is None:
             if getattr(error, "errno", None) == errno.ENOSPC:
                 raise NodeError("the nodes cannot start: /dev/shm or the temporary folder is full") from error
             node = next((node for node in order.options if node not in self._nodes), list(order.options)[-1])
-            raise too_late(f"node {node}", self._launch.start_timeout, f" ({error!r})") from error
+            if late:
+                raise too_late(f"node {node}", self._launch.start_timeout) from error
+            died = isinstance(error, EOFError | ConnectionError)
+            cause = "the process that imports its libraries died. What that printed is above." if died else repr(error)
+            raise NodeError(f"node {node} did not start: {cause}") from error
 
     def news(self, ready: Sequence[Any]) -> Iterator[News]:
         for node in list(self._nodes.values()):

@@ -39,10 +39,8 @@ def name_node(node: int, roles: list[str]) -> str:
     return f"node {node} ({' + '.join(roles)})" if roles else f"node {node}"
 
 
-def too_late(node: str, timeout: float, detail: str = "") -> errors.NodeError:
-    return errors.NodeError(
-        f"{node} did not start{detail}. If it needs more than {timeout:g} s, raise --start-timeout."
-    )
+def too_late(node: str, timeout: float) -> errors.NodeError:
+    return errors.NodeError(f"{node} did not start. If it needs more than {timeout:g} s, raise --start-timeout.")
 
 
 def explain_death(exit_code: int, activity: Activity, dump: str) -> str:

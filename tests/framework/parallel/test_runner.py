@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_info
 
 from ding_like.errors import NodeError, PayloadError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, tag, task
+from ding_like.framework.parallel import runner
 from tests.support import run
 
 
@@ -275,3 +276,21 @@ def die_holding_mpires_lock():
 def test_a_node_that_dies_holding_mpires_lock_does_not_hang_the_launcher():
     with pytest.raises(NodeError, match="exited with code 7"):
         Parallel.runner(1)(die_holding_mpires_lock)
+
+
+@pytest.mark.parametrize(
+    ("source", "timeout", "message"),
+    [
+        ("raise RuntimeError('a broken install')", 60, "the process that imports its libraries died"),
+        ("import threading; threading.Event().wait()", 1, "more than 1 s, raise --start-timeout"),
+    ],
+)
+def test_a_library_that_does_not_load_is_told_from_a_slow_one(source, timeout, message, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("DITASK_START_METHOD", "forkserver")
+    (tmp_path / "library.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "library", None)
+    monkeypatch.setattr(runner, "_WORTH_SHARING", ("library",))
+    with pytest.raises(NodeError, match=f"node 0 did not start.*{message}"):
+        Parallel.runner(2, start_timeout=timeout)(int)
+    assert ("a broken install" in capfd.readouterr().err) == ("broken" in source)
