@@ -176,7 +176,7 @@ def train(context: click.Context, /, algo: str | None, env: str | None, **flags:
 @_JSON
 def evaluate(**flags: Any) -> None:
     """Play greedy episodes with a run's policy, and print the mean return."""
-    _show("evaluation", **flags)
+    _show("evaluation", needs_torch=True, **flags)
 
 
 @main.command()
@@ -184,7 +184,7 @@ def evaluate(**flags: Any) -> None:
 @click.option("-o", "--output", metavar="FILE", help="[default: RUN_DIR/policy.onnx]")
 def export(**flags: Any) -> None:
     """Write a run's policy as ONNX, from raw observations to the env's actions."""
-    _show("export", **flags)
+    _show("export", needs_torch=True, **flags)
 
 
 @main.command()
@@ -204,11 +204,13 @@ def status(**flags: Any) -> None:
     _show("status", **flags)
 
 
-def _show(module: str, package: str | None = None, **flags: Any) -> None:
+def _show(module: str, package: str | None = None, needs_torch: bool = False, **flags: Any) -> None:
     """Print what that module's `command` gives."""
     from ding_like.entry.exits import exit_code
 
     def command() -> None:
+        if needs_torch:
+            import_module("ding_like.entry.preloading")
         if package is not None:
             sys.path.insert(0, str(Path(package).resolve()))
         with redirect_stdout(sys.stderr):  # what an env prints must not get into the JSON
