@@ -10,7 +10,7 @@ run: .venv/installed
 # Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE would have each of them compile it.
 test: lint
 	$(BIN)/python -m compileall -q ding_like tests
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-cluster: .venv/installed-all
 	tests/cluster/run $(BIN)/pytest tests/cluster
