@@ -4,19 +4,21 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+from gymnasium.spaces import Box, MultiDiscrete
 
 import ding_like
 from ding_like.envs import choice, process
 from ding_like.errors import PayloadError, PipelineError, RunError, UsageError
 from ding_like.framework import Role, tag
 from tests.envs.driving import collector_envs, drive, opened, seeds_of, specimen
-from tests.envs.specimens import Slow, Steps
+from tests.envs.specimens import IMAGE_AND_TUPLE, ODD_KEYS, Sampling, Slow, Steps
 from tests.pipelines import train
 from tests.support import DITASK, ditask, read_json, read_metrics, run, short, started, write_config
 
@@ -45,6 +47,19 @@ def test_base_and_subprocess_give_the_same_data_though_the_env_reuses_its_dict()
     np.testing.assert_equal(*results)
     assert results[0][0]["obs"]["step"][:, 4, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
     assert results[0][0]["next_obs"]["step"][:, 4, 0].tolist() == [1, 2, 3, 1, 2, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("observation", "action"),
+    [(ODD_KEYS, MultiDiscrete([[2, 3], [4, 5]], start=[[1, 0], [0, -2]])), (IMAGE_AND_TUPLE, Box(-1, 1, ()))],
+    ids=["odd keys", "image and tuple"],
+)
+def test_odd_spaces_pass_through_workers_unchanged(observation, action):
+    def weights(manager):
+        config = short("ppo", max_env_step=128, env={"manager": manager, "per_worker": 8, "max_retry": 0})
+        return train(config, env_fn=partial(Sampling, observation, action))["weights_sha256"]
+
+    assert weights("base") == weights("subprocess")
 
 
 def test_base_and_subprocess_give_the_same_weights_and_metrics_through_a_failure():
