@@ -147,7 +147,7 @@ class Sampling(gym.Env):
     """Shows samples of any space, and insists on legal actions of the right form."""
 
     def __init__(self, observation_space, action_space):
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space, self.action_space = copy.deepcopy(observation_space), action_space
 
     def reset(self, *, seed=None, options=None):
         if seed is not None:
