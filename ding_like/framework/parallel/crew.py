@@ -28,6 +28,7 @@ from ding_like.framework.parallel.sites import News, Order
 from ding_like.run.keeping import keep
 
 _MAX_TEMP_DIR_BYTES = 64  # a socket's path holds 107
+_SERVER_DIED = "the process that imports its libraries died. If no error is above, it crashed or ran out of memory."
 
 
 @dataclass
@@ -87,8 +88,7 @@ class Crew:
             node = next((node for node in order.options if node not in self._nodes), list(order.options)[-1])
             if late:
                 raise too_late(f"node {node}", self._launch.start_timeout) from error
-            died = isinstance(error, EOFError | ConnectionError)
-            cause = "the process that imports its libraries died. What that printed is above." if died else repr(error)
+            cause = _SERVER_DIED if isinstance(error, EOFError | ConnectionError) else repr(error)
             raise NodeError(f"node {node} did not start: {cause}") from error
 
     def news(self, ready: Sequence[Any]) -> Iterator[News]:
