@@ -23,8 +23,6 @@ _SEEDS = 2**30
 class Manner:
     squashed: bool
     """Whether the policy's actions lie in -1 to 1. Either way the env gets them as they are, and scales them itself."""
-    own_module: bool = False
-    """Such a one expects observations as DI-engine collates them: in float32, and `[B]` in place of `[B, 1]`."""
     ignore_done: bool = False
     repeats: bool = False
     """Whether every episode has the same seed."""
@@ -48,7 +46,7 @@ class Adapter(gym.Env[Any, Any]):
         takes_switch = "dynamic_seed" in inspect.signature(self._env.seed).parameters
         self._seeding = {"dynamic_seed": False} if takes_switch else {}
         self.observation_space, self.action_space = manner.spaces or (
-            _space_of(self._begin(), self._declared("observation_space"), manner.own_module),
+            _space_of(self._begin(), self._declared("observation_space")),
             self._actions(),
         )
         self._is_discrete = isinstance(self.action_space, Discrete)
@@ -95,7 +93,7 @@ class Adapter(gym.Env[Any, Any]):
     def _plain(self, obs: Any) -> Any:
         if isinstance(obs, dict):  # an env without a mask often gives `action_mask` as None
             return {key: self._plain(obs[key]) for key in obs if obs[key] is not None}
-        return np.reshape(obs, ()) if self._manner.own_module and np.shape(obs) == (1,) else obs
+        return obs
 
     def _declared(self, name: str) -> Any:
         with suppress(AttributeError, NotImplementedError):
@@ -103,13 +101,13 @@ class Adapter(gym.Env[Any, Any]):
         return None
 
 
-def _space_of(obs: Any, declared: Any, floats: bool) -> Any:
+def _space_of(obs: Any, declared: Any) -> Any:
     """DI-engine never looks at the observation space, so it counts only where it fits the observation."""
     if isinstance(obs, Mapping):
         parts = declared.spaces if isinstance(declared, Dict) else {}
-        return Dict([(key, _space_of(obs[key], parts.get(key), floats)) for key in obs])
+        return Dict([(key, _space_of(obs[key], parts.get(key))) for key in obs])
     if isinstance(obs, tuple) and isinstance(declared, gym.spaces.Tuple):
         return declared
     array = np.asarray(obs)
     fits = isinstance(declared, gym.Space) and declared.shape == array.shape and array.dtype.kind != "f"
-    return declared if fits and not floats else Box(-np.inf, np.inf, array.shape)
+    return declared if fits else Box(-np.inf, np.inf, array.shape)

@@ -1,7 +1,7 @@
 """Holds a DI-engine config against the keys that are known."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -25,17 +25,23 @@ def flattened(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def checked(cfg: Mapping[str, Any], seen: Container[str] | None = None) -> dict[str, Any]:
-    """Every key of the config's algorithm, by its dotted name. With `seen`, any other without effect gets a notice."""
+def checked(cfg: Mapping[str, Any], seen: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Every key of the config's algorithm, by its dotted name.
+
+    With `seen`, any other key without effect gets a notice, unless it is there with the same value.
+    """
     given = flattened(cfg)
     if (algo := given.get("policy.type")) not in tuple(KEYS):
         raise ConfigError(f"the policy type {algo!r} is not supported. {OTHER_ALGORITHMS}")
     return values_of(given, KEYS[algo], seen)
 
 
-def values_of(given: Mapping[str, Any], keys: Mapping[str, Key], seen: Container[str] | None = None) -> dict[str, Any]:
+def values_of(
+    given: Mapping[str, Any], keys: Mapping[str, Key], seen: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     for name, value in given.items():
-        if name not in keys and (reason := _why_ignored(name, value, keys)) and seen is not None and name not in seen:
+        reason = None if name in keys else _why_ignored(name, value, keys)
+        if reason and seen is not None and seen.get(name) != value:
             notice(name, reason)
     return {name: valid(name, given.get(name, key.default), key.kind) for name, key in keys.items()}
 

@@ -63,7 +63,7 @@ def compile_config(
     if (algo := given["policy"].get("type") or getattr(policy, "type", None)) is None:
         raise ConfigError("compile_config needs the algorithm. Pass create_cfg=create_config, with its policy.type.")
     given["policy"]["type"] = algo = str(algo).removesuffix("_command")
-    values = checked(given, seen=())
+    values = checked(given, seen={})
     if save_path is not None:
         notice("save_path", "the run folder has the config, as config.yaml.")
 
@@ -79,7 +79,7 @@ def compile_config(
     compiled = EasyDict(merged({"policy": merged(_FOR_EVERY_SCRIPT, _FOR_SCRIPTS[algo])}, given, nested(values)))
     evaluator = {"n_episode": compiled.env.n_evaluator_episode, "stop_value": compiled.env.stop_value}
     compiled.policy.eval.evaluator.update(evaluator)
-    vars(compiled.policy)[_WHOLE] = compiled, set(flattened(compiled))
+    vars(compiled.policy)[_WHOLE] = compiled, flattened(compiled)
     torch_module().manual_seed(compiled.seed)
     return compiled
 

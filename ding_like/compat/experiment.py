@@ -96,7 +96,6 @@ class Experiment:
             cfg.env.update(nested(own).get("env", {}))
         manner = Manner(
             squashed=self._kind.has_q_critic,
-            own_module=any(self._parts.values()),
             ignore_done=self.given["policy.learn.ignore_done"],
             repeats=collects and not manager.dynamic_seed,
         )

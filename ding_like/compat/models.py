@@ -15,6 +15,7 @@ from ding_like.config.schema import Count, CountOrZero
 from ding_like.envs import Spaces
 from ding_like.errors import ConfigError
 from ding_like.policy import Policy
+from ding_like.tree import map_leaves
 
 _ACTIVATIONS: dict[object, str] = {type(None): "relu", nn.ReLU: "relu", nn.Tanh: "tanh"}
 _ONLY = {
@@ -46,7 +47,16 @@ class Template(nn.Module):
             raise ConfigError(f"policy.model.activation is nn.ReLU() or nn.Tanh(), not {activation!r}. {OWN_NETWORK}")
         self.obs_shape, self.action_shape, self.is_continuous = obs_shape, action_shape, False
         self.settings: dict[str, Any] = {"activation": _ACTIVATIONS[type(activation)]}
-        self.own: dict[str, nn.Module | None] = {}
+        self.own: dict[str, nn.Module] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self.refuse_own_parts()
+
+    def refuse_own_parts(self) -> None:
+        if added := [part for part in (*self._modules, *self._parameters) if part != "network"]:
+            name = type(self).__name__
+            raise ConfigError(f"{name} has a part of its own, {added[0]}, which nothing would call. {OWN_NETWORK}")
 
     def check(self, spaces: Spaces) -> None:
         """That the shapes which the script has named are the env's."""
@@ -56,7 +66,7 @@ class Template(nn.Module):
         actions = list(spaces.choices) or [math.prod(spaces.action.shape)]
         if np.ravel(self.action_shape).tolist() not in (actions, list(spaces.action.shape) * self.is_continuous):
             raise ConfigError(f"policy.model.action_shape is {self.action_shape}, but the env has {spaces.action}")
-        is_compared = isinstance(spaces.observation, Box) and not any(self.own.values())
+        is_compared = isinstance(spaces.observation, Box) and not self.own
         if is_compared and np.prod(self.obs_shape) != math.prod(spaces.observation.shape):
             raise ConfigError(f"policy.model.obs_shape is {self.obs_shape}, but the env gives {spaces.observation}")
 
@@ -116,7 +126,8 @@ class VAC(Template):
     ) -> None:
         super().__init__(obs_shape, action_shape, activation, others)
         kind = valid("policy.model.action_space", action_space, Literal["discrete", "continuous"])
-        self.is_continuous, self.own = kind == "continuous", {"encoder": encoder}
+        self.is_continuous = kind == "continuous"
+        self.own = {} if encoder is None else {"encoder": NativeModel(encoder, "encoder")}
         actor = _layers("actor_head", actor_head_hidden_size, actor_head_layer_num)
         critic = _layers("critic_head", critic_head_hidden_size, critic_head_layer_num)
         self._set_layers(encoder_hidden_size_list if encoder is None else None, actor, critic)
@@ -179,18 +190,23 @@ TEMPLATES: dict[str, type[Template]] = {"ppo": VAC, "dqn": DQN, "sac": Continuou
 
 
 class NativeModel(nn.Module):
-    """A module for DI-engine's `ppo` or `dqn`, with the native outputs. `load_policy` takes it as `model`."""
+    """A DI-engine module with the native inputs and outputs, for `load_policy`. `kind` is ppo, dqn or encoder."""
 
-    def __init__(self, module: nn.Module, policy_type: str) -> None:
+    def __init__(self, module: nn.Module, kind: str) -> None:
         super().__init__()
-        self.module, self._algo = module, valid("policy_type", policy_type, Literal["ppo", "dqn"])
+        if not isinstance(module, nn.Module):
+            raise ConfigError(f"a model or encoder is an instance of nn.Module, not {module!r:.80}")
+        self.module, self._kind = module, valid("kind", kind, Literal["ppo", "dqn", "encoder"])
 
-    def forward(self, obs: Any) -> dict[str, Tensor]:
-        out = self.module(obs) if self._algo == "dqn" else self.module(obs, mode="compute_actor_critic")
-        wanted = ["logit", *["value"] * (self._algo == "ppo")]
+    def forward(self, obs: Any) -> Any:
+        obs = map_leaves(_as_collated, obs)
+        if self._kind == "encoder":
+            return self.module(obs)
+        out = self.module(obs) if self._kind == "dqn" else self.module(obs, mode="compute_actor_critic")
+        wanted = ["logit", *["value"] * (self._kind == "ppo")]
         if not isinstance(out, Mapping) or not all(name in out for name in wanted):
             raise ConfigError(f"{type(self.module).__name__} must return a dict with {' and '.join(wanted)}")
-        if self._algo == "dqn":
+        if self._kind == "dqn":
             return {"q": out["logit"]}
         logit, value = out["logit"], out["value"].reshape(-1)
         if isinstance(logit, Mapping):
@@ -198,7 +214,12 @@ class NativeModel(nn.Module):
         return {"logits": logit if isinstance(logit, Tensor) else torch.cat(logit, -1), "value": value}
 
 
-def network_of(model: nn.Module, kind: type[Policy]) -> dict[str, nn.Module | None]:
+def _as_collated(leaf: Tensor) -> Tensor:
+    """DI-engine gives its modules float32, and `[B]` in place of `[B, 1]`."""
+    return (leaf.squeeze(1) if leaf.dim() == 2 and leaf.shape[1] == 1 else leaf).float()
+
+
+def network_of(model: nn.Module, kind: type[Policy]) -> dict[str, nn.Module]:
     """The native policy's `model` or `encoder`."""
     algo, name = str(kind.name), type(model).__name__
     template = TEMPLATES[algo]
@@ -207,11 +228,8 @@ def network_of(model: nn.Module, kind: type[Policy]) -> dict[str, nn.Module | No
             raise ConfigError(f"{kind.__name__} takes a {template.__name__}, not a {name}")
         if any(callable(vars(part)[it]) for part in _below(type(model), template) for it in vars(part) if it[0] != "_"):
             raise ConfigError(f"{name} adds methods to {template.__name__}, which nothing would call. {OWN_NETWORK}")
-        if added := [part for part in (*model._modules, *model._parameters) if part != "network"]:
-            raise ConfigError(f"{name} has a part of its own, {added[0]}, which nothing would call. {OWN_NETWORK}")
+        model.refuse_own_parts()
         return model.own
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"a model is an instance of nn.Module, not {model!r:.80}")
     if kind.has_q_critic:
         raise ConfigError(f"{kind.__name__} takes a ContinuousQAC. For a {name}, use the native one: docs/models.md.")
     return {"model": NativeModel(model, algo)}

@@ -31,14 +31,22 @@ class _Policy:
         """Without a `model` it makes DI-engine's default from `cfg.model`."""
         own = [name for kind in type(self).__mro__ if kind.__module__ != __name__ for name in vars(kind)]
         if changed := [name for name in own if not name.startswith(("__", "_abc"))]:
-            raise PipelineError(
-                f"{type(self).__name__} has its own {changed[0]}, which nothing would use. "
-                f"Subclass ding_like.policy.{self._native.__name__} in a native pipeline: docs/algorithms.md."
-            )
+            raise self._unused(changed[0])
         given = policy_settings(cfg)
         self._model = TEMPLATES[self.type](**cfg.model) if model is None else model
         self._experiment = Experiment(given, self._native, self._model)
         self.learn_mode = self.collect_mode = self.eval_mode = Mode(self._experiment)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self) or name not in ("_model", "_experiment", "learn_mode", "collect_mode", "eval_mode"):
+            raise self._unused(name)
+        super().__setattr__(name, value)
+
+    def _unused(self, name: str) -> PipelineError:
+        return PipelineError(
+            f"{type(self).__name__} has its own {name}, which nothing would use. Set it in the config, or "
+            f"subclass ding_like.policy.{self._native.__name__} in a native pipeline: docs/algorithms.md."
+        )
 
 
 class PPOPolicy(_Policy):

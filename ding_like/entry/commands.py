@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -44,6 +45,11 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
         options.tagged = True
         if stored == {} and not options.resume:  # it comes from the first launcher
             return partial(_train, named)
+        if stored and not stored.get("env", {}).get("id"):
+            raise UsageError(
+                "the run's envs came from a script, so go on with that: "
+                f"ditask --main MODULE.FUNC --resume --run-dir {shlex.quote(str(options.run_dir))}"
+            )
         if not any("algo" in layer for layer in [named, *options.layers]):
             raise UsageError("name the algorithm, as in `ditask train ppo --env CartPole-v1`")
         if not resolve(named, options.layers)["env"]["id"]:

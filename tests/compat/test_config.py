@@ -172,3 +172,12 @@ def test_a_missing_name_is_refused_with_what_to_use(name, advice):
     with pytest.raises(ImportError, match=f"has no {name}.*{advice}"):
         exec(f"from ding_like.compat import {name}")
     assert not hasattr(compat, name)
+
+
+def test_a_key_without_effect_gets_a_notice_when_the_script_changes_it_later(caplog):
+    cfg = pickle.loads(pickle.dumps(compiled("ppo", {"env.stop_value": 1e3})))
+    compat.PPOPolicy(cfg.policy)
+    assert caplog.text == ""
+    cfg.policy.eval.evaluator.stop_value = 3
+    compat.PPOPolicy(cfg.policy)
+    assert caplog.text.count("policy.eval.evaluator.stop_value has no effect") == caplog.text.count("no effect") == 1

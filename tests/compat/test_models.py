@@ -1,12 +1,16 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict
 from torch import nn
 
 import ding_like
 from ding_like import compat
+from ding_like.entry import evaluation
+from ding_like.entry.loading import load_named
 from ding_like.errors import ConfigError, PipelineError
 from tests.compat.support import Counting, compiled, train
+from tests.support import ditask
 
 
 @pytest.mark.parametrize(
@@ -59,9 +63,12 @@ def test_nothing_of_a_template_is_dropped_in_silence():
     for use in (lambda model: model.apply(print), lambda model: list(model.named_parameters())):
         with pytest.raises(ConfigError, match="gets its layers with StepCollector"):
             use(compat.DQN(2, 2))
-    (model := compat.DQN(2, 2)).encoder = nn.Linear(2, 2)
+    (model := compat.DQN(2, 2)).add_module("encoder", nn.Linear(2, 2))
     with pytest.raises(ConfigError, match="a part of its own, encoder"):
         train(compiled("dqn"), model=model)
+    compat.DQNPolicy(compiled("dqn").policy, model := compat.DQN(2, 2))
+    with pytest.raises(ConfigError, match="a part of its own, head"):
+        model.head = nn.Linear(2, 2)
 
 
 def test_a_policys_subclass_is_refused():
@@ -70,6 +77,16 @@ def test_a_policys_subclass_is_refused():
 
     with pytest.raises(PipelineError, match=r"Mine has its own _forward_learn.*ding_like\.policy\.DQNPolicy"):
         Mine(compiled("dqn").policy)
+
+    class Tuned(compat.PPOPolicy):
+        def __init__(self, cfg):
+            super().__init__(cfg)
+            self._clip_ratio = 0
+
+    with pytest.raises(PipelineError, match="Tuned has its own _clip_ratio"):
+        Tuned(compiled("ppo").policy)
+    with pytest.raises(PipelineError, match="PPOPolicy has its own _model"):
+        compat.PPOPolicy(compiled("ppo").policy)._model = Own()
 
 
 class Own(nn.Module):
@@ -91,20 +108,49 @@ def test_a_scripts_own_module_is_trained_in_place(algo):
     assert list(map(loaded.act, obs.numpy())) == model(obs)["logit"].argmax(1).tolist()
 
 
-def test_an_encoder_gets_observations_as_di_engine_collates_them():
-    class Mixed(Counting):
-        def observe(self):
-            return {"pixels": np.zeros((3, 2), np.uint8), "level": np.ones(1)}
+class Mixed(Counting):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = Dict(pixels=Box(0, 255, (3, 2), np.uint8), level=Box(0, 1, (1,)))
 
-    seen = set()
+    def observe(self):
+        return {"pixels": np.full((3, 2), self.steps, np.uint8), "level": np.ones(1)}
 
-    class Encoder(nn.Module):
-        def forward(self, obs):
-            seen.add((obs["pixels"].dtype, obs["level"].dim()))
-            return obs["pixels"].flatten(1)
 
-    train(compiled("ppo"), env=Mixed, model=compat.VAC(None, 2, encoder=Encoder()))
-    assert seen == {(torch.float32, 1)}
+class Encoder(nn.Module):
+    def forward(self, obs):
+        assert (obs["pixels"].dtype, obs["level"].dim()) == (torch.float32, 1)
+        return obs["pixels"].flatten(1)[:, :2]
+
+
+def mixed_env():
+    return compat.native_env(Mixed, "ppo")
+
+
+def own_encoder():
+    return compat.NativeModel(Encoder(), "encoder")
+
+
+def own_model():
+    return compat.NativeModel(Chained(), "ppo")
+
+
+class Chained(Own):
+    def forward(self, obs, mode):
+        return super().forward(Encoder()(obs), mode)
+
+
+@pytest.mark.parametrize("part", ["encoder", "model"])
+def test_a_module_gets_observations_as_di_engine_collates_them_also_after_the_run(part):
+    train(compiled("ppo"), env=Mixed, model=Chained() if part == "model" else compat.VAC(None, 2, encoder=Encoder()))
+    names = {"which": "best", "model": None, "encoder": None, part: f"{__name__}:own_{part}"}
+    assert "mean_return 40" in evaluation.command("run", 1, None, f"{__name__}:mixed_env", False, False, **names)
+    assert load_named("run", **names).act(Mixed().reset()) in (0, 1)
+
+
+def test_the_stock_pipeline_leaves_a_scripts_run_to_its_script():
+    train(compiled("ppo"))
+    assert "--main MODULE.FUNC --resume --run-dir run" in ditask("train", "--resume", "--run-dir=run", code=2).stderr
 
 
 def test_set_pkg_seed_decides_the_first_weights():
