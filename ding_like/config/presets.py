@@ -106,7 +106,7 @@ _DQN: dict[str, dict[str, Any]] = {
         "model": {"hidden": [128, 128]},
         "collect": {"n_sample": 128, "eps": {"end": 0.04, "fraction": 0.16}},
         "learn": {"updates": 64, "learning_rate": 1e-3, "target_update": 128},
-        "eval": {"every": 1024, "stop_value": 475},
+        "eval": {"every": 1024, "stop_value": 500},
     },
     "Acrobot-v1|LunarLander-v3": {
         "collect": {"n_sample": 8, "eps": {"end": 0.1, "fraction": 0.12}},

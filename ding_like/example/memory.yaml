@@ -18,3 +18,8 @@ learn:
   gae_lambda: 0.8
   learning_rate: {start: 1e-3, end: 0}
   clip_ratio: {start: 0.2, end: 0}
+# Trained on after it has solved the env, the policy may unlearn it.
+eval:
+  every: 5000
+  episodes: 20
+  stop_value: 500
