@@ -89,7 +89,7 @@ def test_an_algorithm_acts_legally_or_refuses_the_space_by_name(algo, space, tmp
 
 @pytest.mark.parametrize("space", [MultiDiscrete([2, 4]), MultiBinary(3)], ids=str)
 def test_ppo_finds_the_best_of_several_components(space):
-    config = short("ppo", max_env_step=1500, learn={"learning_rate": 1e-2}, eval={"every": None})
+    config = short("ppo", max_env_step=5000, learn={"learning_rate": {"start": 3e-3, "end": 0}}, eval={"every": None})
     best = 5 * (4 if isinstance(space, MultiDiscrete) else 3)
     assert train(config, env_fn=partial(Sampling, VECTOR, space))["eval_return"] == best
 
