@@ -19,6 +19,12 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("DITASK_TOKEN", tmp_path.name)
 
 
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """Or a test's random tensors would depend on which tests its worker ran before."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture
 def light_nodes(monkeypatch):
     """Nodes that need no torch start three times as fast without it."""

@@ -1,14 +1,16 @@
 """Ways to start runs and to read what they leave."""
 
 import copy
+import itertools
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -103,8 +105,16 @@ def run(*command, code=0, timeout=100, **options):
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """From this xdist worker's share of the ports below those that the kernel may give to any other socket."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    own = range(20_000 + worker, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    return list(itertools.islice(filter(_is_free, random.SystemRandom().sample(own, len(own))), count))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def ditask(*flags, **options):

@@ -15,8 +15,11 @@ import pytest
 
 from ding_like.errors import NodeError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, Role, tag, task
-from ding_like.framework.parallel.hosts import joining, rendezvous
+from ding_like.framework.parallel.greeting import launch_id, shared_token
+from ding_like.framework.parallel.hosts import joining, reception, rendezvous
 from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.router import Router
+from ding_like.framework.parallel.switchboard import Switchboard
 from tests.framework.parallel.test_recovery import ENDS, Adder, first_time
 from tests.support import free_ports, started
 
@@ -36,6 +39,20 @@ def together(main, *launchers):
     with ThreadPoolExecutor(len(launchers)) as threads:
         runs = [threads.submit(Parallel.runner(**flags), main) for flags in launchers]
     return [run.exception() or run.result() for run in runs]
+
+
+@pytest.fixture
+def listening(monkeypatch):
+    """Set once the first launcher's port is open."""
+    opened, listen = threading.Event(), reception._listen
+
+    def noting(*args):
+        server = listen(*args)
+        opened.set()
+        return server
+
+    monkeypatch.setattr(reception, "_listen", noting)
+    return opened
 
 
 def add_up(how=None):
@@ -148,10 +165,11 @@ def test_a_missing_launcher_is_named_by_all_that_came(monkeypatch, caplog):
     assert "Still waiting for the first launcher, at tcp://" in caplog.text
 
 
-def test_a_launcher_that_has_left_before_the_start_may_come_again():
-    head, tail = pair(world_size=4)
+def test_a_launcher_that_has_left_before_the_start_may_come_again(listening):
+    head, tail = pair(world_size=4, start_timeout=60)
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(Parallel.runner(**head), add_up)
+        assert listening.wait(30)
         with pytest.raises(RunError, match="Missing: node 3"):
             Parallel.runner(**{**tail, "start_timeout": 1})(add_up)
         assert Parallel.runner(**{**tail, "n_parallel_workers": 3})(add_up) == [1, 2, 3]
@@ -203,12 +221,23 @@ class Marks:
         return Path("decoded").touch, ()
 
 
-def test_strangers_are_turned_away_unread_and_the_run_begins():
-    head, tail = pair()
+def attach_without_a_world_size(targets):
+    """A node's part alone, since a launcher's short time-out would also limit the start of its processes."""
+    board = Switchboard(1, launch_id(os.urandom(12), 0), "tcp://127.0.0.1:0", shared_token())
+    router = Router(board, [1], "alone", start_timeout=1)
+    try:
+        router.shake_hands({1: board.address}, targets)
+    finally:
+        router.close(RunError("the test is over"))
+
+
+def test_strangers_are_turned_away_unread_and_the_run_begins(listening):
+    head, tail = pair(start_timeout=60)
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(Parallel.runner(**head), add_up)
+        assert listening.wait(30)
         with pytest.raises(RunError, match="gave up on the node at"):
-            Parallel.runner(**{**tail, "world_size": None, "start_timeout": 4})(add_up)
+            attach_without_a_world_size(tail["attach_to"])
         with (
             socket.create_connection(("127.0.0.1", head["ports"])),
             socket.create_connection(("127.0.0.1", head["ports"])) as loud,
