@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from ding_like.framework.finalizers import outlasting_finalizers
 from ding_like.run.logs import clear_line
 
 # `timeout` and `make` pass on a signal that the process group has had already.
@@ -41,8 +42,9 @@ def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
 _asked: list[int] = []
 
 
+@outlasting_finalizers
 def raise_interrupted(signum: int, frame: object) -> None:
-    """For a process that is to end. It remembers, since an import or a `__del__` may swallow the exception."""
+    """For a process that is to end. It remembers, since an import may swallow the exception."""
     _asked.append(signum)
     raise Interrupted(signum)
 
@@ -98,6 +100,7 @@ class Interrupts:
     def __exit__(self, *_: object) -> None:
         self._open = False
 
+    @outlasting_finalizers
     def _handle(self, signum: int | None, frame: object) -> None:
         if self.signum is None:
             self.signum, self._first_at = signum, time.monotonic()

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from ding_like.errors import PeerLost
 from ding_like.framework.activity import board
+from ding_like.framework.finalizers import outlasting_finalizers
 from ding_like.framework.interrupts import raise_interrupted
 from ding_like.framework.parallel.launch import beat_period
 from ding_like.framework.parallel.router import Router
@@ -81,6 +82,7 @@ class LauncherLine:
             self._in_main = False
             self._outside_main.set()
 
+    @outlasting_finalizers
     def _on_signal(self, signum: int, frame: object) -> None:
         if self._in_main:
             self._in_main = False
