@@ -124,8 +124,6 @@ def _run_main(line: LauncherLine, spec: NodeSpec, log: NodeLog) -> tuple[str, An
 def _prepare_process(spec: NodeSpec) -> None:
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
-    for name in ("PYTHONPATH", "PYTHONSAFEPATH"):  # the fork server has its own
-        os.environ.pop(name, None)
     os.environ.update({**spec.environ, MARK: spec.folder.name})
     board.publish(spec.activity_file)
     faulthandler.enable(os.open(spec.crash_file, os.O_WRONLY | os.O_CREAT), all_threads=True)

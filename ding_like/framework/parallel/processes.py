@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.synchronize import SemLock
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from mpire.pool import WorkerPool
@@ -94,9 +95,7 @@ class Starter:
                 config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
                 with (
                     _replaced(config, "tempdir", str(self._folder)),  # for the server's socket
-                    # The server ignores this process's sys.path, and would import other copies of what it preloads.
-                    _replaced(os.environ, "PYTHONPATH", os.pathsep.join(str(entry) or "." for entry in sys.path)),
-                    _replaced(os.environ, "PYTHONSAFEPATH", "1"),
+                    _replaced(vars(forkserver), "util", SimpleNamespace(**vars(util) | {"spawnv_passfds": _spawn})),
                 ):
                     forkserver.ensure_running()
                 self._on_server(_SERVER._forkserver_pid)
@@ -134,6 +133,16 @@ class Starter:
         self._semaphores += [
             it for key, it in list(_FINALIZERS.items()) if key not in known and it._callback is cleanup
         ]
+
+
+def _spawn(python: Any, command: list[Any], descriptors: Sequence[int]) -> int:
+    """Start the fork server with this process's `sys.path`, or it would import other copies of what it preloads.
+
+    Not through PYTHONPATH: a change to the environment makes another thread's start of a process fail with EFAULT.
+    """
+    program = command.index("-c") + 1
+    command[program] = f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; {command[program]}"
+    return util.spawnv_passfds(python, command, descriptors)
 
 
 def script_is_a_file() -> bool:

@@ -3,6 +3,7 @@
 import logging
 import signal
 from contextlib import ExitStack, nullcontext
+from traceback import format_exception_only
 from typing import Any
 
 from ding_like.errors import DingLikeError, RunError
@@ -35,9 +36,14 @@ class Agent:
         with alarm.armed() if hears_signals else nullcontext(), ExitStack() as closing:
             closing.callback(self._trunk.close)
             closing.callback(self._end)
-            if first is not None:
-                self._start(first)
-            self._relay()
+            try:
+                if first is not None:
+                    self._start(first)
+                self._relay()
+            except Exception as error:
+                if not self._over:  # before its nodes are ended, or their news would pass for the cause
+                    self._trunk.give_up(f"it failed with {format_exception_only(error)[0].strip().rstrip('.')}")
+                raise
         if alarm.signum is not None:
             signal.raise_signal(alarm.signum)  # to whoever handled it before
         return self._results

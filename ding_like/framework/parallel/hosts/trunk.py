@@ -122,6 +122,10 @@ class Trunk(Bell):
                 self.ring()
             yield item
 
+    def give_up(self, reason: str) -> None:
+        """The peer takes this side for lost, for that reason."""
+        self.send("lost", reason)
+
     def hang_up(self) -> None:
         """After what has been sent."""
         with suppress(queue.Full):
@@ -166,6 +170,8 @@ class Trunk(Bell):
                 kind, value = pickle.loads(_read(connection, size, patience))
                 if kind == "beat":
                     self._period_s = min(self._period_s, value)  # the peer may be less patient
+                elif kind == "lost":
+                    raise RunError(value)
                 else:
                     self._inbox.append((kind, value))
                     self.ring()

@@ -1,5 +1,6 @@
 """Several launchers, one run, on loopback. Each launcher is a thread here. `tests/cluster` has real hosts."""
 
+import errno
 import json
 import os
 import pickle
@@ -17,6 +18,7 @@ from ding_like.errors import NodeError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, Role, tag, task
 from ding_like.framework.parallel.greeting import launch_id, shared_token
 from ding_like.framework.parallel.hosts import joining, reception, rendezvous
+from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.parallel.switchboard import Switchboard
@@ -115,6 +117,17 @@ def test_every_launcher_reports_the_first_cause(how, said):
         assert isinstance(error, NodeError)
         assert str(error).startswith("node 2 (collector) on 127.0.0.1 ")
         assert said in str(error)
+
+
+@pytest.mark.parametrize("method", ["_start", "_obey"])
+def test_a_launcher_that_fails_by_itself_tells_the_first_why(monkeypatch, method):
+    def fail(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(Agent, method, fail)
+    first, second = together(add_up, *pair())
+    assert isinstance(second, OSError)
+    assert str(first).endswith("is lost with its launcher: it failed with OSError: [Errno 24] Too many open files.")
 
 
 @pytest.mark.parametrize(
