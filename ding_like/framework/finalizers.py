@@ -1,24 +1,36 @@
 """A signal handler may run inside a finalizer, where Python prints its exception and carries on."""
 
+import _thread
+import signal
 import sys
+import time
 from collections.abc import Callable
-from functools import wraps
-from types import FrameType
+from functools import partial, wraps
+from traceback import walk_stack
 from typing import ParamSpec
 
 P = ParamSpec("P")
-_MARK = "_raised_by_a_signal"
+_MARK = "_raised_by_signal"
+_NUDGE_S = 0.05
+_dropped: list[BaseException] = []
 
 
 def outlasting_finalizers(handler: Callable[P, None]) -> Callable[P, None]:
-    """If a finalizer drops what `handler` raises, it is raised again at the thread's next call or return."""
+    """If a finalizer drops what `handler` raises, the signal comes again as that finalizer ends, and raises it.
+
+    So it lands only where any signal may, and never between a `with` block and the release of its lock.
+    """
 
     @wraps(handler)
     def handle(*args: P.args, **kwargs: P.kwargs) -> None:
+        if _dropped:
+            if any(frame.f_code is _Hook.__call__.__code__ for frame, _ in walk_stack(sys._getframe())):
+                return
+            raise _dropped.pop()
         try:
             handler(*args, **kwargs)
         except BaseException as error:
-            vars(error)[_MARK] = True
+            vars(error)[_MARK] = args[-2]  # a handler's last arguments are the signal and the frame
             if not isinstance(sys.unraisablehook, _Hook):
                 sys.unraisablehook = _Hook(sys.unraisablehook)
             raise
@@ -26,18 +38,32 @@ def outlasting_finalizers(handler: Callable[P, None]) -> Callable[P, None]:
     return handle
 
 
+class _OnRelease(partial[None]):
+    """It is called without a Python frame, in which the signal would be handled and dropped once more."""
+
+    __del__ = partial.__call__
+
+
 class _Hook:
     def __init__(self, previous: Callable[["sys.UnraisableHookArgs"], object]) -> None:
         self._previous = previous
 
-    def __call__(self, dropped: "sys.UnraisableHookArgs") -> None:
-        if (error := dropped.exc_value) is None or _MARK not in vars(error):
+    def __call__(self, dropped: "sys.UnraisableHookArgs") -> _OnRelease | None:
+        """Python releases the result at once."""
+        if (error := dropped.exc_value) is not None and vars(error).get(_MARK):
+            _dropped[:] = [error]
+            if sys.platform != "win32":
+                _thread.start_new_thread(_nudge, (_thread.get_ident(), error))  # `threading` would take locks
+        else:
             self._previous(dropped)
+        return _OnRelease(_thread.interrupt_main, vars(_dropped[0])[_MARK]) if _dropped else None
+
+
+def _nudge(thread: int, error: BaseException) -> None:
+    """The thread may begin to block before it looks for signals, and then only a real one wakes it."""
+    signum = vars(error)[_MARK]
+    while True:
+        time.sleep(_NUDGE_S)
+        if error not in _dropped:
             return
-
-        def raise_again(frame: FrameType, event: str, argument: object) -> None:
-            if frame.f_code is not _Hook.__call__.__code__:
-                raise error
-
-        # Another signal would be handled in here, and dropped too. Python removes a profiler once it has raised.
-        sys.setprofile(raise_again)
+        signal.pthread_kill(thread, signum)

@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -61,6 +62,63 @@ def test_a_signal_that_lands_in_a_finalizer_ends_the_run(finalizer, main, flags)
     Path("torch.py").write_text("raise ImportError('not needed here')")
     done = run(DITASK, "-m", f"own.{main}", *flags, env={"FINALIZER": finalizer}, code=143, timeout=30)
     assert "Exception ignored" not in done.stderr
+
+
+AFTERWARDS = """
+import os, signal, sys, threading, time
+from ding_like.framework.interrupts import Interrupted, raise_interrupted
+
+class Signalled:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+class Broken:
+    def __del__(self):
+        1 / 0
+
+def ends_a_with_block():
+    doomed = Signalled()
+    with lock:
+        del doomed
+
+def then_takes_a_held_lock():
+    with lock:
+        Signalled()
+        with lock:
+            pass
+
+def then_sleeps():
+    Signalled()
+    time.sleep(100)
+
+def then_spins():
+    Signalled()
+    while True:
+        pass
+
+def then_calls():
+    Signalled()
+    (lambda: os._exit(1))()
+
+def beside_another_dropped_error():
+    [Broken(), Signalled(), Broken()]
+    time.sleep(100)
+
+signal.signal(signal.SIGTERM, raise_interrupted)
+for name in sys.argv[1:]:
+    lock = threading.Lock()
+    try:
+        globals()[name]()
+    except Interrupted:
+        print(name, lock.locked())
+"""
+
+
+def test_it_is_raised_once_and_where_any_signal_may_be():
+    cases = re.findall(r"^def (\w+)", AFTERWARDS, re.MULTILINE)
+    done = run(sys.executable, "-c", AFTERWARDS, *cases, timeout=30)
+    assert done.stdout.splitlines() == [f"{case} False" for case in cases]
+    assert "Interrupted" not in done.stderr
 
 
 def test_other_errors_in_finalizers_are_still_printed_and_dropped():

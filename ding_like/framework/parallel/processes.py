@@ -83,6 +83,9 @@ class Starter:
         with _starting, ExitStack() as stack:
             known = set(_FINALIZERS)
             stack.callback(self._note_semaphores, known)
+            own_util = SimpleNamespace(**vars(util) | {"spawnv_passfds": _spawn})
+            for module in (forkserver, resource_tracker):
+                stack.enter_context(_replaced(vars(module), "util", own_util))
             if sys.platform != "win32":
                 resource_tracker.ensure_running()  # first, because it unblocks signals
                 # Children inherit this, so a signal during their imports waits until a node has its own handlers.
@@ -93,14 +96,13 @@ class Starter:
             if self._method == "forkserver":
                 stack.enter_context(_replaced(vars(_SERVER), "_preload_modules", self._preload))
                 config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-                with (
-                    _replaced(config, "tempdir", str(self._folder)),  # for the server's socket
-                    _replaced(vars(forkserver), "util", SimpleNamespace(**vars(util) | {"spawnv_passfds": _spawn})),
-                ):
+                with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
                     forkserver.ensure_running()
                 self._on_server(_SERVER._forkserver_pid)
             node = NodeProcess(self._method, shared)
             node.start(fn, *args)
+            # Any thread's start of a process polls those that are listed, and might take this one's exit code.
+            multiprocessing.process._children.discard(node.process)  # type: ignore[attr-defined]
             return node
 
     def unlink_semaphores(self) -> None:
@@ -136,7 +138,7 @@ class Starter:
 
 
 def _spawn(python: Any, command: list[Any], descriptors: Sequence[int]) -> int:
-    """Start the fork server with this process's `sys.path`, or it would import other copies of what it preloads.
+    """Start a helper of multiprocessing's with this process's `sys.path`, or it might import other copies of modules.
 
     Not through PYTHONPATH: a change to the environment makes another thread's start of a process fail with EFAULT.
     """

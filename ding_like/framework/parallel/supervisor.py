@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ding_like.errors import NodeError, PeerLost
+from ding_like.framework.activity import CLOSING_GRACE_S
 from ding_like.framework.interrupts import STOPPING
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.crew import Crew
@@ -280,6 +281,11 @@ class Supervisor:
         if self._crew is not None:
             self._crew.end(self._pass_on)
             self._sites.remove(self._crew)
-        while not self._alarm.at_once and any(site.is_busy for site in self._remote):
-            for news in self._news(self._launch.heartbeat_timeout):
+        # A launcher that is stuck still has a heartbeat. A sound one may have to finish a start before it closes.
+        deadline = time.monotonic() + self._launch.start_timeout + CLOSING_GRACE_S
+        while not self._alarm.at_once and (busy := [site for site in self._remote if site.is_busy]):
+            if (left := deadline - time.monotonic()) <= 0:
+                logger.warning("The launcher of node %d%s does not end, and is left.", busy[0].ids[0], busy[0].where)
+                return
+            for news in self._news(left):
                 self._pass_on(news)

@@ -1,5 +1,6 @@
 """The fork server gets the launcher's import path, and the launcher's process stays as it was."""
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from ding_like.framework import Parallel
+from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.launcher import run_nodes
+from ding_like.framework.parallel.line import call_launcher
 from tests.support import run
 
 pytestmark = pytest.mark.usefixtures("light_nodes")
@@ -47,4 +51,11 @@ def test_the_fork_server_preloads_the_copies_that_the_launcher_has():
         Path(path).parent.mkdir(exist_ok=True)
         Path(path).write_text(text)
     env = {"DITASK_START_METHOD": "", "PYTHONSAFEPATH": ""}
-    assert run(sys.executable, "src/script.py", env=env).stdout == "[(True, '')]\n"
+    done = run(sys.executable, "src/script.py", env=env)
+    assert (done.stdout, done.stderr) == ("[(True, '')]\n", "")
+
+
+def test_no_other_thread_can_reap_a_node():
+    listed, before = [], multiprocessing.active_children()
+    run_nodes(Launch(1), call_launcher, [None], on_call=lambda _: listed.append(multiprocessing.active_children()))
+    assert [set(children) - set(before) for children in listed] == [set()]

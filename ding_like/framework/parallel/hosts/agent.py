@@ -2,8 +2,7 @@
 
 import logging
 import signal
-from contextlib import ExitStack, nullcontext
-from traceback import format_exception_only
+from contextlib import ExitStack
 from typing import Any
 
 from ding_like.errors import DingLikeError, RunError
@@ -26,23 +25,24 @@ class Agent:
         self._launch, self._job, self._token, self._trunk, self._name = launch, job, token, trunk, name
         self._results: dict[int, bytes] = {}
         self._crew: Crew | None = None
-        self._cleanup, self._alarm = ExitStack(), Alarm()
-        self._alarm.started = True  # only the supervisor knows
-        self._over = False
+        self._cleanup, self._over = ExitStack(), False
 
     def serve(self, first: Order | None = None, hears_signals: bool = True) -> dict[int, bytes]:
         """Until the run is over, and then end as the supervisor did. Gives the results of its own nodes."""
-        alarm = self._alarm
-        with alarm.armed() if hears_signals else nullcontext(), ExitStack() as closing:
+        with ExitStack() as signals, ExitStack() as closing:
             closing.callback(self._trunk.close)
-            closing.callback(self._end)
             try:
+                self._alarm = alarm = Alarm()
+                alarm.started = True  # only the supervisor knows
+                if hears_signals:
+                    signals.enter_context(alarm.armed())
+                closing.callback(self._end)
                 if first is not None:
                     self._start(first)
                 self._relay()
             except Exception as error:
                 if not self._over:  # before its nodes are ended, or their news would pass for the cause
-                    self._trunk.give_up(f"it failed with {format_exception_only(error)[0].strip().rstrip('.')}")
+                    self._trunk.give_up(f"it failed with {type(error).__name__}: {error}".rstrip("."))
                 raise
         if alarm.signum is not None:
             signal.raise_signal(alarm.signum)  # to whoever handled it before

@@ -16,6 +16,7 @@ import pytest
 
 from ding_like.errors import NodeError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, Role, tag, task
+from ding_like.framework.parallel import supervisor
 from ding_like.framework.parallel.greeting import launch_id, shared_token
 from ding_like.framework.parallel.hosts import joining, reception, rendezvous
 from ding_like.framework.parallel.hosts.agent import Agent
@@ -119,15 +120,28 @@ def test_every_launcher_reports_the_first_cause(how, said):
         assert said in str(error)
 
 
-@pytest.mark.parametrize("method", ["_start", "_obey"])
-def test_a_launcher_that_fails_by_itself_tells_the_first_why(monkeypatch, method):
+@pytest.mark.parametrize("step", ["Alarm", "Crew", "Agent._obey"])
+def test_a_launcher_that_fails_by_itself_tells_the_first_why(monkeypatch, step):
     def fail(*_):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(Agent, method, fail)
+    monkeypatch.setattr(f"ding_like.framework.parallel.hosts.agent.{step}", fail)
     first, second = together(add_up, *pair())
     assert isinstance(second, OSError)
     assert str(first).endswith("is lost with its launcher: it failed with OSError: [Errno 24] Too many open files.")
+
+
+def test_a_launcher_that_is_stuck_does_not_hold_the_first(monkeypatch, caplog):
+    head, tail = pair(start_timeout=60)
+    first_is_over, end = threading.Event(), Agent._end
+    monkeypatch.setattr(Agent, "_end", lambda *args, **kwargs: first_is_over.wait(100) and end(*args, **kwargs))
+    monkeypatch.setattr(supervisor, "CLOSING_GRACE_S", -60)
+    with ThreadPoolExecutor(1) as thread:
+        second = thread.submit(Parallel.runner(**tail), add_up)
+        Parallel.runner(**head)(add_up)
+        first_is_over.set()
+    assert "The launcher of node 1 on 127.0.0.1 does not end" in caplog.text
+    assert second.result() == [1, 2]
 
 
 @pytest.mark.parametrize(
