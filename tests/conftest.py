@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -29,6 +30,10 @@ def seeded_torch():
 def light_nodes(monkeypatch):
     """Nodes that need no torch start three times as fast without it."""
     monkeypatch.setattr(runner, "_WORTH_SHARING", ())
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch
 
 
 def pytest_runtest_setup(item):

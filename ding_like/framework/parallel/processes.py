@@ -6,12 +6,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.synchronize import SemLock
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from mpire.pool import WorkerPool
@@ -68,7 +68,7 @@ class Starter:
     def __init__(
         self, folder: Path, preload: Sequence[str], import_script: bool, on_server: Callable[[int], None]
     ) -> None:
-        self._folder, self._preload, self._on_server = folder, list(preload), on_server
+        self._folder, self._preload, self._on_server = folder, [*preload, f"{__package__}.preloaded"], on_server
         self._import_script = import_script and script_is_a_file()
         self._semaphores: list[Any] = []
         with _starting:
@@ -83,11 +83,9 @@ class Starter:
         with _starting, ExitStack() as stack:
             known = set(_FINALIZERS)
             stack.callback(self._note_semaphores, known)
-            own_util = SimpleNamespace(**vars(util) | {"spawnv_passfds": _spawn})
-            for module in (forkserver, resource_tracker):
-                stack.enter_context(_replaced(vars(module), "util", own_util))
             if sys.platform != "win32":
-                resource_tracker.ensure_running()  # first, because it unblocks signals
+                with _on_our_path(resource_tracker):
+                    resource_tracker.ensure_running()  # first, because it unblocks signals
                 # Children inherit this, so a signal during their imports waits until a node has its own handlers.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
             if not self._import_script:
@@ -95,6 +93,7 @@ class Starter:
                 stack.enter_context(_replaced(vars(sys.modules["__main__"]), "__spec__", ModuleSpec("__main__", None)))
             if self._method == "forkserver":
                 stack.enter_context(_replaced(vars(_SERVER), "_preload_modules", self._preload))
+                stack.enter_context(_on_our_path(forkserver, "import gc; gc.disable(); "))
                 config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
                 with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
                     forkserver.ensure_running()
@@ -137,14 +136,18 @@ class Starter:
         ]
 
 
-def _spawn(python: Any, command: list[Any], descriptors: Sequence[int]) -> int:
-    """Start a helper of multiprocessing's with this process's `sys.path`, or it might import other copies of modules.
+def _on_our_path(helper: ModuleType, prelude: str = "") -> AbstractContextManager[None]:
+    """That module's process starts with our `sys.path`, or it might import other copies of modules.
 
     Not through PYTHONPATH: a change to the environment makes another thread's start of a process fail with EFAULT.
     """
-    program = command.index("-c") + 1
-    command[program] = f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; {command[program]}"
-    return util.spawnv_passfds(python, command, descriptors)
+
+    def spawn(python: Any, command: list[Any], descriptors: Sequence[int]) -> int:
+        program = command.index("-c") + 1
+        command[program] = f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; {prelude}{command[program]}"
+        return util.spawnv_passfds(python, command, descriptors)
+
+    return _replaced(vars(helper), "util", SimpleNamespace(**vars(util) | {"spawnv_passfds": spawn}))
 
 
 def script_is_a_file() -> bool:

@@ -27,10 +27,10 @@ def test_a_launch_never_changes_the_environment(monkeypatch):
 
 
 SCRIPT = """
-import os, sys
+import gc, os, sys
 
 def main():
-    return gymnasium.importer != os.getpid(), os.environ.get("PYTHONSAFEPATH")
+    return gymnasium.importer != os.getpid(), os.environ.get("PYTHONSAFEPATH"), gc.isenabled()
 
 sys.path.insert(0, os.path.abspath("it's: ü"))
 import gymnasium
@@ -52,7 +52,7 @@ def test_the_fork_server_preloads_the_copies_that_the_launcher_has():
         Path(path).write_text(text)
     env = {"DITASK_START_METHOD": "", "PYTHONSAFEPATH": ""}
     done = run(sys.executable, "src/script.py", env=env)
-    assert (done.stdout, done.stderr) == ("[(True, '')]\n", "")
+    assert (done.stdout, done.stderr) == ("[(True, '', True)]\n", "")
 
 
 def test_no_other_thread_can_reap_a_node():
