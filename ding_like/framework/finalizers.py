@@ -13,12 +13,14 @@ P = ParamSpec("P")
 _MARK = "_raised_by_signal"
 _NUDGE_S = 0.05
 _dropped: list[BaseException] = []
+_nudging = _thread.allocate_lock()
 
 
 def outlasting_finalizers(handler: Callable[P, None]) -> Callable[P, None]:
     """If a finalizer drops what `handler` raises, the signal comes again as that finalizer ends, and raises it.
 
     So it lands only where any signal may, and never between a `with` block and the release of its lock.
+    It cuts short the finalizers that follow in the same statement too, since any of them might block.
     """
 
     @wraps(handler)
@@ -26,7 +28,7 @@ def outlasting_finalizers(handler: Callable[P, None]) -> Callable[P, None]:
         if _dropped:
             if any(frame.f_code is _Hook.__call__.__code__ for frame, _ in walk_stack(sys._getframe())):
                 return
-            raise _dropped.pop()
+            raise _dropped.pop().with_traceback(None)
         try:
             handler(*args, **kwargs)
         except BaseException as error:
@@ -52,18 +54,26 @@ class _Hook:
         """Python releases the result at once."""
         if (error := dropped.exc_value) is not None and vars(error).get(_MARK):
             _dropped[:] = [error]
-            if sys.platform != "win32":
-                _thread.start_new_thread(_nudge, (_thread.get_ident(), error))  # `threading` would take locks
+            _start_nudging()
         else:
             self._previous(dropped)
         return _OnRelease(_thread.interrupt_main, vars(_dropped[0])[_MARK]) if _dropped else None
 
 
-def _nudge(thread: int, error: BaseException) -> None:
-    """The thread may begin to block before it looks for signals, and then only a real one wakes it."""
-    signum = vars(error)[_MARK]
-    while True:
+def _start_nudging() -> None:
+    """The thread may begin to block before it looks for signals, and then only a real one wakes it.
+
+    That is one which means nothing, or it could count as a second interrupt.
+    """
+    if sys.platform != "win32" and _nudging.acquire(blocking=False):
+        if signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
+            signal.signal(signal.SIGURG, lambda *_: None)
+        _thread.start_new_thread(_nudge, (_thread.get_ident(),))  # `threading` would take locks
+
+
+def _nudge(thread: int) -> None:
+    time.sleep(_NUDGE_S)
+    while _dropped:
+        signal.pthread_kill(thread, signal.SIGURG)
         time.sleep(_NUDGE_S)
-        if error not in _dropped:
-            return
-        signal.pthread_kill(thread, signum)
+    _nudging.release()

@@ -76,6 +76,10 @@ class Broken:
     def __del__(self):
         1 / 0
 
+class Slow:
+    def __del__(self):
+        time.sleep(100)
+
 def ends_a_with_block():
     doomed = Signalled()
     with lock:
@@ -103,6 +107,13 @@ def then_calls():
 def beside_another_dropped_error():
     [Broken(), Signalled(), Broken()]
     time.sleep(100)
+
+def before_thousands_more():
+    try:
+        [*[Slow() for _ in range(20_000)], Signalled()]
+        time.sleep(100)
+    finally:
+        assert len(sys._current_frames()) <= 3
 
 signal.signal(signal.SIGTERM, raise_interrupted)
 for name in sys.argv[1:]:

@@ -16,6 +16,7 @@ from ding_like.framework.parallel.crew import Crew
 from ding_like.framework.parallel.greeting import launch_id
 from ding_like.framework.parallel.health import Stalls, Vitals
 from ding_like.framework.parallel.hosts.remote import RemoteCrew
+from ding_like.framework.parallel.hosts.rendezvous import listed, saying
 from ding_like.framework.parallel.launch import Launch, beat_period
 from ding_like.framework.parallel.line import Joined
 from ding_like.framework.parallel.recovery import Losses
@@ -281,11 +282,21 @@ class Supervisor:
         if self._crew is not None:
             self._crew.end(self._pass_on)
             self._sites.remove(self._crew)
-        # A launcher that is stuck still has a heartbeat. A sound one may have to finish a start before it closes.
+        if self._busy():
+            with saying(lambda: f"the launchers of {listed(list(self._busy()))} to end."):
+                self._await_launchers()
+
+    def _await_launchers(self) -> None:
+        """One that is stuck still has a heartbeat. A sound one may have to finish a start before it closes."""
         deadline = time.monotonic() + self._launch.start_timeout + CLOSING_GRACE_S
-        while not self._alarm.at_once and (busy := [site for site in self._remote if site.is_busy]):
+        while not self._alarm.at_once and (busy := self._busy()):
             if (left := deadline - time.monotonic()) <= 0:
-                logger.warning("The launcher of node %d%s does not end, and is left.", busy[0].ids[0], busy[0].where)
-                return
-            for news in self._news(left):
-                self._pass_on(news)
+                logger.warning("Gave up waiting for the launchers of %s to end.", listed(list(busy)))
+                for site in busy.values():
+                    site.abandon()
+            else:
+                for news in self._news(left):
+                    self._pass_on(news)
+
+    def _busy(self) -> dict[str, RemoteCrew]:
+        return {f"node {site.ids[0]}{site.where}": site for site in self._remote if site.is_busy}

@@ -140,8 +140,8 @@ def test_a_launcher_that_is_stuck_does_not_hold_the_first(monkeypatch, caplog):
         second = thread.submit(Parallel.runner(**tail), add_up)
         Parallel.runner(**head)(add_up)
         first_is_over.set()
-    assert "The launcher of node 1 on 127.0.0.1 does not end" in caplog.text
-    assert second.result() == [1, 2]
+    assert "Gave up waiting for the launchers of node 1 on 127.0.0.1 to end." in caplog.text
+    assert "is lost: it has hung up" in str(second.exception())
 
 
 @pytest.mark.parametrize(
