@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ding_like.errors import NodeError, PeerLost
-from ding_like.framework.activity import CLOSING_GRACE_S
 from ding_like.framework.interrupts import STOPPING
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.crew import Crew
@@ -17,7 +16,7 @@ from ding_like.framework.parallel.greeting import launch_id
 from ding_like.framework.parallel.health import Stalls, Vitals
 from ding_like.framework.parallel.hosts.remote import RemoteCrew
 from ding_like.framework.parallel.hosts.rendezvous import listed, saying
-from ding_like.framework.parallel.launch import Launch, beat_period
+from ding_like.framework.parallel.launch import NEVER_S, Launch, beat_period
 from ding_like.framework.parallel.line import Joined
 from ding_like.framework.parallel.recovery import Losses
 from ding_like.framework.parallel.reports import Failure, name_node, too_late
@@ -283,20 +282,11 @@ class Supervisor:
             self._crew.end(self._pass_on)
             self._sites.remove(self._crew)
         if self._busy():
-            with saying(lambda: f"the launchers of {listed(list(self._busy()))} to end."):
-                self._await_launchers()
+            with saying(lambda: f"the launchers of {listed(self._busy())} to end."):
+                while self._busy() and not self._alarm.at_once:
+                    for news in self._news(NEVER_S):  # one that is stuck or silent is lost, which is news too
+                        if not self._pass_on(news) and news.kind == "vanished":
+                            logger.warning("%s %s", self._nodes[news.node], news.value)
 
-    def _await_launchers(self) -> None:
-        """One that is stuck still has a heartbeat. A sound one may have to finish a start before it closes."""
-        deadline = time.monotonic() + self._launch.start_timeout + CLOSING_GRACE_S
-        while not self._alarm.at_once and (busy := self._busy()):
-            if (left := deadline - time.monotonic()) <= 0:
-                logger.warning("Gave up waiting for the launchers of %s to end.", listed(list(busy)))
-                for site in busy.values():
-                    site.abandon()
-            else:
-                for news in self._news(left):
-                    self._pass_on(news)
-
-    def _busy(self) -> dict[str, RemoteCrew]:
-        return {f"node {site.ids[0]}{site.where}": site for site in self._remote if site.is_busy}
+    def _busy(self) -> list[str]:
+        return [f"node {site.ids[0]}{site.where}" for site in self._remote if site.is_busy]

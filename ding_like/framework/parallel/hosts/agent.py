@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ding_like.errors import DingLikeError, RunError
+from ding_like.framework.activity import CLOSING_GRACE_S
 from ding_like.framework.interrupts import STOPPING
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.crew import Crew
@@ -31,6 +32,8 @@ class Agent:
         """Until the run is over, and then end as the supervisor did. Gives the results of its own nodes."""
         with ExitStack() as signals, ExitStack() as closing:
             closing.callback(self._trunk.close)
+            # Starting its nodes and ending them are the longest things that it does.
+            self._trunk.promise_to_take(self._launch.start_timeout + CLOSING_GRACE_S)
             try:
                 self._alarm = alarm = Alarm()
                 alarm.started = True  # only the supervisor knows

@@ -68,11 +68,6 @@ class RemoteCrew:
             self.close()
         self._send("end", at_once)
 
-    def abandon(self) -> None:
-        """Or its late news would be taken for the next try's."""
-        self._gone = RunError("it did not end its nodes when it was told to")
-        self.close()
-
     def conclude(self, error: DingLikeError | None) -> None:
         self._send("over", (error, self.signum))
         if self._trunk is not None:

@@ -4,11 +4,13 @@ It is a plain socket, because it shares its port with a node's: see `rendezvous.
 """
 
 import hmac
+import math
 import pickle
 import queue
 import secrets
 import socket
 import struct
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -106,6 +108,7 @@ class Trunk(Bell):
         self._inbox: deque[tuple[str, Any]] = deque()
         self._outbox: queue.Queue[bytes | None] = queue.Queue(_MAX_WAITING)
         self._lost, self.is_connected = threading.Event(), False
+        self._taker, self._unheeded_s, self._stuck_s = 0, 0.0, math.inf
         self.send("beat", self._period_s)
         in_thread("trunk", lambda: self._receive_all(connect))
 
@@ -116,11 +119,17 @@ class Trunk(Bell):
     def take(self) -> Iterator[tuple[str, Any]]:
         """What is not taken stays."""
         self.hush()
+        self._unheeded_s = 0
         while self._inbox:
             item = self._inbox.popleft()
             if self._inbox:
                 self.ring()
             yield item
+            self._unheeded_s = 0
+
+    def promise_to_take(self, within_s: float) -> None:
+        """The heartbeat has its own thread, and would go on for a caller that is stuck. Now it gives up instead."""
+        self._taker, self._unheeded_s, self._stuck_s = threading.get_ident(), 0, within_s
 
     def give_up(self, reason: str) -> None:
         """The peer takes this side for lost, for that reason."""
@@ -194,7 +203,11 @@ class Trunk(Bell):
         try:
             return self._outbox.get(timeout=self._period_s)
         except queue.Empty:
-            return _frame("beat", self._period_s)
+            self._unheeded_s += self._period_s  # not the clock's time, in which the whole process may have stood still
+        if self._unheeded_s > self._stuck_s and (stack := sys._current_frames().get(self._taker)):
+            place = f"{stack.f_code.co_name} at {stack.f_code.co_filename}:{stack.f_lineno}"
+            return _frame("lost", f"it has been stuck for {self._stuck_s:g} s, in {place}")
+        return _frame("beat", self._period_s)
 
 
 def _frame(kind: str, value: Any) -> bytes:

@@ -16,10 +16,10 @@ import pytest
 
 from ding_like.errors import NodeError, PipelineError, RunError, UsageError
 from ding_like.framework import Parallel, Role, tag, task
-from ding_like.framework.parallel import supervisor
 from ding_like.framework.parallel.greeting import launch_id, shared_token
 from ding_like.framework.parallel.hosts import joining, reception, rendezvous
 from ding_like.framework.parallel.hosts.agent import Agent
+from ding_like.framework.parallel.hosts.trunk import Trunk
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.parallel.switchboard import Switchboard
@@ -131,17 +131,55 @@ def test_a_launcher_that_fails_by_itself_tells_the_first_why(monkeypatch, step):
     assert str(first).endswith("is lost with its launcher: it failed with OSError: [Errno 24] Too many open files.")
 
 
-def test_a_launcher_that_is_stuck_does_not_hold_the_first(monkeypatch, caplog):
+def with_a_stuck_launcher(monkeypatch, method, when):
+    """What the first launcher gives, while the second stands in that method of its agent."""
     head, tail = pair(start_timeout=60)
-    first_is_over, end = threading.Event(), Agent._end
-    monkeypatch.setattr(Agent, "_end", lambda *args, **kwargs: first_is_over.wait(100) and end(*args, **kwargs))
-    monkeypatch.setattr(supervisor, "CLOSING_GRACE_S", -60)
-    with ThreadPoolExecutor(1) as thread:
-        second = thread.submit(Parallel.runner(**tail), add_up)
-        Parallel.runner(**head)(add_up)
-        first_is_over.set()
-    assert "Gave up waiting for the launchers of node 1 on 127.0.0.1 to end." in caplog.text
+    first_is_over, real = threading.Event(), getattr(Agent, method)
+
+    def stuck(self, *args, **kwargs):
+        if when(*args) and not first_is_over.is_set():
+            assert self._trunk._stuck_s == 120
+            self._trunk.promise_to_take(0.5)
+            assert first_is_over.wait(100)
+        return real(self, *args, **kwargs)
+
+    monkeypatch.setattr(Agent, method, stuck)
+    with ThreadPoolExecutor(2) as threads:
+        first, second = (threads.submit(Parallel.runner(**flags), add_up) for flags in (head, tail))
+        first.add_done_callback(lambda _: first_is_over.set())
     assert "is lost: it has hung up" in str(second.exception())
+    return first.exception() or first.result()
+
+
+def test_a_launcher_that_looks_up_in_time_is_never_stuck():
+    def never_connected():
+        assert over.wait(30)
+        raise ConnectionError
+
+    def next_kinds(count):
+        return [pickle.loads(trunk._next_frame()[8:])[0] for _ in range(count)]
+
+    over = threading.Event()
+    trunk = Trunk(never_connected, 0.1)
+    trunk._next_frame()
+    trunk.promise_to_take(0.025)
+    for _ in range(3):
+        assert next_kinds(2) == ["beat", "beat"]
+        assert not list(trunk.take())
+    assert next_kinds(3) == ["beat", "beat", "lost"]
+    over.set()
+    trunk.close()
+
+
+def test_a_launcher_that_is_stuck_in_the_run_ends_it(monkeypatch):
+    error = with_a_stuck_launcher(monkeypatch, "_report", lambda news: news.kind == "returned")
+    assert isinstance(error, NodeError)
+    assert "on 127.0.0.1 is lost with its launcher: it has been stuck for 0.5 s, in wait at " in str(error)
+
+
+def test_a_launcher_that_is_stuck_after_the_run_does_not_hold_the_first(monkeypatch, caplog):
+    assert with_a_stuck_launcher(monkeypatch, "_end", lambda: True) == [[[0, 0], [1, 1], [3, 3]]]
+    assert "on 127.0.0.1 is lost with its launcher: it has been stuck for 0.5 s" in caplog.text
 
 
 @pytest.mark.parametrize(
