@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from ding_like.data.ring import Ring, unpacked
 from ding_like.data.table import as_tree
@@ -48,11 +47,11 @@ class ReplayBuffer:
         """What `rows` gave. Unless they follow on what it holds, they replace that."""
         if start != self.held.stop:
             self._ring, self._first = None, start
-        self.push(map_leaves(lambda array: torch.from_numpy(array[:, None]), rows))
+        self.push(map_leaves(lambda array: array[:, None], rows))
 
     def push(self, trajectories: Any) -> None:
-        """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows that are not `valid` stay out."""
-        tree = map_leaves(as_array, to_dict(trajectories))
+        """Add a tree of `[T, N, ...]` tensors or arrays, earlier steps first. Rows that are not `valid` stay out."""
+        tree = map_leaves(lambda leaf: leaf if isinstance(leaf, np.ndarray) else as_array(leaf), to_dict(trajectories))
         valid, named = tree.pop("valid", None), list(leaves(tree))
         ring = self._ring or self._allocate(tree)
         steps, envs = lead = named[0][1].shape[:2]
