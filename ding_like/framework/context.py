@@ -94,6 +94,10 @@ class OnlineRLContext(Context):
     _clock: ClassVar[tuple[str, ...]] = ("env_step", "train_iter")
 
 
+USUAL_WRITERS = {"collect_kwargs": "eps_greedy_handler", "trajectories": "StepCollector", "train_data": "gae_estimator"}
+"""For messages."""
+
+
 @dataclass
 class OfflineRLContext(Context):
     """For training on stored data, with no envs to step."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ding_like.errors import PipelineError, suggest
-from ding_like.framework.context import FINISH, Field, OnlineRLContext
+from ding_like.framework.context import FINISH, USUAL_WRITERS, Field, OnlineRLContext
 from ding_like.framework.roles import default_roles
 from ding_like.framework.tags import Role, Step
 
@@ -173,9 +173,10 @@ class Plan:
                     )
                 writer = next((other for other in self.steps if name in other.writes), None)
                 if writer is None:
+                    usual = f", such as {USUAL_WRITERS[name]}" if name in USUAL_WRITERS else ""
                     raise PipelineError(
                         f"{step.name} reads ctx.{name}, which nothing writes.{suggest(name, _writes(self.steps))} "
-                        f"Add the middleware that supplies it, or add {name!r} to the `writes` of the one that does."
+                        f"Add a middleware that supplies it{usual}, or add {name!r} to the `writes` of one that does."
                     )
                 move = "Put a middleware that writes it first" if writer is step else f"Move {writer.name} before it"
                 raise PipelineError(

@@ -9,6 +9,7 @@ from ding_like.config.resuming import before_script
 from ding_like.config.sources import plain
 from ding_like.envs.batch import EnvBatch
 from ding_like.errors import PipelineError
+from ding_like.framework.context import USUAL_WRITERS
 from ding_like.framework.plan import Plan
 from ding_like.tensors import to_dict
 from ding_like.tree import Tree, map_leaves
@@ -58,10 +59,16 @@ class Stock:
 
     def _tensors(self, ctx: Any, name: str) -> Tree:
         """A field that holds a tree, as a dict of tensors."""
-        # The plan trusts an untagged middleware to supply any field, and here it turns out whether one did.
-        if (value := getattr(ctx, name, None)) is None:
-            raise PipelineError(f"{type(self).__name__} reads ctx.{name}, but no middleware before it has set that")
-        return map_leaves(_as_tensor, to_dict(value))
+        return map_leaves(_as_tensor, to_dict(self._supplied(ctx, name)))
+
+    def _supplied(self, ctx: Any, name: str) -> Any:
+        """The plan trusts an untagged middleware to supply any field, and here it turns out whether one did."""
+        if (value := getattr(ctx, name, None)) is None or (type(value) is dict and not value):
+            raise PipelineError(
+                f"{type(self).__name__} reads ctx.{name}, but no middleware before it has set that. "
+                f"Put one there, such as {USUAL_WRITERS[name]}."
+            )
+        return value
 
 
 def _as_tensor(leaf: Any) -> torch.Tensor:

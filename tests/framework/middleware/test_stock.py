@@ -150,17 +150,19 @@ def test_epsilon_falls_over_its_share_of_the_run():
     assert seen == pytest.approx([1, 0.8, 0.6, 0.4] + [0.2] * 6)
 
 
+@pytest.mark.parametrize("untagged", [[], [lambda ctx: None]], ids=["tagged", "untagged"])
 @pytest.mark.parametrize(
     ("algo", "dropped", "message"),
     [
-        ("dqn", 0, "StepCollector reads ctx.collect_kwargs, which nothing writes"),
+        ("dqn", 0, "StepCollector reads ctx.collect_kwargs, .* such as eps_greedy_handler"),
         ("dqn", 2, "Put data_pusher"),
-        ("ppo", 1, "multistep_trainer reads ctx.train_data, which nothing writes"),
+        ("ppo", 0, "gae_estimator reads ctx.trajectories, .* such as StepCollector"),
+        ("ppo", 1, "multistep_trainer reads ctx.train_data, .* such as gae_estimator"),
     ],
 )
-def test_a_missing_middleware_is_an_error(algo, dropped, message):
+def test_a_missing_middleware_is_named(algo, dropped, message, untagged):
     with pytest.raises(PipelineError, match=message):
-        train(short(algo), lambda steps, policy: steps.pop(dropped))
+        train(short(algo), lambda steps, policy: operator.setitem(steps, slice(dropped, dropped + 1), untagged))
 
 
 def test_sinks_get_every_row_and_the_console_gets_plain_lines(capsys):
