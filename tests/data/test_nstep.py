@@ -91,6 +91,16 @@ def test_no_sum_reaches_into_the_envs_of_a_replaced_collector():
     assert rows["nstep_length"].tolist() == [3] * 6 + [2, 1] + [3] * 6
 
 
+@pytest.mark.parametrize("nstep", [1, 3])
+def test_a_buffers_own_push_gets_tensors(nstep):
+    def edit(steps, policy):
+        steps[2]._buffer.push = lambda rows: kinds.add(type(rows["obs"]))
+
+    kinds = set()
+    train(short("dqn", max_env_step=64, env={"num": 2}, replay={"nstep": nstep}), edit)
+    assert kinds == {torch.Tensor}
+
+
 def test_each_reward_is_clipped_and_not_their_sum():
     def edit(steps, policy):
         def loss(batch, progress):

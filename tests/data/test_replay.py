@@ -47,6 +47,32 @@ def test_a_rollout_of_another_layout_is_refused():
         buffer.push({"obs": torch.zeros(2, 1, 1)})
 
 
+@pytest.mark.parametrize("shape", [(), (4, 84, 84)], ids=["numbers", "frames"])
+def test_fractions_are_refused_where_the_replay_holds_whole_numbers(shape):
+    buffer, obs = ReplayBuffer(10), torch.ones(2, 1, *shape, dtype=torch.uint8)
+    buffer.push({"obs": obs})
+    with pytest.raises(PipelineError, match="holds obs as uint8, as first pushed, but got float32"):
+        buffer.push({"obs": obs / 255})
+    assert len(buffer) == 2
+
+
+def test_valid_may_be_ones_and_zeros():
+    buffer = ReplayBuffer(10)
+    buffer.push({"id": torch.tensor([[5, 6], [7, 8]]), "valid": torch.tensor([[0, 1], [1, 0]])})
+    assert buffer.rows(0, len(buffer))["id"].tolist() == [6, 7]
+
+
+def test_what_a_subclass_has_stored_is_put_back_as_it_is():
+    class Doubling(ReplayBuffer):
+        def push(self, trajectories):
+            super().push({"reward": trajectories["reward"] * 2})
+
+    before, after = Doubling(4), Doubling(4)
+    before.push({"reward": torch.tensor([[1.0, 2.0]])})
+    after.put_back(0, before.rows(0, 2))
+    assert after.rows(0, 2)["reward"].tolist() == [2, 4]
+
+
 def test_a_replay_too_large_for_memory_names_its_key():
     with pytest.raises(ConfigError, match=r"Lower replay\.size"):
         ReplayBuffer(10**18).push(rollout(0, 1, 1))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ding_like.data import ReplayBuffer
 from ding_like.data.nstep import NStep
 from ding_like.framework import Role, tag
@@ -27,7 +29,7 @@ class data_pusher(Stock):
             self._buffer.push(rollout)
             return
         for transitions in self._nstep.add(map_leaves(as_array, rollout)):
-            self._buffer.push(transitions)
+            self._buffer.push(map_leaves(torch.from_numpy, transitions))
 
     def _replay(self) -> ReplayBuffer:
         return self._buffer
