@@ -94,7 +94,12 @@ class OnlineRLContext(Context):
     _clock: ClassVar[tuple[str, ...]] = ("env_step", "train_iter")
 
 
-USUAL_WRITERS = {"collect_kwargs": "eps_greedy_handler", "trajectories": "StepCollector", "train_data": "gae_estimator"}
+USUAL_WRITERS = {
+    "collect_kwargs": "eps_greedy_handler",
+    "env_step": "StepCollector",
+    "trajectories": "StepCollector",
+    "train_data": "gae_estimator",
+}
 """For messages."""
 
 

@@ -63,7 +63,7 @@ class StepCollector(Acting):
     def __call__(self, ctx: Any) -> None:
         player, policy = self._player, self._actor.policy
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
-        kwargs = self._supplied(ctx, "collect_kwargs") if policy.needs_eps else {}
+        kwargs = self._supplied(ctx, "collect_kwargs", "eps") if policy.needs_eps else {}
         if policy.warms_up_at_random:
             kwargs = {**kwargs, "at_random": ctx.env_step < self.cfg.replay.warmup}
         noise = next(self._noise)

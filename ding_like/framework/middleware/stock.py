@@ -61,11 +61,13 @@ class Stock:
         """A field that holds a tree, as a dict of tensors."""
         return map_leaves(_as_tensor, to_dict(self._supplied(ctx, name)))
 
-    def _supplied(self, ctx: Any, name: str) -> Any:
+    def _supplied(self, ctx: Any, name: str, key: str | None = None) -> Any:
         """The plan trusts an untagged middleware to supply any field, and here it turns out whether one did."""
-        if (value := getattr(ctx, name, None)) is None or (type(value) is dict and not value):
+        value = getattr(ctx, name, None)
+        if value is None or (key not in value if key else type(value) is dict and not value):
+            place = f"{name}[{key!r}]" if key else name
             raise PipelineError(
-                f"{type(self).__name__} reads ctx.{name}, but no middleware before it has set that. "
+                f"{type(self).__name__} reads ctx.{place}, but no middleware before it has set that. "
                 f"Put one there, such as {USUAL_WRITERS[name]}."
             )
         return value

@@ -154,7 +154,7 @@ def test_epsilon_falls_over_its_share_of_the_run():
 @pytest.mark.parametrize(
     ("algo", "dropped", "message"),
     [
-        ("dqn", 0, "StepCollector reads ctx.collect_kwargs, .* such as eps_greedy_handler"),
+        ("dqn", 0, "StepCollector reads ctx.collect_kwargs.* such as eps_greedy_handler"),
         ("dqn", 2, "Put data_pusher"),
         ("ppo", 0, "gae_estimator reads ctx.trajectories, .* such as StepCollector"),
         ("ppo", 1, "multistep_trainer reads ctx.train_data, .* such as gae_estimator"),
@@ -163,6 +163,14 @@ def test_epsilon_falls_over_its_share_of_the_run():
 def test_a_missing_middleware_is_named(algo, dropped, message, untagged):
     with pytest.raises(PipelineError, match=message):
         train(short(algo), lambda steps, policy: operator.setitem(steps, slice(dropped, dropped + 1), untagged))
+
+
+def test_a_misnamed_eps_is_named():
+    def own(ctx):
+        ctx.collect_kwargs["epsilon"] = 0.1
+
+    with pytest.raises(PipelineError, match=r"reads ctx.collect_kwargs\['eps'\], but no middleware"):
+        train(short("dqn"), lambda steps, policy: operator.setitem(steps, 0, own))
 
 
 def test_sinks_get_every_row_and_the_console_gets_plain_lines(capsys):
