@@ -66,7 +66,7 @@ def _start_nudging() -> None:
     That is one which means nothing, or it could count as a second interrupt.
     """
     if sys.platform != "win32" and _nudging.acquire(blocking=False):
-        if signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
+        if signal.getsignal(signal.SIGURG) in (signal.SIG_DFL, signal.SIG_IGN):
             signal.signal(signal.SIGURG, lambda *_: None)
         _thread.start_new_thread(_nudge, (_thread.get_ident(),))  # `threading` would take locks
 

@@ -125,9 +125,10 @@ for name in sys.argv[1:]:
 """
 
 
-def test_it_is_raised_once_and_where_any_signal_may_be():
+@pytest.mark.parametrize("prelude", ["", "import signal; signal.signal(signal.SIGURG, signal.SIG_IGN)"])
+def test_it_is_raised_once_and_where_any_signal_may_be(prelude):
     cases = re.findall(r"^def (\w+)", AFTERWARDS, re.MULTILINE)
-    done = run(sys.executable, "-c", AFTERWARDS, *cases, timeout=30)
+    done = run(sys.executable, "-c", prelude + AFTERWARDS, *cases, timeout=30)
     assert done.stdout.splitlines() == [f"{case} False" for case in cases]
     assert "Interrupted" not in done.stderr
 
