@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing import connection
 from typing import Any
 
-from ding_like.framework.interrupts import ECHO_S, handling_signals
+from ding_like.framework.finalizers import outlasting_finalizers
+from ding_like.framework.interrupts import ECHO_S, Interrupted, handling_signals
 
 
 def wait(watched: Sequence[Any], timeout: float) -> list[Any]:
@@ -45,6 +46,7 @@ class Alarm(Bell):
         self.started = False
         """Until a `main` has begun there is nothing to save, so the first signal stops at once."""
         self._first_at: float | None = None
+        self._open = False
 
     @contextmanager
     def armed(self) -> Iterator[None]:
@@ -54,13 +56,30 @@ class Alarm(Bell):
         finally:
             self.close()
 
+    @contextmanager
+    def abandonable(self) -> Iterator[None]:
+        """A second signal ends this block, which may stand in a callback or at a console nobody reads."""
+        try:
+            self._open = True
+            yield
+        except Interrupted:
+            if not self.at_once:
+                raise
+        finally:
+            self._open = False
+
     def note(self, signum: int) -> None:
         """A signal to another process. It never counts as a second one: a scheduler sends one to every process."""
         if self.signum is None:
             self.signum, self.at_once = signum, not self.started
         self.ring()
 
+    @outlasting_finalizers
     def _on_signal(self, signum: int, frame: object) -> None:
         self._first_at = self._first_at or time.monotonic()
         self.note(signum)
-        self.at_once |= time.monotonic() - self._first_at > ECHO_S
+        if time.monotonic() - self._first_at > ECHO_S:
+            self.at_once = True
+            if self._open:
+                self._open = False
+                raise Interrupted(signum, orderly=False)

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,13 +19,13 @@ from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.greeting import generation_of
 from ding_like.framework.parallel.health import Health
 from ding_like.framework.parallel.janitor import Janitor, kill_strays
+from ding_like.framework.parallel.keeper import Keeper
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import LauncherLine
 from ding_like.framework.parallel.node import NodeSpec, run_node
 from ding_like.framework.parallel.processes import NodeProcess, Starter
 from ding_like.framework.parallel.reports import explain_death, too_late
 from ding_like.framework.parallel.sites import News, Order
-from ding_like.run.keeping import keep
 
 _MAX_TEMP_DIR_BYTES = 64  # a socket's path holds 107
 _SERVER_DIED = "the process that imports its libraries died. If no error is above, it crashed or ran out of memory."
@@ -50,7 +50,6 @@ class _Process:
 
 class Crew:
     where, renewable = "", True
-    keep = staticmethod(keep)
 
     def __init__(self, launch: Launch, job: bytes, token: bytes, alarm: Alarm, cleanup: ExitStack) -> None:
         self.ids, self.host = launch.ids, launch.outward_host
@@ -66,6 +65,7 @@ class Crew:
         self._janitor.mind_folder(self._folder)
         self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._janitor.mind_process)
         cleanup.callback(self._starter.close)
+        self._keeper = cleanup.enter_context(closing(Keeper(alarm)))
 
     @property
     def waitables(self) -> list[Any]:
@@ -111,6 +111,9 @@ class Crew:
     def tell(self, node: int, kind: str, value: Any = None) -> None:
         with suppress(OSError, KeyError):  # it has died, or a signal has cut the start short
             self._nodes[node].line.send((kind, value))
+
+    def keep(self, run_dir: str, node: int, kind: str, value: Any) -> None:
+        self._keeper.keep(run_dir, node, kind, value)
 
     def remove(self, node: int) -> None:
         self._health.forget(node)

@@ -15,7 +15,7 @@ from ding_like.framework.parallel.crew import Crew
 from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.joining import join
 from ding_like.framework.parallel.hosts.reception import gather
-from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
+from ding_like.framework.parallel.hosts.remote import RemoteCrew, conclude, concluding
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.pickling import dumps
 from ding_like.framework.parallel.processes import refuse_launch_on_import, script_is_a_file
@@ -70,6 +70,7 @@ def supervise(
         if alarm.signum is not None:
             for site in remote:
                 site.signum = alarm.signum
+            conclude(remote)  # now, since the signal's default is to end this process
             signal.raise_signal(alarm.signum)  # to whoever handled it before
         if done or alarm.signum is not None:
             return supervisor.results

@@ -100,7 +100,8 @@ class Supervisor:
         try:
             start_by = time.monotonic() + self._launch.start_timeout
             self._start(list(self._nodes.values()), self._run.options)
-            self._watch(start_by)
+            with self._alarm.abandonable():
+                self._watch(start_by)
             status = "interrupted" if self._alarm.at_once else ""
         except _Restart:
             status, again = "", True
@@ -282,7 +283,7 @@ class Supervisor:
             self._crew.end(self._pass_on)
             self._sites.remove(self._crew)
         if self._busy():
-            with saying(lambda: f"the launchers of {listed(self._busy())} to end."):
+            with saying(lambda: f"the launchers of {listed(self._busy())} to end."), self._alarm.abandonable():
                 while self._busy() and not self._alarm.at_once:
                     for news in self._news(NEVER_S):  # one that is stuck or silent is lost, which is news too
                         if not self._pass_on(news) and news.kind == "vanished":

@@ -12,10 +12,10 @@ from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.crew import Crew
 from ding_like.framework.parallel.greeting import generation_of
 from ding_like.framework.parallel.hosts.trunk import Trunk
+from ding_like.framework.parallel.keeper import Keeper
 from ding_like.framework.parallel.launch import Launch, beat_period
 from ding_like.framework.parallel.reports import Failure
 from ding_like.framework.parallel.sites import News, Order
-from ding_like.run.keeping import keep
 
 logger = logging.getLogger("ding_like")
 
@@ -39,6 +39,8 @@ class Agent:
                 alarm.started = True  # only the supervisor knows
                 if hears_signals:
                     signals.enter_context(alarm.armed())
+                self._keeper = Keeper(alarm)
+                closing.callback(self._keeper.close)
                 closing.callback(self._end)
                 if first is not None:
                     self._start(first)
@@ -56,8 +58,9 @@ class Agent:
         while not self._over:
             if alarm.signum is not None and not told:
                 told = True
-                logger.warning(STOPPING)
                 self._report(News(self._launch.ids[0], 0, "signal", alarm.signum))
+                with alarm.abandonable():
+                    logger.warning(STOPPING)
             if alarm.at_once and alarm.signum is not None:
                 return
             watched = [alarm, self._trunk, *(self._crew.waitables if self._crew else ())]
@@ -78,7 +81,7 @@ class Agent:
             case "remove" if self._crew:
                 self._crew.remove(value)
             case "keep":
-                keep(*value)
+                self._keeper.keep(*value)
             case "end":
                 self._end(at_once=value)
                 self._trunk.send("done")

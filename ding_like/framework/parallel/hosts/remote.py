@@ -100,7 +100,11 @@ def concluding(remote: Sequence[RemoteCrew]) -> Iterator[None]:
         outcome = RunError(f"the first launcher failed: {explain(error)}")
         raise
     finally:
-        for site in remote:
-            site.conclude(outcome)
-        for site in remote:
-            site.close()
+        conclude(remote, outcome)
+
+
+def conclude(remote: Sequence[RemoteCrew], outcome: DingLikeError | None = None) -> None:
+    for site in remote:
+        site.conclude(outcome)
+    for site in remote:
+        site.close()

@@ -15,6 +15,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 from ding_like.errors import RunError
@@ -109,6 +111,7 @@ class Trunk(Bell):
         self._outbox: queue.Queue[bytes | None] = queue.Queue(_MAX_WAITING)
         self._lost, self.is_connected = threading.Event(), False
         self._taker, self._unheeded_s, self._stuck_s = 0, 0.0, math.inf
+        self._stuck = ""
         self.send("beat", self._period_s)
         in_thread("trunk", lambda: self._receive_all(connect))
 
@@ -161,6 +164,8 @@ class Trunk(Bell):
             reason = RunError(f"it has hung up{f' ({error.strerror})' if error.strerror else ''}")
         except Exception as error:
             reason = RunError(f"it cannot be talked to: {error!r}")
+        if self._stuck:
+            reason = RunError(f"it has given up on this launcher, which was {self._stuck}")
         self._lost.set()
         with suppress(queue.Empty):  # a sender may be waiting for room
             while True:
@@ -205,9 +210,16 @@ class Trunk(Bell):
         except queue.Empty:
             self._unheeded_s += self._period_s  # not the clock's time, in which the whole process may have stood still
         if self._unheeded_s > self._stuck_s and (stack := sys._current_frames().get(self._taker)):
-            place = f"{stack.f_code.co_name} at {stack.f_code.co_filename}:{stack.f_lineno}"
-            return _frame("lost", f"it has been stuck for {self._stuck_s:g} s, in {place}")
+            self._stuck = f"stuck for {self._stuck_s:g} s, in {_own_place(stack)}"
+            return _frame("lost", f"it has been {self._stuck}")
         return _frame("beat", self._period_s)
+
+
+def _own_place(stack: FrameType) -> str:
+    """The innermost line of this package, which says more than one of a library."""
+    own = (frame for frame, _ in walk_stack(stack) if frame.f_globals.get("__name__", "").startswith("ding_like."))
+    frame = next(own, stack)
+    return f"{frame.f_code.co_qualname} at {frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _frame(kind: str, value: Any) -> bytes:

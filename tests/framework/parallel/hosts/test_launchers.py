@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -147,11 +148,14 @@ def with_a_stuck_launcher(monkeypatch, method, when):
     with ThreadPoolExecutor(2) as threads:
         first, second = (threads.submit(Parallel.runner(**flags), add_up) for flags in (head, tail))
         first.add_done_callback(lambda _: first_is_over.set())
-    assert "is lost: it has hung up" in str(second.exception())
+    assert "it has given up on this launcher, which was stuck for 0.5 s, in Agent." in str(second.exception())
     return first.exception() or first.result()
 
 
-def test_a_launcher_that_looks_up_in_time_is_never_stuck():
+@contextmanager
+def unconnected_trunk():
+    """It takes its holder for stuck at the third beat. The test draws the beats."""
+
     def never_connected():
         assert over.wait(30)
         raise ConnectionError
@@ -163,18 +167,29 @@ def test_a_launcher_that_looks_up_in_time_is_never_stuck():
     trunk = Trunk(never_connected, 0.1)
     trunk._next_frame()
     trunk.promise_to_take(0.025)
-    for _ in range(3):
-        assert next_kinds(2) == ["beat", "beat"]
-        assert not list(trunk.take())
-    assert next_kinds(3) == ["beat", "beat", "lost"]
+    yield trunk, next_kinds
     over.set()
     trunk.close()
+
+
+def test_a_launcher_that_looks_up_in_time_is_never_stuck():
+    with unconnected_trunk() as (trunk, next_kinds):
+        for _ in range(3):
+            assert next_kinds(2) == ["beat", "beat"]
+            assert not list(trunk.take())
+        assert next_kinds(3) == ["beat", "beat", "lost"]
+
+
+def test_a_launcher_that_works_through_a_backlog_is_never_stuck():
+    with unconnected_trunk() as (trunk, next_kinds):
+        trunk._inbox.extend([("keep", None)] * 3)
+        assert [next_kinds(2) for _ in trunk.take()] == [["beat", "beat"]] * 3
 
 
 def test_a_launcher_that_is_stuck_in_the_run_ends_it(monkeypatch):
     error = with_a_stuck_launcher(monkeypatch, "_report", lambda news: news.kind == "returned")
     assert isinstance(error, NodeError)
-    assert "on 127.0.0.1 is lost with its launcher: it has been stuck for 0.5 s, in wait at " in str(error)
+    assert "on 127.0.0.1 is lost with its launcher: it has been stuck for 0.5 s, in Agent._relay at " in str(error)
 
 
 def test_a_launcher_that_is_stuck_after_the_run_does_not_hold_the_first(monkeypatch, caplog):
