@@ -21,7 +21,7 @@ class NStep:
     def add(self, rollout: Tree) -> Iterator[Tree]:
         """Takes `[T, N, ...]` arrays, and gives the transitions that are complete in the same form."""
         steps, waiting = {"valid": np.ones(rollout["reward"].shape, bool), **rollout}, self._waiting
-        restarted = steps.pop(RESTARTED, None)
+        steps["valid"], restarted = steps["valid"].astype(bool, copy=False), steps.pop(RESTARTED, None)
         if waiting and waiting["reward"].shape[1] != steps["reward"].shape[1]:  # a resume with another env.num
             yield transitions(waiting, len(waiting["reward"]), self._n)
         elif waiting:

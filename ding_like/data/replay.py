@@ -68,7 +68,7 @@ class ReplayBuffer:
             shapes = {name: values.shape for name, values in named}
             raise PipelineError(f"the replay holds steps of {dict(self._shapes)}, but got [T, N, ...] of {shapes}")
         for (name, values), held in zip(named, self._dtypes, strict=True):
-            if values.dtype != held and not np.can_cast(values.dtype, held, "same_kind"):
+            if values.dtype != held and held.kind != "f" and not np.can_cast(values.dtype, held):
                 raise PipelineError(f"the replay holds {name} as {held}, as first pushed, but got {values.dtype}")
         if valid is not None and np.count_nonzero(valid) < steps * envs:
             columns = [values[valid.astype(bool, copy=False)] for _, values in named]

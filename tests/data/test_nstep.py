@@ -22,7 +22,7 @@ def listed(chunks):
 
 def test_transitions_by_hand():
     steps = {"obs": [0, 1, 2, 3, 10, 11, 12], "next_obs": [1, 2, 3, 4, 11, 12, 13], "reward": [1, 2, 3, 4, 5, 6, 7]}
-    steps |= {"terminated": np.arange(7) == 3, "truncated": np.zeros(7, bool)}
+    steps |= {"terminated": np.arange(7) == 3, "truncated": np.zeros(7, bool), "valid": [1] * 7}
     joining = NStep(3)
     chunks = [
         chunk

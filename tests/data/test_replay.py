@@ -48,11 +48,13 @@ def test_a_rollout_of_another_layout_is_refused():
 
 
 @pytest.mark.parametrize("shape", [(), (4, 84, 84)], ids=["numbers", "frames"])
-def test_fractions_are_refused_where_the_replay_holds_whole_numbers(shape):
+def test_values_that_its_dtype_would_cut_are_refused(shape):
     buffer, obs = ReplayBuffer(10), torch.ones(2, 1, *shape, dtype=torch.uint8)
     buffer.push({"obs": obs})
     with pytest.raises(PipelineError, match="holds obs as uint8, as first pushed, but got float32"):
         buffer.push({"obs": obs / 255})
+    with pytest.raises(PipelineError, match="but got int64"):
+        buffer.push({"obs": obs.long() * 300})
     assert len(buffer) == 2
 
 
