@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,44 +23,58 @@ class Keeper:
 
     def __init__(self, alarm: Alarm) -> None:
         self._alarm = alarm
-        self._waiting: queue.SimpleQueue[tuple[str, int, str, Any] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[str, int, str, Any] | threading.Event | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._run_dir, self._written, self._abandoned = "", 0, False
+        self._run_dir, self._closed = "", False
+        self._flushed = threading.Event()
+        self._flushed.set()
 
     def keep(self, run_dir: str, node: int, kind: str, value: Any) -> None:
         self._run_dir = run_dir
         self._waiting.put((run_dir, node, kind, value))
         self._thread = self._thread or in_thread("keeper", self._write_all)
 
-    def close(self) -> None:
-        """It waits for as long as the writes get on."""
-        self._waiting.put(None)
-        still_s = 0.0
-        while self._thread is not None and self._thread.is_alive():
-            if still_s >= (CLOSING_GRACE_S if self._alarm.signum is None else GRACE_S):
-                self._abandoned = True
-                logger.warning(
-                    "A write into %s has hung for %g s. Its logs and status may be behind.", self._run_dir, still_s
-                )
+    def flush(self, at_once: bool = False) -> None:
+        """A write that hangs is waited for once."""
+        if self._thread is None or not self._flushed.is_set():
+            return
+        self._flushed, waited_s = threading.Event(), 0.0
+        self._waiting.put(self._flushed)
+        while not self._flushed.wait(GRACE_S):
+            if (waited_s := waited_s + GRACE_S) >= CLOSING_GRACE_S or at_once or self._alarm.at_once:
+                said = "A write into %s has hung for %g s. Its logs and status may be behind."
+                logger.warning(said, self._run_dir, waited_s)
                 return
-            before = self._written
-            self._thread.join(GRACE_S)
-            still_s = still_s + GRACE_S if self._written == before else 0
+
+    def close(self) -> None:
+        self.flush()
+        self._closed = True  # what is left might land in a later run
+        self._waiting.put(None)
 
     def _write_all(self) -> None:
-        while not self._abandoned and (entry := self._waiting.get()):
-            _write(*entry)
-            self._written += 1
+        """Each file once for all that waits, so that a slow disk builds no backlog."""
+        while not self._closed:
+            entries = [self._waiting.get() for _ in range(max(self._waiting.qsize(), 1))]
+            values = defaultdict(list)
+            for entry in entries:
+                if isinstance(entry, tuple):
+                    values[entry[:3]].append(entry[3])
+            for file in sorted(values, key=lambda file: file[2] != "mark"):
+                if not self._closed:
+                    _write(*file, values[file])
+            for entry in entries:
+                if isinstance(entry, threading.Event):
+                    entry.set()
 
 
-def _write(run_dir: str, node: int, kind: str, value: Any) -> None:
+def _write(run_dir: str, node: int, kind: str, values: list[Any]) -> None:
     """A full disk is reported by the files that matter more."""
     with suppress(OSError, DingLikeError):
         match kind:
             case "log":
                 with open_log(Path(run_dir), node) as file:
-                    file.write(value)
+                    file.write("".join(values))
             case "status":
-                write_status(Path(run_dir), node, value)
+                write_status(Path(run_dir), node, values[-1])
             case "mark":
-                RunFolder(Path(run_dir)).mark(value)
+                RunFolder(Path(run_dir)).mark(values[-1])

@@ -20,7 +20,7 @@ class Order(NamedTuple):
 
 
 class News(NamedTuple):
-    """What a node has sent on its line, or what its launcher says of it: "died", "activity" or "vanished"."""
+    """What a node has sent on its line, or what its launcher says: "died", "activity", "vanished" or a signal."""
 
     node: int
     generation: int

@@ -169,6 +169,8 @@ class Supervisor:
                 print(news.value, end="", file=getattr(sys, news.kind), flush=True)
             case "signal":
                 self._alarm.note(news.value)
+            case "second signal":
+                self._alarm.at_once = True
             case _:
                 return False
         return True

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from ding_like.framework.parallel.alarm import Alarm
 from tests.framework.parallel.hosts.test_launchers import pair
 from tests.support import read_json, started
 
+LEADS = [("learner,collector*2", 0), ("collector,learner,collector", 1)]
+"""Roles, and the launcher that then has the run folder."""
 SCRIPT = """
 import json, sys, threading
 from ding_like.framework import Parallel, Role, tag, task
@@ -52,13 +55,13 @@ def launchers(steps, **first):
     return [started(sys.executable, "script.py", json.dumps(flags), steps) for flags in pair(first=first)]
 
 
-@pytest.mark.parametrize(("roles", "keeps"), [("learner,collector*2", 0), ("collector,learner,collector", 1)])
-def test_a_write_that_hangs_does_not_hold_a_finished_run(roles, keeps):
+@pytest.mark.parametrize(("roles", "leads"), LEADS)
+def test_a_write_that_hangs_does_not_hold_a_finished_run(roles, leads):
     head, tail = launchers(3, roles=roles)
     with head as first, tail as second:
         said = [launcher.communicate(timeout=60)[1] for launcher in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0), said
-    assert "has hung for 0.5 s" in said[keeps]
+    assert "has hung for 0.5 s" in said[leads]
     assert read_json("run/summary.json")["status"] == "finished"
 
 
@@ -72,36 +75,58 @@ def test_a_write_that_hangs_does_not_hold_a_signal():
     assert "has hung" in said[0]
 
 
+def signal_until_it_ends(process):
+    for _ in range(100):  # nothing may show that the first has been heard, and one soon after it is its echo
+        process.terminate()
+        time.sleep(0.3)
+        if process.poll() is not None:
+            break
+    assert process.returncode == -signal.SIGTERM
+    process.communicate(timeout=30)
+
+
 def test_a_second_signal_ends_a_callback_that_blocks():
     with started(sys.executable, "script.py", "callback") as process:
         assert process.stdout.readline() == "running\n"
-        for _ in range(100):  # nothing shows that the first has been heard, and one soon after it is its echo
-            process.terminate()
-            time.sleep(0.3)
-            if process.poll() is not None:
-                break
-        process.communicate(timeout=1)
-    assert process.returncode == -signal.SIGTERM
+        signal_until_it_ends(process)
 
 
-def test_slow_writes_are_all_waited_for_and_keep_their_order(monkeypatch, caplog):
-    def write(run_dir, node, kind, value):
-        assert turns.acquire(timeout=30)
-        written.append(value)
+@pytest.mark.parametrize(("roles", "leads"), LEADS)
+def test_a_second_signal_to_a_joined_launcher_marks_the_run_interrupted(roles, leads):
+    patient = "from ding_like.framework.parallel.hosts import agent; agent.GRACE_S = 20"
+    Path("script.py").write_text(patient + SCRIPT.replace('print("running", flush=True)))', "callback(ctx)))"))
+    Path("dead").unlink()
+    head, tail = launchers("null", roles=roles)
+    with head as first, tail as second:
+        assert (first, second)[leads].stdout.readline() == "running\n"
+        signal_until_it_ends(second)
+        said = first.communicate(timeout=30)[1]
+    assert first.returncode == -signal.SIGTERM, said
+    assert read_json("run/summary.json")["status"] == "interrupted"
 
-    def join(timeout):
-        """Each wait sees one write through."""
-        before = slow._written
-        turns.release()
-        while slow._written == before and slow._thread.is_alive():
-            real_join(0.01)
 
-    turns, written = threading.Semaphore(0), []
-    monkeypatch.setattr(keeper, "_write", write)
-    slow = keeper.Keeper(alarm := Alarm())
-    for number in range(30):
-        slow.keep("run", 1, "log", number)
-    real_join, slow._thread.join = slow._thread.join, join
-    slow.close()
-    alarm.close()
-    assert (written, caplog.text) == (list(range(30)), "")
+def test_a_second_signal_ends_a_joined_launcher_though_the_first_does_not_answer():
+    head, tail = launchers("null")
+    with head as first, tail as second:
+        assert first.stdout.readline() == "running\n"
+        first.send_signal(signal.SIGSTOP)
+        signal_until_it_ends(second)
+        first.send_signal(signal.SIGCONT)
+        first.communicate(timeout=30)
+
+
+def test_what_waits_behind_a_slow_write_is_written_at_one_go(monkeypatch):
+    def slowly(*args):
+        writes.append(args[1:])
+        began.set()
+        assert all_given.wait(30)
+
+    began, all_given, writes = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(keeper, "_write", slowly)
+    with closing(Alarm()) as alarm, closing(keeper.Keeper(alarm)) as slow:
+        slow.keep("run", 1, "log", "a")
+        assert began.wait(30)
+        for entry in [(1, "log", "b"), (2, "log", "c"), (1, "log", "d"), (0, "mark", "failed")]:
+            slow.keep("run", *entry)
+        all_given.set()
+    assert writes == [(1, "log", ["a"]), (0, "mark", ["failed"]), (1, "log", ["b", "d"]), (2, "log", ["c"])]

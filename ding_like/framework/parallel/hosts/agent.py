@@ -1,12 +1,14 @@
 """A launcher that has joined another's run. It holds its own nodes, and does with them what the supervisor says."""
 
 import logging
+import math
 import signal
+import time
 from contextlib import ExitStack
 from typing import Any
 
 from ding_like.errors import DingLikeError, RunError
-from ding_like.framework.activity import CLOSING_GRACE_S
+from ding_like.framework.activity import CLOSING_GRACE_S, GRACE_S
 from ding_like.framework.interrupts import STOPPING
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.crew import Crew
@@ -54,17 +56,20 @@ class Agent:
         return self._results
 
     def _relay(self) -> None:
-        alarm, told = self._alarm, False
+        alarm, told, leave_by = self._alarm, False, math.inf
         while not self._over:
             if alarm.signum is not None and not told:
                 told = True
                 self._report(News(self._launch.ids[0], 0, "signal", alarm.signum))
                 with alarm.abandonable():
                     logger.warning(STOPPING)
-            if alarm.at_once and alarm.signum is not None:
+            if alarm.at_once and alarm.signum is not None and leave_by == math.inf:
+                leave_by = time.monotonic() + GRACE_S  # for the supervisor to mark the run, if it still answers
+                self._report(News(self._launch.ids[0], 0, "second signal", alarm.signum))
+            if (left := leave_by - time.monotonic()) <= 0:
                 return
             watched = [alarm, self._trunk, *(self._crew.waitables if self._crew else ())]
-            ready = wait(watched, beat_period(self._launch.heartbeat_timeout))
+            ready = wait(watched, min(left, beat_period(self._launch.heartbeat_timeout)))
             alarm.hush()
             for news in self._crew.news(ready) if self._crew else ():
                 self._report(news)
@@ -84,6 +89,7 @@ class Agent:
                 self._keeper.keep(*value)
             case "end":
                 self._end(at_once=value)
+                self._keeper.flush(at_once=value)  # Ray ends an actor soon after
                 self._trunk.send("done")
             case "over":
                 self._over, (error, signum) = True, value
