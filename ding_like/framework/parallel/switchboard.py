@@ -121,11 +121,11 @@ class Switchboard:
             call.answered.set_result(greeting.node)
 
     def _refuse(self, pipe: int) -> None:
-        self._inlet.drop(pipe)
         self._refusals += 1
         if self._refusals <= _MAX_WARNINGS:
             more = " Further refusals are not reported." if self._refusals == _MAX_WARNINGS else ""
             logger.warning("Refused a peer that did not prove that it holds the token.%s", more)
+        self._inlet.drop(pipe)
 
     def _handle_drops(self) -> None:
         while (handle := self._drops.get()) and not self._closed:
