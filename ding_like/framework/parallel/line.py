@@ -1,8 +1,8 @@
 """A node's line to its launcher. Both send `(kind, value)` pairs, and when the line closes the launcher is dead.
 
-The node sends "listening", "joined", "folder", "call", "ended", "profile" and "signal", and at last "returned",
-"interrupted" or "failed". Its courier sends "log", "status", "stdout" and "stderr". The launcher sends "folder",
-"answer", "interrupt" and "exit".
+The node sends "listening", "attached", "joined", "folder", "call", "ended", "profile" and "signal", and at last
+"returned", "interrupted" or "failed". Its courier sends "log", "status", "stdout" and "stderr". The launcher sends
+"folder", "answer", "interrupt" and "exit".
 """
 
 import _thread

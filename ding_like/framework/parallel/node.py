@@ -105,6 +105,8 @@ def _run_main(line: LauncherLine, spec: NodeSpec, log: NodeLog) -> tuple[str, An
             install_bus(Bus(router, fail))
             log.note(f"listening on {switchboard.address}")
             router.shake_hands(line.ask("listening", switchboard.address), () if launch.joins else launch.targets)
+            if router.attached:  # or this node might see the other run to its end while a sibling still dials it
+                line.ask("attached", None)
             with using_router(router), using_options(spec.options):
                 main, args, kwargs = pickle.loads(spec.main)
                 result = run_with_retries(partial(main, *args, **kwargs))

@@ -57,6 +57,7 @@ class _Node:
     address: str | None = None
     introduced: bool = False
     """Whether it has been given the others' addresses."""
+    attached: bool = False
     joined: Joined | None = None
     vitals: Vitals | None = None
     end: str | None = None
@@ -186,6 +187,11 @@ class Supervisor:
             case "listening":
                 node.address = value
                 self._introduce()
+            case "attached":
+                node.attached = True
+                if all(other.attached for other in self._nodes.values()):
+                    for other in self._nodes.values():
+                        other.tell("answer")
             case "joined":
                 node.joined, node.roles = value, value.roles
                 self._run.options.tagged, self._resumable = True, value.resumable

@@ -323,6 +323,40 @@ def test_a_second_launcher_joins_a_first_that_starts_later():
     assert sorted((first.stdout + out).splitlines()) == ["0 [2, 3]", "1 [2, 3]", "2 [0, 1]", "3 [0, 1]"]
 
 
+def test_no_main_begins_until_all_of_its_launchers_nodes_have_attached():
+    """Or an early node could see the other run through to its end, and a late one would dial it in vain."""
+    Path("late.py").write_text("""
+import sys, time
+from pathlib import Path
+from ding_like.framework import Parallel, task
+from ding_like.framework.parallel.router import Router
+
+def late(router, *args, shake_hands=Router.shake_hands):
+    if router.node_id == 2:
+        time.sleep(1)
+        Path("dialling").touch()
+    shake_hands(router, *args)
+
+def main():
+    with task.start():
+        if task.router.node_id == 0:
+            task.wait_for("hello")
+        elif task.router.node_id == 1:
+            assert Path("dialling").exists()
+            task.emit("hello")
+
+Router.shake_hands = late
+if __name__ == "__main__":
+    Parallel.runner(**eval(sys.argv[1]))(main)
+""")
+    (port,) = free_ports(1)
+    joining = {"n_parallel_workers": 2, "topology": "alone", "node_ids": 1, "attach_to": [f"tcp://127.0.0.1:{port}"]}
+    with started(sys.executable, "late.py", {"n_parallel_workers": 1, "ports": port}) as first:
+        run(sys.executable, "late.py", joining)
+        said = first.communicate(timeout=60)[1]
+    assert first.returncode == 0, said
+
+
 def test_events_work_in_a_child_that_the_user_forks():
     Path("forks.py").write_text("""
 import os
