@@ -20,9 +20,10 @@ def listed(chunks):
     return [row for it in chunks for row in zip(*(it[name][it["valid"]].tolist() for name in LEAVES), strict=True)]
 
 
-def test_transitions_by_hand():
+@pytest.mark.parametrize("valid", [{}, {"valid": [1] * 7}], ids=["no-mask", "ones"])
+def test_transitions_by_hand(valid):
     steps = {"obs": [0, 1, 2, 3, 10, 11, 12], "next_obs": [1, 2, 3, 4, 11, 12, 13], "reward": [1, 2, 3, 4, 5, 6, 7]}
-    steps |= {"terminated": np.arange(7) == 3, "truncated": np.zeros(7, bool), "valid": [1] * 7}
+    steps |= {"terminated": np.arange(7) == 3, "truncated": np.zeros(7, bool), **valid}
     joining = NStep(3)
     chunks = [
         chunk

@@ -150,18 +150,22 @@ def test_epsilon_falls_over_its_share_of_the_run():
     assert seen == pytest.approx([1, 0.8, 0.6, 0.4] + [0.2] * 6)
 
 
-@pytest.mark.parametrize("untagged", [[], [lambda ctx: None]], ids=["tagged", "untagged"])
+@pytest.mark.parametrize(
+    ("untagged", "cause"),
+    [([], "which nothing writes"), ([lambda ctx: None], "but no middleware before it has set that")],
+    ids=["tagged", "untagged"],
+)
 @pytest.mark.parametrize(
     ("algo", "dropped", "message"),
     [
-        ("dqn", 0, "StepCollector reads ctx.collect_kwargs.* such as eps_greedy_handler"),
+        ("dqn", 0, r"StepCollector reads ctx.collect_kwargs(\['eps'\])?, {}.* such as eps_greedy_handler"),
         ("dqn", 2, "Put data_pusher"),
-        ("ppo", 0, "gae_estimator reads ctx.trajectories, .* such as StepCollector"),
-        ("ppo", 1, "multistep_trainer reads ctx.train_data, .* such as gae_estimator"),
+        ("ppo", 0, "gae_estimator reads ctx.trajectories, {}.* such as StepCollector"),
+        ("ppo", 1, "multistep_trainer reads ctx.train_data, {}.* such as gae_estimator"),
     ],
 )
-def test_a_missing_middleware_is_named(algo, dropped, message, untagged):
-    with pytest.raises(PipelineError, match=message):
+def test_a_missing_middleware_is_named(algo, dropped, message, untagged, cause):
+    with pytest.raises(PipelineError, match=message.format(cause)):
         train(short(algo), lambda steps, policy: operator.setitem(steps, slice(dropped, dropped + 1), untagged))
 
 

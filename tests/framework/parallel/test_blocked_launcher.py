@@ -1,4 +1,4 @@
-"""A launcher whose run folder, callback or console blocks. A pipe that nobody reads stands for a dead file system."""
+"""A launcher whose run folder or callback blocks. A pipe that nobody reads stands for a dead file system."""
 
 import json
 import os
