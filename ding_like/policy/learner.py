@@ -21,6 +21,7 @@ from ding_like.policy import precision
 from ding_like.policy.assessor import Assessor
 from ding_like.policy.capture.captured import Plan
 from ding_like.policy.capture.choice import plan_capture
+from ding_like.policy.device import device_for
 from ding_like.policy.losses import Measured
 from ding_like.policy.normalizer import Normalizer
 from ding_like.policy.update import Loss, Objective, Scalar, UpdateStep
@@ -49,15 +50,7 @@ class Learner:
 
     @cached_property
     def device(self) -> torch.device:
-        return choose_device(self._cfg.learn.device)
-
-    def take_device(self, kind: str, earlier: int) -> None:
-        """For a further learner. It needs the lead's `kind`, and a GPU that none of the `earlier` ones here has."""
-        self.device = choose_device(self._cfg.learn.device if kind == "cuda" else "cpu", earlier)
-        if self.device.type != kind:
-            raise ConfigError(
-                "the first learner has a GPU, and this one none. Give it one, or set learn.device to cpu."
-            )
+        return device_for(self.policy)
 
     def join(self, team: "Leader | Assistant | None") -> None:
         """From now on, share each minibatch with the other learners, or with none."""
@@ -224,16 +217,3 @@ class Learner:
 
 def _optimizer_key(step: UpdateStep) -> str:
     return f"{step.objective.name}_optimizer" if step.objective.name else "optimizer"
-
-
-def choose_device(name: str, earlier: int = 0) -> torch.device:
-    count = 0 if name == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not count):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index < count <= index + earlier:
-        raise ConfigError(f"each learner needs a GPU of its own, but {earlier + 1} share {count - index} on this host")
-    if index >= count:
-        found = f"torch sees {count} GPU(s)" if torch.version.cuda else f"torch {torch.__version__} has no CUDA support"
-        raise ConfigError(f"learn.device is {name!r}, but {found}. Set it to auto or cpu, or to a GPU that is there.")
-    return torch.device("cuda", index + earlier)

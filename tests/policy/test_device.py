@@ -22,6 +22,7 @@ from ding_like.framework.middleware import (
 )
 from ding_like.policy import learner
 from ding_like.policy.capture import cuda_graph
+from ding_like.policy.device import choose_device
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
@@ -107,7 +108,7 @@ def training_batches(policy):
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
-    monkeypatch.setattr(learner, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(learner, "device_for", lambda policy: torch.device("meta"))
     policy = policy_of(case)
     prepare = training_batches(policy)
     assert policy.learn_mode.weights.flat.is_meta
@@ -135,7 +136,7 @@ def meta_graphs(monkeypatch):
         assert (crossings.transfers, crossings.mixed) == (0, [])
         return lambda: None, graphs.captured[-1]
 
-    monkeypatch.setattr(learner, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(learner, "device_for", lambda policy: torch.device("meta"))
     monkeypatch.setattr(cuda_graph, "side_stream", nullcontext)
     monkeypatch.setattr(cuda_graph, "capture", capture)
     return graphs
@@ -215,7 +216,7 @@ def test_a_missing_gpu_is_a_clear_error_and_leaves_no_folder(tmp_path):
 def test_auto_takes_cuda_when_it_is_there(count, name, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    assert str(learner.choose_device(name)) == chosen
+    assert str(choose_device(name)) == chosen
 
 
 def test_only_the_learners_node_asks_for_cuda():

@@ -17,7 +17,7 @@ from ding_like.framework.parallel.greeting import launch_id
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.parallel.switchboard import Switchboard
 from ding_like.framework.roles import Seat
-from ding_like.policy.learner import choose_device
+from ding_like.policy.device import choose_device
 from ding_like.policy.team.group import Group, WireStore
 from ding_like.policy.team.shares import share_of
 from tests.framework.parallel.test_recovery import ENDS, first_time

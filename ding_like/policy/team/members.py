@@ -20,6 +20,7 @@ from ding_like.data.table import Batch, as_tree
 from ding_like.framework.exchange import TICKETS
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.roles import Seat
+from ding_like.policy.device import device_beside_lead
 from ding_like.policy.team.group import Group, WireStore
 from ding_like.policy.team.shares import Share, share_of
 from ding_like.tree import Tree, map_leaves
@@ -98,7 +99,7 @@ class Assistant(Member):
         router, learner = self._router, self._learner
         router.send(self._nodes[0], self._channel, _gpus_seen())
         kind, earlier = router.receive(self._nodes[0], self._channel, "the other learners")
-        learner.take_device(kind, earlier)
+        learner.device = device_beside_lead(learner.policy, kind, earlier)
         self._form_group()
 
     def follow(self, ticket: dict[str, Any]) -> None:
