@@ -24,7 +24,7 @@ def translated(given: Mapping[str, Any]) -> dict[str, Any]:
     if algo == "ppo":
         native["learn.max_grad_norm"] = learn["grad_clip_value"] if learn["grad_clip_type"] else None
         # Both keep the critic's targets near a size of 1.
-        native["env.normalize"] = "reward" if learn["value_norm"] else False
+        native["env.normalize"] = "reward" if learn["value_norm"] else "auto"
     elif algo == "sac":
         rate = learn["learning_rate_alpha"] if learn["auto_alpha"] else 0.0
         native["learn.temperature_learning_rate"] = None if rate == learn["learning_rate_policy"] else rate

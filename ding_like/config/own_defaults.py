@@ -18,9 +18,14 @@ def defaults_of(algo: str) -> tuple[str, dict[str, Any]]:
     if module:
         with suppress(ConfigError):  # a script that builds its policy itself may give any name
             kind = find_callable("__main__" if _is_the_script(module) else module, name, f"algo {algo!r}")
-    if (family := getattr(kind, "config_from", None)) not in (None, *ALGORITHMS):
+    if (family := spelled(getattr(kind, "config_from", None))) not in (None, *ALGORITHMS):
         raise ConfigError(f"config_from of {algo} is {family!r}, but must be one of {', '.join(ALGORITHMS)}")
-    return family or algo, plain(getattr(kind, "config_defaults", {}))
+    return family or spelled(algo), plain(getattr(kind, "config_defaults", {}))
+
+
+def spelled(algo: Any) -> Any:
+    """A stock algorithm's name may come in any letter case."""
+    return algo.lower() if isinstance(algo, str) and algo.lower() in ALGORITHMS else algo
 
 
 def _is_the_script(module: str) -> bool:

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from ding_like.config.layers import merged
+
 _ATARI = r"ALE/\w+-v5|\w+NoFrameskip-v4"
 _MUJOCO = r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer|Walker2d)-v[45]"
 _ATARI_ON_POLICY = {
@@ -176,4 +178,6 @@ _STOCK_ONLY: dict[str, dict[str, Any]] = {"dqn": {"MountainCar-v0": {"replay": {
 
 def preset_for(algo: str, env_id: str, stock_only: bool = False) -> dict[str, Any]:
     presets, name = (_STOCK_ONLY if stock_only else _PRESETS).get(algo, {}), env_id.rpartition(":")[2]
-    return next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name)), {})
+    found = next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name, re.IGNORECASE)), {})
+    # Their settings were chosen for inputs as they come, or as env.normalize gives them.
+    return merged({"model": {"scale_inputs": False}}, found) if found and not stock_only else found

@@ -11,7 +11,7 @@ from ding_like import tensors
 from ding_like.config import resuming
 from ding_like.config.defaults import ALGORITHMS, BY_KIND
 from ding_like.config.layers import merged
-from ding_like.config.own_defaults import defaults_of
+from ding_like.config.own_defaults import defaults_of, spelled
 from ding_like.config.presets import preset_for
 from ding_like.config.problems import explain
 from ding_like.config.schema import SECTIONS, Config, Replay
@@ -76,7 +76,8 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]], family: str 
     """The checked config, without loading torch. It has the defaults of the algorithm `family`, or else of `algo`."""
     given = [read_layer(config), *overrides]
     named = merged(*given)
-    algo, env = named.get("algo"), named.get("env")
+    algo, env = spelled(named.get("algo")), named.get("env")
+    given += [{"algo": algo}] * ("algo" in named)
     if isinstance(algo, str) and algo not in ALGORITHMS and ":" not in algo:
         raise ConfigError(
             f"there is no algorithm {algo!r}.{suggest(algo.lower(), ALGORITHMS)} "

@@ -1,27 +1,70 @@
 """Which config a resumed run has."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from ding_like.config.layers import merged
 from ding_like.config.schema import Config
-from ding_like.config.sources import plain, read_file
+from ding_like.config.sources import plain, read_as_written, read_file
+from ding_like.config.upgrade import is_from_earlier_version, upgraded
 from ding_like.errors import ConfigError, UsageError
+from ding_like.run.checkpoint import read_parts
 from ding_like.run.folder import BEFORE_SCRIPT, CONFIG, RunFolder
 from ding_like.run.options import STORED, RunOptions
 from ding_like.tree import leaves
 
+logger = logging.getLogger("ding_like")
+
 AS_COMPILED = "_as_compiled"
-FIXED = ("algo", "seed", "env.id", "env.normalize", "model", "replay.size", "replay.nstep")
+FIXED = ("algo", "seed", "env.id", "env.normalize", "env.take_over_wrappers", "model", "replay.size", "replay.nstep")
 """The keys and sections that a checkpoint's state depends on."""
 
 
 def stored_config(run_dir: str) -> dict[str, Any]:
-    """As `compile_config` gave it, since the script will change it again."""
-    folder = RunFolder.find(run_dir).path
-    # A run that was killed in its first moment has none.
-    stored, before = (read_file(path) if path.exists() else {} for path in (folder / CONFIG, folder / BEFORE_SCRIPT))
-    return merged(stored, before)
+    """As `compile_config` gave it, since the script will change it again. It comes from what has a checksum."""
+    folder = RunFolder.find(run_dir)
+    if not folder.checkpoint("latest").exists():
+        return merged(*(_read_if_intact(folder, name) for name in (CONFIG, BEFORE_SCRIPT)))
+    saved = read_parts(folder.checkpoint("latest"), ("config", "before_script"))
+    config = upgraded(saved.get("config", {}))
+    _mention_edits(folder, config)
+    if "before_script" not in saved and (folder.path / BEFORE_SCRIPT).exists():  # until format 4 only that had them
+        return merged(config, read_file(folder.path / BEFORE_SCRIPT))
+    return merged(config, saved.get("before_script", {}))
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys that differ between two whole configs, with their values `now`."""
+    old, new = dict(leaves(plain(then))), dict(leaves(plain(now)))
+    keys = [key for key in new | old if key != "run_dir" and _as_stored(old.get(key)) != _as_stored(new.get(key))]
+    return {key: new.get(key) for key in keys}
+
+
+def _read_if_intact(folder: RunFolder, name: str) -> dict[str, Any]:
+    if not (path := folder.path / name).exists():  # a run that was killed in its first moment has no config
+        return {}
+    layer = read_as_written(path)
+    if not (folder.is_intact(name) or is_from_earlier_version(read_as_written(folder.path / CONFIG))):
+        raise UsageError(
+            f"{path} has changed since the run wrote it, and there is no checkpoint to take the settings from. "
+            "Check the file, and start a new run from it with --config."
+        )
+    return upgraded(layer)
+
+
+def _mention_edits(folder: RunFolder, config: Mapping[str, Any]) -> None:
+    try:
+        found = differences(config, read_file(folder.path / CONFIG))
+    except ConfigError as error:
+        logger.warning("The run goes on with its checkpoint's settings: %s", error)
+        return
+    if found:
+        listed = ", ".join(f"{key}={value!r}" for key, value in list(found.items())[:10])
+        logger.warning(
+            "The run goes on with its checkpoint's settings, not with %s, which has %s. --set changes a setting.",
+            *(CONFIG, listed),
+        )
 
 
 def before_script(cfg: Any) -> dict[str, Any]:
@@ -44,7 +87,7 @@ def take_stored_config(options: RunOptions) -> None:
 
 
 def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-    then, now = dict(leaves(dict(stored))), dict(leaves(dict(config)))
+    then, now = dict(leaves(upgraded(dict(stored)))), dict(leaves(dict(config)))
     if then:  # a run from before a key existed went as its default does
         then = dict(leaves(Config(algo="").model_dump())) | then
     changes = [

@@ -14,11 +14,15 @@ def _no_bool(value: Any) -> Any:
     return value
 
 
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 def _switch(*words: str) -> BeforeValidator:
     """One message for a key that is true, false or a word, in place of one for each."""
 
     def check(value: Any) -> Any:
-        if value not in (*words, True, False):
+        if (value := _lower(value)) not in (*words, True, False):
             raise ValueError(f"Input should be {', '.join(words)}, true or false")
         return value
 
@@ -32,6 +36,11 @@ CountOrZero = Annotated[_Int, Field(ge=0)]
 NonNegative = Annotated[_Float, Field(ge=0)]
 Positive = Annotated[_Float, Field(gt=0)]
 Seconds = Annotated[Positive, Field(le=1e6)]
+_ANY_CASE = BeforeValidator(_lower)
+Timeout = Annotated[
+    Annotated[Seconds | None, Tag("(number)")] | Annotated[Literal["auto"], _ANY_CASE, Tag("(auto)")],
+    Discriminator(lambda value: "(auto)" if _lower(value) == "auto" else "(number)"),
+]
 Share = Annotated[_Float, Field(ge=0, le=1)]
 
 
@@ -59,13 +68,14 @@ class Env(_Section):
     num: Count = 8
     eval_num: Count = 5
     shards: Count | None = None
-    manager: Literal["auto", "base", "subprocess", "native"] = "auto"
+    manager: Annotated[Literal["auto", "base", "subprocess", "native"], _ANY_CASE] = "auto"
     per_worker: Count | None = None
-    start_timeout: Seconds | None = 300.0
-    reset_timeout: Seconds | None = 120.0
-    step_timeout: Seconds | None = 60.0
+    start_timeout: Timeout = "auto"
+    reset_timeout: Timeout = "auto"
+    step_timeout: Timeout = "auto"
     max_retry: CountOrZero = 3
-    normalize: Annotated[bool | Literal["obs", "reward"], _switch("obs", "reward")] = False
+    normalize: Annotated[bool | Literal["auto", "obs", "reward"], _switch("auto", "obs", "reward")] = "auto"
+    take_over_wrappers: bool = True
     clip_reward: Positive | None = None
     score_key: str | None = None
     info_keys: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
@@ -75,11 +85,12 @@ class Model(_Section):
     hidden: list[Count] = [64, 64]
     actor_hidden: list[Count] = []
     critic_hidden: list[Count] = []
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Annotated[Literal["tanh", "relu"], _ANY_CASE] = "tanh"
     shared: bool = False
     dueling: bool = True
-    encoder: Literal["auto", "mlp", "cnn", "lstm"] = "auto"
-    rnn: Literal["lstm", "gru"] | None = None
+    encoder: Annotated[Literal["auto", "mlp", "cnn", "lstm"], _ANY_CASE] = "auto"
+    scale_inputs: bool = True
+    rnn: Annotated[Literal["lstm", "gru"] | None, _ANY_CASE] = None
     rnn_size: Count = 64
     log_std: _Float = 0.0
 
@@ -98,14 +109,15 @@ class Collect(_Section):
 
 
 class Learn(_Section):
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _ANY_CASE] = "auto"
     threads: Annotated[Count, Field(le=1024)] = 1
     compile: Annotated[bool | Literal["auto"], _switch("auto")] = "auto"
-    precision: Literal["float32", "tf32", "bf16"] = "float32"
+    precision: Annotated[Literal["float32", "tf32", "bf16"], _ANY_CASE] = "float32"
+    train_mode: bool = False
     batch_size: Count | None = 64
-    epochs: Count = 10
+    epochs: Annotated[Count, Field(le=100_000)] = 10
     sequence_length: Count = 32
-    updates: Count = 1
+    updates: Annotated[Count, Field(le=1_000_000)] = 1
     learning_rate: Scheduled = 3e-4
     actor_learning_rate: Scheduled | None = None
     discount: Share = 0.99
@@ -113,6 +125,7 @@ class Learn(_Section):
     normalize_advantage: bool = True
     recompute_advantage: bool = False
     clip_ratio: Scheduled = 0.2
+    dual_clip: Annotated[_Float, Field(gt=1)] | None = 3.0
     rho_clip: Positive = 1.0
     trace_clip: Positive = 1.0
     entropy_weight: NonNegative = 0.0
@@ -142,6 +155,7 @@ class Replay(_Section):
 class Eval(_Section):
     every: Count | None = 10_000
     episodes: Count = 10
+    sample: bool = False
     stop_value: _Float | None = None
     lag: Annotated[CountOrZero, Field(le=64)] = 0
     max_episode_steps: Count = 100_000
@@ -149,6 +163,7 @@ class Eval(_Section):
 
 class Checkpoint(_Section):
     every: Count | None = 100_000
+    every_s: Positive | None = 300.0
 
 
 class Log(_Section):

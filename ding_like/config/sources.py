@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from ding_like.config.upgrade import upgraded
 from ding_like.errors import ConfigError
 from ding_like.run.yaml_text import Loader
 from ding_like.tree import nested
@@ -25,10 +26,14 @@ Source = Mapping[str, Any] | str | os.PathLike[str]
 def read_layer(config: Source) -> dict[str, Any]:
     if not isinstance(config, Mapping | str | os.PathLike):
         raise ConfigError(f"a config is a dict or the path of a file, not a {type(config).__name__}")
-    return plain(config) if isinstance(config, Mapping) else read_file(config)
+    return upgraded(plain(config)) if isinstance(config, Mapping) else read_file(config)
 
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return upgraded(read_as_written(path))
+
+
+def read_as_written(path: str | os.PathLike[str]) -> dict[str, Any]:
     file = Path(path).expanduser()
     try:
         with file.open("rb") as stream:

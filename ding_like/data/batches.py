@@ -1,12 +1,13 @@
 """Moves trees of tensors to the learner's device, and cuts them into minibatches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ding_like.data.table import Batch, Rows, Table, take_rows
 from ding_like.packing import aligned
@@ -72,14 +73,25 @@ def epochs(
     """
     rows, table = count_rows(batch), Table(map_leaves(torch.Tensor.contiguous, batch))
     total = min(-(-rows // size) * size, usual) if _NEARLY_ALL * usual <= rows < usual else rows
-    # Drawn on the host, so that every device sees the same minibatches, and sent before the first update.
-    is_shuffled = rows > size or total > rows
-    drawn = [np.resize(rng.permutation(rows), total) if is_shuffled else np.arange(rows) for _ in range(count)]
-    orders: Any = np.stack(drawn)
-    if device.type != "cpu":
-        orders = to_device({"orders": torch.from_numpy(orders)}, device)["orders"]
-    parts = _parts(total, size)
-    return (Rows(table, order[part]) for order in orders for part in parts)
+    is_shuffled, parts = rows > size or total > rows, _parts(total, size)
+
+    def draw() -> NDArray[Any]:
+        return np.resize(rng.permutation(rows), total) if is_shuffled else np.arange(rows)
+
+    return (Rows(table, order[part]) for order in _orders(draw, total, count, device) for part in parts)
+
+
+def _orders(draw: Callable[[], NDArray[Any]], size: int, count: int, device: torch.device) -> Iterator[Any]:
+    """Drawn on the host, so that every device sees the same minibatches. Many cross to a GPU in one transfer."""
+    for some in in_rounds(count, size):
+        orders = np.stack([draw() for _ in range(some)])
+        yield from orders if device.type == "cpu" else to_device({"orders": torch.from_numpy(orders)}, device)["orders"]
+
+
+def in_rounds(count: int, size: int, most: int = 2**18) -> list[int]:
+    """`count` things of `size` rows each, in rounds of `most` rows, so that memory does not grow with `count`."""
+    at_once = max(most // size, 1)
+    return [count] if count <= at_once else [min(at_once, count - done) for done in range(0, count, at_once)]
 
 
 def sequences(
@@ -97,8 +109,7 @@ def sequences(
     length = min(length, size, *map(len, by_env))
     # An env's last run overlaps the one before if the length does not divide its steps, so none needs padding.
     runs = np.array([own[min(at, len(own) - length) :][:length] for own in by_env for at in range(0, len(own), length)])
-    orders = torch.from_numpy(np.stack([rng.permutation(runs).T for _ in range(count)]))
-    for order in to_device({"orders": orders}, device)["orders"]:
-        for rows in order.split(size // length, dim=1):
+    for order in _orders(lambda: rng.permutation(runs).T, runs.size, count, device):
+        for rows in torch.as_tensor(order).split(size // length, dim=1):
             minibatch = take_rows(steps, rows.flatten())
             yield {**minibatch, "first": minibatch["first"].view(rows.shape), "state": take_rows(state, rows[0])}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ding_like.data.batches import slices, to_device
+from ding_like.data.batches import in_rounds, slices, to_device
 from ding_like.data.mirror import DoesNotFit, Mirror
 from ding_like.data.replay import ReplayBuffer, ring_of
 from ding_like.data.ring import Ring
@@ -30,14 +30,18 @@ class Sampler:
         self._mirror: Mirror | None = None
 
     def batches(self, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
-        if not has_own_sample(self._buffer):
-            ring = ring_of(self._buffer)
-            if self._device.type == "cpu":
-                return map(ring.batch, ring.draw(count * size, rng).reshape(count, size))
-            if mirror := self._mirrored(ring):
-                places = torch.from_numpy(ring.draw(count * size, rng).reshape(count, size))
-                return map(mirror.batch, to_device({"places": places}, self._device)["places"])
-        return self._through_host(size, count, rng)
+        ring = None if has_own_sample(self._buffer) else ring_of(self._buffer)
+        mirror = self._mirrored(ring) if ring and self._device.type != "cpu" else None
+        if ring is None or (mirror is None and self._device.type != "cpu"):
+            for some in in_rounds(count, size, _ROWS_AT_ONCE):  # many minibatches are drawn, and moved, as one
+                yield from slices(to_device(self._buffer.sample(some * size, rng), self._device), size)
+            return
+        for some in in_rounds(count, size):
+            places = ring.draw(some * size, rng).reshape(some, size)
+            if mirror is None:
+                yield from map(ring.batch, places)
+            else:
+                yield from map(mirror.batch, to_device({"places": torch.from_numpy(places)}, self._device)["places"])
 
     def weighted(self, places: NDArray[np.intp], importance: NDArray[np.float32]) -> Iterator[Batch]:
         """The minibatches at `places [count, size]`, each with its `importance`."""
@@ -60,10 +64,3 @@ class Sampler:
                 logger.warning("The replay stays in the host's memory, because on %s %s.", self._device, reason)
                 self._on_device, self._mirror = False, None
         return self._mirror
-
-    def _through_host(self, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
-        """Many minibatches are drawn, and moved, as one."""
-        at_once = max(_ROWS_AT_ONCE // size, 1)
-        for done in range(0, count, at_once):
-            rows = self._buffer.sample(min(at_once, count - done) * size, rng)
-            yield from slices(to_device(rows, self._device), size)

@@ -33,10 +33,20 @@ _PACKAGE = click.option(
     help="The folder or zip that holds your modules. It wins over installed ones.  [default: .]",
 )
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_SET = click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Set a config key to a YAML value. Repeatable."
+)
 _POLICY = [
     click.argument("run_dir"),
     click.option(
-        "--which", type=click.Choice(["best", "latest"]), default="best", show_default=True, help="The checkpoint."
+        "--which",
+        type=click.Choice(["best", "latest"], case_sensitive=False),
+        default="best",
+        show_default=True,
+        help="The checkpoint.",
+    ),
+    click.option(
+        "--sample/--greedy", default=None, help="Draw actions as in training, or not.  [default: the run's eval.sample]"
     ),
     click.option("--model", metavar="MODULE:CALLABLE", help="Builds the module, if the run trained one of your own."),
     click.option("--encoder", metavar="MODULE:CALLABLE", help="The same for an encoder of your own."),
@@ -53,12 +63,16 @@ _SHARED = [
     click.option("--roles", metavar="LIST", help="Each node's roles, such as learner+evaluator,collector*3."),
     click.option(
         "--topology",
-        type=click.Choice(["mesh", "star", "alone"]),
+        type=click.Choice(["mesh", "star", "alone"], case_sensitive=False),
         default="mesh",
         show_default=True,
         help="Which nodes are linked: all, each to the first, or none.",
     ),
-    click.option("--protocol", type=click.Choice(["ipc", "tcp"]), help="[default: ipc, unless another flag needs tcp]"),
+    click.option(
+        "--protocol",
+        type=click.Choice(["ipc", "tcp"], case_sensitive=False),
+        help="[default: ipc, unless another flag needs tcp]",
+    ),
     click.option("--address", metavar="HOST", help="Where the nodes listen.  [default: 127.0.0.1]"),
     click.option("--advertise", metavar="HOST", help="Where other hosts reach them, if that is not --address."),
     click.option(
@@ -74,7 +88,11 @@ _SHARED = [
     click.option(
         "--world-size", type=click.IntRange(min=1), metavar="N", help="How many nodes several launchers have in all."
     ),
-    click.option("--platform", type=click.Choice(["ray", "slurm", "k8s"]), help="The cluster engine that places them."),
+    click.option(
+        "--platform",
+        type=click.Choice(["ray", "slurm", "k8s"], case_sensitive=False),
+        help="The cluster engine that places them.",
+    ),
     click.option("--platform-spec", metavar="JSON|FILE", help="Each rank's flags, or on Ray each role's resources."),
     click.option("--labels", metavar="LIST", help="Added to task.labels."),
     click.option("--auto-recover", is_flag=True, help="Replace a lost node, or go on from the last checkpoint."),
@@ -104,9 +122,7 @@ _SHARED = [
     click.option("--profile", is_flag=True, help="At the end, print each middleware's share of each node's time."),
     click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
     click.option("--seed", type=int, metavar="N", help="The run's seed."),
-    click.option(
-        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Set a config key to a YAML value. Repeatable."
-    ),
+    _SET,
 ]
 
 
@@ -172,10 +188,11 @@ def train(context: click.Context, /, algo: str | None, env: str | None, **flags:
     "--seed", type=click.IntRange(min=0), metavar="N", help="For other episodes than the run's evaluator had."
 )
 @click.option("--env", metavar="ENV", help="In place of the run's env.id.")
+@_SET
 @click.option("--video", is_flag=True, help="Also record one episode, as RUN_DIR/video.mp4.")
 @_JSON
 def evaluate(**flags: Any) -> None:
-    """Play greedy episodes with a run's policy, and print the mean return."""
+    """Play episodes with a run's policy, and print the mean return."""
     _show("evaluation", needs_torch=True, **flags)
 
 

@@ -1,8 +1,9 @@
 """`ditask eval`."""
 
 import json
+import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,61 +12,126 @@ from typing import Any
 import numpy as np
 from easydict import EasyDict
 
+from ding_like.config.layers import merged
 from ding_like.config.resolve import resolve
+from ding_like.config.sources import plain, read_assignment
 from ding_like.entry.loading import LoadedPolicy, load_named
 from ding_like.envs.batch import EnvBatch, make_envs
 from ding_like.errors import ConfigError, RunError, UsageError
-from ding_like.framework.middleware.player import count_eval_envs, evaluate
+from ding_like.framework.middleware.player import count_eval_envs, evaluate, summarize
 from ding_like.framework.threads import single_threaded
 from ding_like.run.files import write_atomically
+from ding_like.tree import leaves, nested
 
 _USUAL_FPS = 30
+_EVALUATION_KEYS = ("seed", "env.", "eval.")
+_TRAINING_KEYS = (
+    "env.num",
+    "env.shards",
+    "env.normalize",
+    "env.clip_reward",
+    "eval.every",
+    "eval.stop_value",
+    "eval.lag",
+)
 
 
 def command(
-    run_dir: str, episodes: int | None, seed: int | None, env: str | None, video: bool, as_json: bool, **names: Any
+    run_dir: str,
+    episodes: int | None,
+    seed: int | None,
+    env: str | None,
+    sample: bool | None,
+    assignments: Sequence[str],
+    video: bool,
+    as_json: bool,
+    **names: Any,
 ) -> str:
     if video and find_spec("imageio_ffmpeg") is None:
         raise UsageError("--video needs ding_like's `video` extra: in its clone, pip install '.[video]'")
     policy = load_named(run_dir, **names)
-    changes = {"seed": seed, "eval": episodes and {"episodes": episodes}, "env": env and {"id": env}}
-    cfg = EasyDict(resolve(policy.config, [{key: value for key, value in changes.items() if value is not None}]))
-    if env is None and (policy._own_env or not cfg.env.id):
+    flags = {"seed": seed, "eval.episodes": episodes, "eval.sample": sample, "env.id": env}
+    changes = merged(
+        *map(read_assignment, assignments), nested({key: it for key, it in flags.items() if it is not None})
+    )
+    cfg = _config(policy, changes)
+    is_other_env = "id" in changes.get("env", {})
+    if not is_other_env and (policy._own_env or not cfg.env.id):
         raise UsageError("the run's env came from a function in its script. Name one with --env MODULE:CALLABLE.")
+    arguments = plain(cfg.env.kwargs) | plain(cfg.env.eval_kwargs)
+    # They are set after the env is built, so they would undo an argument that was asked for.
+    asked = {name for key in ("kwargs", "eval_kwargs") for name in changes.get("env", {}).get(key, ())}
+    attributes = {name: it for name, it in policy._env_attributes.items() if name not in asked}
     with single_threaded():
-        recorded = {"video": str(_record(cfg, policy, Path(run_dir).expanduser() / "video.mp4"))} if video else {}
-        with _opened(cfg, policy) as (envs, count):
+        path = Path(run_dir).expanduser() / "video.mp4"
+        recorded = {"video": str(_record(cfg, policy, attributes, path))} if video else {}
+        with _opened(cfg, policy, attributes) as (envs, count):
             played = evaluate(cfg, policy._actor, envs, count)
-    returns = np.array([episode.score for episode in played])
+    row = {name: None if math.isnan(value) else value for name, value in summarize(cfg, played).items()}
     result = {
-        "mean_return": returns.mean(),
-        "std_return": returns.std(),
-        "mean_length": np.mean([episode.length for episode in played]),
+        "mean_return": row["return"],
+        "std_return": row["return_std"],
+        "mean_length": row["length"],
         "episodes": len(played),
-        "returns": returns.tolist(),
+        "returns": [None if math.isnan(episode.score) else episode.score for episode in played],
+        "info": {name.removeprefix("info/"): it for name, it in row.items() if name.startswith("info/")},
+        "missing": {name.removeprefix("missing/"): int(it or 0) for name, it in row.items() if name[:8] == "missing/"},
         "which": policy.which,
         "env_step": policy.env_step,
+        "sample": cfg.eval.sample,
+        "env": cfg.env.id,
+        "env_kwargs": arguments,
+        "env_attributes": {name: repr(value) for name, value in attributes.items()},
         **recorded,
     }
-    if as_json:
-        return json.dumps(result)
-    return (
-        f"The {policy.which} checkpoint, from step {policy.env_step:,}, over {len(played)} episodes:\n"
-        f"mean_return {returns.mean():.6g} (deviation {returns.std():.3g}, from {returns.min():.6g} to "
-        f"{returns.max():.6g}), mean length {result['mean_length']:.6g}"
-    ) + "".join(f"\nThe video is {path}" for path in recorded.values())
+    return json.dumps(result) if as_json else _described(result)
+
+
+def _config(policy: LoadedPolicy, changes: dict[str, Any]) -> Any:
+    stored, env = plain(policy.config), changes.get("env")
+    resolve(stored, [changes])  # it names a bad key or value
+    if idle := [key for key, _ in leaves(changes) if not key.startswith(_EVALUATION_KEYS) or key in _TRAINING_KEYS]:
+        raise UsageError(f"--set {idle[0]} would change nothing here. eval takes seed, and the keys of env and eval.")
+    if env:
+        stored["env"] |= {key: {} for key in ("kwargs", "eval_kwargs") if env.get(key) == {}}
+        # The stored `eval_kwargs` would win over an argument that is set now.
+        for name in env.get("kwargs", ()):
+            stored["env"]["eval_kwargs"].pop(name, None)
+    return EasyDict(resolve(stored, [changes]))
+
+
+def _described(result: dict[str, Any]) -> str:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in result["env_kwargs"].items())
+    attributes = ", ".join(f"{name}={value}" for name, value in result["env_attributes"].items())
+    lines = [
+        f"The {result['which']} checkpoint, from step {result['env_step']:,}, over {result['episodes']} "
+        f"{'sampled' if result['sample'] else 'greedy'} episodes of {result['env']}({arguments})"
+        f"{attributes and f', with {attributes}'}:"
+    ]
+    if scores := [score for score in result["returns"] if score is not None]:
+        lines.append(
+            f"mean_return {result['mean_return']:.6g} (deviation {result['std_return']:.3g}, from {min(scores):.6g} to "
+            f"{max(scores):.6g}), mean length {result['mean_length']:.6g}"
+        )
+    lines += [f"{key} {mean:.6g}" for key, mean in result["info"].items()]
+    lines += [
+        f"{count} episodes gave no {key}, and are left out of its mean" for key, count in result["missing"].items()
+    ]
+    return "\n".join(lines + [f"The video is {result.get('video')}"] * ("video" in result))
 
 
 @contextmanager
-def _opened(cfg: Any, policy: LoadedPolicy) -> Iterator[tuple[EnvBatch, int]]:
+def _opened(cfg: Any, policy: LoadedPolicy, attributes: dict[str, Any]) -> Iterator[tuple[EnvBatch, int]]:
     with closing(make_envs(cfg)[1]) as envs:
         if not policy.spaces.fits(envs.spaces) or bool(policy.spaces.mask) != bool(envs.spaces.mask):
             raise ConfigError(f"the policy was trained for {policy.spaces}, but the env has {envs.spaces}")
+        for name, value in attributes.items():
+            envs.set_attr(name, value)
         envs.open(range(count := count_eval_envs(cfg, envs)))
         yield envs, count
 
 
-def _record(cfg: Any, policy: LoadedPolicy, path: Path) -> Path:
+def _record(cfg: Any, policy: LoadedPolicy, attributes: dict[str, Any], path: Path) -> Path:
     """The evaluation's first episode."""
     import imageio_ffmpeg
 
@@ -73,7 +139,7 @@ def _record(cfg: Any, policy: LoadedPolicy, path: Path) -> Path:
     cfg = EasyDict(resolve(cfg, [rendering]))
     with ExitStack() as stack:
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory())) / path.name
-        envs, count = stack.enter_context(_opened(cfg, policy))
+        envs, count = stack.enter_context(_opened(cfg, policy, attributes))
         writer: Any = None
 
         def film() -> None:

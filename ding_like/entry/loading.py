@@ -36,7 +36,7 @@ def load_policy(
     encoder: nn.Module | None = None,
 ) -> "LoadedPolicy":
     """The run's `best` or `latest` policy, on the CPU. Pass `model` or `encoder` if the run trained one of your own."""
-    if which not in ("best", "latest"):
+    if (which := str(which).lower()) not in ("best", "latest"):
         raise UsageError(f"`which` is 'best' or 'latest', not {which!r}")
     folder = RunFolder.find(Path(run_dir))
     if not folder.checkpoint(which).exists():
@@ -74,7 +74,8 @@ class LoadedPolicy:
         self.config: Any = EasyDict(resolve(saved["config"], []))
         self.spaces = spaces = spaces_from(saved["spaces"])
         self.which, self.env_step = which, saved["env_step"]
-        self._own_env = saved["own_env"]
+        self._own_env, self._env_attributes = saved["own_env"], saved.get("eval_task", {}).get("attributes", {})
+        self._rng = generator(self.config.seed, "sampling")
         parts = {name: part for name, part in {"model": model, "encoder": encoder}.items() if part is not None}
         with torch.random.fork_rng(devices=[]):
             self._actor = policy_class(self.config.algo)(self.config, spaces, **parts).eval_mode
@@ -87,17 +88,24 @@ class LoadedPolicy:
         """Call it when an episode begins, so that a recurrent policy forgets the last."""
         self._memory = self._actor.blank_memory(1)
 
-    def act(self, obs: Any, action_mask: Any = None) -> Any:
-        """The env's action for one raw observation. `action_mask` is for an env that gives it apart from that."""
+    def act(self, obs: Any, action_mask: Any = None, *, sample: bool | None = None) -> Any:
+        """The env's action for one raw observation. `action_mask` is for an env that gives it apart from that.
+
+        With `sample` it is drawn as in training, and else it is the greedy one. The default is the run's `eval.sample`.
+        """
         inputs = self._read(obs, action_mask) | self._memory
-        action = self._actor.policy.exploit(self._actor.forward(inputs, self._shards))
+        noise = self._actor.policy.noise(self._rng, 1) if self._samples(sample) else None
+        action = self._actor.choose(self._actor.forward(inputs, self._shards), noise)
         if self._memory:
             self._memory["first"].fill(False)
         return self._adapt(action)[0]
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write it as ONNX."""
-        write_onnx(self._actor, Path(path))
+    def export(self, path: str | os.PathLike[str], *, sample: bool | None = None) -> None:
+        """Write it as ONNX. `sample` is as in `act`."""
+        write_onnx(self._actor, Path(path), self._samples(sample))
+
+    def _samples(self, asked: bool | None) -> bool:
+        return bool(self.config.eval.sample if asked is None else asked)
 
     def _read(self, obs: Any, mask: Any) -> dict[str, Any]:
         spaces, arrays = self.spaces, self._arrays

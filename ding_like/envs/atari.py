@@ -5,6 +5,8 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
+from ding_like.errors import ConfigError
+
 GAME_GOES_ON = "ding_like/game_goes_on"
 """In the info of a lost life. It ends an episode for learning, but the score that is logged is the whole game's."""
 _NOOP, _FIRE = 0, 1
@@ -15,6 +17,12 @@ def make_game(spec: Any, kwargs: dict[str, Any], training: bool) -> gym.Env[Any,
     settings = {"disable_env_checker": True, **kwargs}
     if kwargs.get("obs_type") == "ram":
         return gym.make(spec, **settings)
+    if kwargs.get("continuous") or kwargs.get("obs_type", "rgb") not in ("rgb", "grayscale"):
+        key = "continuous" if kwargs.get("continuous") else "obs_type"
+        raise ConfigError(
+            f"env.kwargs.{key}={kwargs[key]!r} does not fit the Atari preprocessing, which presses NOOP and FIRE and "
+            "reads the screen. Build the game in a function of your own, and name that as module:callable."
+        )
     # The preprocessing fetches the two screens that it needs by itself, and takes only their size from the space.
     game: Any = gym.Wrapper(gym.make(spec, **{**settings, "obs_type": "ram", "frameskip": 1}))
     game.observation_space = gym.spaces.Box(0, 255, game.unwrapped.ale.getScreenDims(), np.uint8)

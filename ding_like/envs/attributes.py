@@ -4,6 +4,8 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from ding_like.errors import UsageError, suggest
 
 
@@ -32,6 +34,13 @@ def set_attribute(env: Any, name: str, value: Any) -> bool:
     owner = next((layer for layer in every if name in dir(layer)), None)
     setattr(every[-1] if owner is None else owner, name, copy.deepcopy(value))
     return owner is not None
+
+
+def plain_attributes(env: Any) -> dict[str, str]:
+    """Those that hold numbers, text or collections of them, as text to compare."""
+    kinds = (bool, int, float, str, type(None), np.generic, np.ndarray, list, tuple, dict, set)
+    owners = [getattr(layer, "__dict__", {}) for layer in layers(env)]
+    return {name: repr(value) for own in owners for name, value in own.items() if isinstance(value, kinds)}
 
 
 def call_attribute(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

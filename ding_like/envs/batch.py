@@ -2,34 +2,41 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
 
 from ding_like.config.seeds import generator
 from ding_like.config.sources import plain
+from ding_like.envs.attributes import plain_attributes
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.choice import asking_for_workers, choose, timeouts_of
 from ding_like.envs.contract import find_illegal
 from ding_like.envs.factory import InTurn, Recipe
+from ding_like.envs.global_generators import seed_globals
 from ding_like.envs.group import Group
-from ding_like.envs.job import Episode, Event, Fault, Job, Manager, seed_globals
+from ding_like.envs.job import Episode, Event, Fault, Job, Manager
 from ding_like.envs.native import Native
 from ding_like.envs.probe import Findings, probe
+from ding_like.envs.scores import wanted_keys
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
-from ding_like.packing import clone
+from ding_like.packing import clone, pack
 from ding_like.run.options import current_options
 from ding_like.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
 EnvFn = Callable[..., Any]
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def make_envs(cfg: Any, env_fn: EnvFn | Sequence[EnvFn] | None = None) -> tuple["EnvBatch", "EnvBatch"]:
@@ -47,8 +54,8 @@ def make_envs(cfg: Any, env_fn: EnvFn | Sequence[EnvFn] | None = None) -> tuple[
     if env.manager == "subprocess" and os.name != "posix":
         raise ConfigError("env.manager subprocess needs Linux or macOS. Use base, and more collectors.")
     name, kwargs = None if env_fn else env.id, plain(env.kwargs)
-    training = Recipe(name, kwargs, env_fn)
-    evaluation = Recipe(name, kwargs | plain(env.eval_kwargs), env_fn, training=False)
+    training = Recipe(name, kwargs, env_fn, takes_over_wrappers=env.take_over_wrappers)
+    evaluation = replace(training, kwargs=kwargs | plain(env.eval_kwargs), training=False)
     here = current_options().nodes == 1 and not (env.manager == "auto" and asking_for_workers(env))
     find = cache(partial(probe, training, env.manager, timeouts_of(env), env.max_retry, here))
     return EnvBatch(cfg, training, find, "collector"), EnvBatch(cfg, evaluation, find, "evaluator")
@@ -62,6 +69,8 @@ class EnvBatch:
         self._attributes: dict[str, Any] = {}
         self.lasting_attributes: dict[str, Any] = {}
         """Those that a checkpoint can hold. Each change makes a new dict."""
+        self._changed_by_calls: dict[str, str] = {}
+        """For the evaluator's envs: the first one's attributes that a `call` has changed, as text."""
         self._manager: Manager | None = None
         self._scope: object = None
         self._warned: set[str] = set()
@@ -81,6 +90,23 @@ class EnvBatch:
         """How many envs there must be, if their function decides that."""
         return self._find().fixed_count
 
+    @property
+    def function_count(self) -> int:
+        """How many functions build them in turn."""
+        return len(self._recipe.source) if isinstance(self._recipe.source, InTurn) else 1
+
+    def describe_changes(self) -> dict[str, Any]:
+        """What the program has changed in them: the `attributes` that a checkpoint can hold, and a `digest` of all."""
+        skeleton, arrays = pack(dict(sorted(self.lasting_attributes.items())))
+        # Without addresses, which differ between equal objects.
+        others = {
+            name: _ADDRESS.sub("", f"{it!r} {getattr(it, '__dict__', '')}") for name, it in self._attributes.items()
+        }
+        others = {name: text for name, text in others.items() if name not in self.lasting_attributes}
+        texts = sorted((others | self._changed_by_calls).items())
+        digest = xxh3_64_hexdigest(b"".join([repr((skeleton, texts)).encode(), *(it.tobytes() for it in arrays)]))
+        return {"attributes": self.lasting_attributes, "digest": digest if texts or self.lasting_attributes else None}
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each env on this node, or read an attribute."""
         self._check_role("call")
@@ -89,7 +115,12 @@ class EnvBatch:
                 f"the {self.name}'s envs exist only while the task runs, from the setup() of the middleware that steps "
                 f"them. Use call() in a middleware with the role {self.name!r}."
             )
-        return self._manager.call(name, args, kwargs)
+        if self.name != "evaluator":
+            return self._manager.call(name, args, kwargs)
+        before, results = self._manager.read(plain_attributes), self._manager.call(name, args, kwargs)
+        for then, now in zip(before, self._manager.read(plain_attributes)[:1], strict=False):
+            self._changed_by_calls |= dict(now.items() - then.items())
+        return results
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute of each env on this node, and of any that is built later."""
@@ -107,13 +138,13 @@ class EnvBatch:
     def open(self, indices: range, nodes: int = 1) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""
         settings, spaces = self._settings, self.spaces
-        keys, timeouts = (*settings.info_keys, *filter(None, [settings.score_key])), timeouts_of(settings)
+        keys, timeouts = wanted_keys(settings), timeouts_of(settings)
         self._job = job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
-        if self._find().ignores_seed and self.name == "collector" and indices.start == 0:
-            self._warn_once(
-                "The env draws from self.np_random, but its reset() does not call super().reset(seed=seed), "
-                "so no run will repeat."
-            )
+        if self.name == "collector" and indices.start == 0:
+            _report(self._find())
+        # For a user's middleware. On the lead torch's generator is the learner's, which must not depend on the layout.
+        seed = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
+        seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
         self._choice = choice = choose(settings, job, self._find(), nodes)
         if choice.manager == "subprocess":
             from ding_like.envs.pool import Pool  # its imports exist only on POSIX
@@ -122,9 +153,6 @@ class EnvBatch:
         else:
             if key := asking_for_workers(settings):
                 self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
-            seed = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
-            # On the lead torch's generator is the learner's, which must not depend on the layout.
-            seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
             self._manager = Native(job) if choice.manager == "native" else Group(job, Buffers(spaces, len(indices)))
         self._scope, self._told = running_scope.get(None), False
         self._failures: Counter[int] = Counter()
@@ -206,12 +234,6 @@ class EnvBatch:
         episodes = [event for event in events if isinstance(event, Episode)]
         for episode in episodes:
             self._failures.pop(episode.env, None)
-            for key in self._job.info_keys:
-                if key not in episode.info:
-                    setting = "env.score_key" if key == self._settings.score_key else "env.info_keys"
-                    self._warn_once(f"{setting} names {key!r}, but a {self.name} episode ended without it in info.")
-        if key := self._settings.score_key:
-            episodes = [it._replace(score=it.info.get(key, it.score)) for it in episodes]
         if len(episodes) < len(events):
             faults = [event for event in events if isinstance(event, Fault)]
             buffers, first = self._buffers, self._job.indices.start
@@ -273,3 +295,23 @@ class EnvBatch:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s", message)
+
+
+def _report(found: Findings) -> None:
+    if found.ignores_seed:
+        logger.warning(
+            "The env draws from self.np_random, but its reset() does not call super().reset(seed=seed), "
+            "so no run will repeat."
+        )
+    if found.shared_state:
+        logger.warning(
+            "All copies of the env in a process share %s, so the result may depend on the number of workers. "
+            "Keep that in the env object itself.",
+            found.shared_state,
+        )
+    if normalized := found.spaces.normalized:
+        logger.info(
+            "The run normalises %s in place of the env's wrappers. Its loaded and exported policies take raw "
+            "observations.",
+            " and ".join({"obs": "observations", "reward": "rewards"}[kind] for kind in normalized),
+        )

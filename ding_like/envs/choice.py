@@ -4,7 +4,6 @@ import math
 import os
 from typing import Any, NamedTuple
 
-from ding_like.config.schema import Env as EnvSection
 from ding_like.envs.job import Job, Timeouts
 from ding_like.envs.probe import Findings
 from ding_like.errors import PayloadError
@@ -13,7 +12,8 @@ from ding_like.run.options import current_options
 
 WORTH_WORKERS_S = 500e-6
 """From this time for a step of all a node's envs, two workers save more than the round trip to them costs."""
-_TIMEOUT_KEYS = [f"{name}_timeout" for name in Timeouts._fields]
+_TIMEOUTS = {"start_timeout": 300.0, "reset_timeout": 120.0, "step_timeout": 60.0}
+"""What `auto` stands for."""
 
 
 class Choice(NamedTuple):
@@ -23,14 +23,13 @@ class Choice(NamedTuple):
 
 
 def timeouts_of(settings: Any) -> Timeouts:
-    return Timeouts(*((current_options().timeouts and settings[key]) or math.inf for key in _TIMEOUT_KEYS))
+    given = [usual if settings[key] == "auto" else settings[key] for key, usual in _TIMEOUTS.items()]
+    return Timeouts(*((current_options().timeouts and seconds) or math.inf for seconds in given))
 
 
 def asking_for_workers(settings: Any) -> str | None:
     """A key that the user has set, and that only the subprocess manager heeds."""
-    keys = [*_TIMEOUT_KEYS, "per_worker"]
-    changed = [key for key in keys if settings[key] not in (None, EnvSection.model_fields[key].default)]
-    return f"env.{changed[0]}" if changed else None
+    return next((f"env.{key}" for key in (*_TIMEOUTS, "per_worker") if settings[key] not in (None, "auto")), None)
 
 
 def choose(settings: Any, job: Job, found: Findings, nodes: int) -> Choice:
@@ -38,13 +37,15 @@ def choose(settings: Any, job: Job, found: Findings, nodes: int) -> Choice:
     count, cores = len(job.indices), max(count_cores() // nodes, 1)
     workers = -(-count // settings.per_worker) if settings.per_worker else min(count, cores)
     manager, reason = settings.manager, "as env.manager says"
-    if manager == "auto":
+    if manager == "auto" or (manager == "native" and not found.vector):
         manager, reason = _choose_by(settings, found, count, workers)
         if manager == "subprocess":
             try:
                 dumps(job.recipe.portable(), "the env's function")
             except PayloadError as error:
                 manager, reason = "base", f"because {error}"
+        if settings.manager == "native":
+            reason = f"since the id has no vector form of the same task, and {reason}"
     return Choice(manager, workers, reason)
 
 
@@ -59,8 +60,8 @@ def _choose_by(settings: Any, found: Findings, count: int, workers: int) -> tupl
         return "base", "because workers need Linux or macOS"
     if key := asking_for_workers(settings):
         return "subprocess", f"because {key} is set"
-    if found.draws_globally:  # its results depend on the layout, so that must not depend on a timing
-        return "base", "because it draws from a global generator"
+    if found.shared_state:  # its results depend on the layout, so that must not depend on a timing
+        return "base", f"because its copies share {found.shared_state}"
     timing = f"because a step takes {found.step_s * 1e3:.2g} ms"
     if count * found.step_s < WORTH_WORKERS_S:
         return "base", timing

@@ -57,10 +57,6 @@ def number(value: Any, name: str) -> float:
     return float(array.item())
 
 
-def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
-    return {key: number(info[key], f"info[{key!r}]") for key in keys if info.get(key) is not None}
-
-
 def write_observation(arrays: Sequence[NDArray[Any]], at: int | slice, spaces: Spaces, obs: Any) -> None:
     for array, leaf in zip(arrays, spaces.leaves, strict=False):
         value = obs

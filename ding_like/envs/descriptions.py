@@ -8,11 +8,13 @@ from ding_like.envs.spaces import Spaces
 
 
 def describe(spaces: Spaces) -> dict[str, Any]:
-    return {"observation": _describe(spaces.observation), "action": _describe(spaces.action), "mask": spaces.mask}
+    described = {"observation": _describe(spaces.observation), "action": _describe(spaces.action)}
+    return {**described, "mask": spaces.mask, "normalized": spaces.normalized}
 
 
 def spaces_from(described: dict[str, Any]) -> Spaces:
-    return Spaces(_space(described["observation"]), _space(described["action"]), described["mask"])
+    observation, action = _space(described["observation"]), _space(described["action"])
+    return Spaces(observation, action, described["mask"], described.get("normalized", ()))
 
 
 def _describe(space: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,10 +15,12 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from ding_like.envs.atari import make_game
+from ding_like.envs.global_generators import same_in_every_process
 from ding_like.envs.legacy import LegacyEnv, is_legacy, legacy_spec
+from ding_like.envs.wrappers import take_over_normalizing
 from ding_like.errors import ConfigError
 from ding_like.names import find_callable, import_named
 
@@ -39,6 +42,7 @@ class Recipe:
     kwargs: dict[str, Any]
     source: Callable[..., Any] | EnvSpec | None = None
     training: bool = True
+    takes_over_wrappers: bool = True
 
     def for_env(self, index: int) -> "Recipe":
         return replace(self, source=self.source[index % len(self.source)]) if isinstance(self.source, InTurn) else self
@@ -75,11 +79,6 @@ class Recipe:
             source, kwargs = self._resolve(), copy.deepcopy(self.kwargs)
             if not isinstance(source, EnvSpec):
                 env = source(**kwargs | ({"num_envs": count} if self.takes_count() else {}))
-            elif _is_atari(source):
-                settings = {"reward_clipping": False, "autoreset_mode": AutoresetMode.SAME_STEP, **kwargs}
-                env = gym.make_vec(source, count, **settings)
-            elif source.vector_entry_point is None:
-                env = gym.vector.SyncVectorEnv([self.make] * count)
             else:
                 env = gym.make_vec(source, count, **kwargs)
         if not isinstance(env, VectorEnv):
@@ -90,8 +89,23 @@ class Recipe:
         return env
 
     def import_modules(self) -> None:
-        if isinstance(source := self._resolve(), EnvSpec) and isinstance(source.entry_point, str):
-            load_env_creator(source.entry_point)
+        """Before any env is built, or the first in each process would draw the numbers that an import needs."""
+        with suppress(Exception, SystemExit), same_in_every_process():  # building it will report a failure
+            if isinstance(source := self._resolve(), EnvSpec) and isinstance(source.entry_point, str):
+                load_env_creator(source.entry_point)
+
+    def take_over_wrappers(self, env: Any) -> tuple[str, ...]:
+        return take_over_normalizing(env) if self.takes_over_wrappers else ()
+
+    def has_vector_form(self) -> bool:
+        """False for an id without one. ALE's is another task: it treats lives, FIRE and rewards differently."""
+        with self._explaining():
+            source = self._resolve()
+        return not isinstance(source, EnvSpec) or (source.vector_entry_point is not None and not _is_atari(source))
+
+    def may_give_one_env_twice(self) -> bool:
+        source = self.for_env(0)._resolve()
+        return not isinstance(source, EnvSpec | type)
 
     def takes_count(self) -> bool:
         """Whether it is a function that makes a vector env of any size."""
@@ -134,13 +148,17 @@ class Recipe:
                 found: Callable[..., Any] = find_callable(module_name, name, self._what)
                 return found
         try:
-            namespace, stem, version = parse_env_id(name)
+            namespace, stem, version = parse_env_id(re.sub(r"-V(\d+)$", r"-v\1", name))
         except gym.error.Error:
             raise ConfigError(
                 f"{self._what} is no Gymnasium id, such as 'CartPole-v1', and no 'module:callable'"
             ) from None
         if name not in gym.registry and find_spec("ale_py"):
             import_module("ale_py")  # which registers the games
+        if alike := [known for known in gym.registry.values() if known.name.lower() == stem.lower()]:
+            spelled = [(it.namespace, it.name) for it in alike if str(it.namespace).lower() == str(namespace).lower()]
+            namespace, stem = (namespace, stem) if (namespace, stem) in spelled or not spelled else spelled[0]
+            name = get_env_id(namespace, stem, version)
         if version is None:
             name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
         return gym.registry.get(name) or legacy_spec(name) or gym.spec(name)  # the last raises, with a suggestion

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,25 @@ from ding_like.envs.actions import action_adapter
 from ding_like.envs.atari import GAME_GOES_ON
 from ding_like.envs.attributes import call_attribute, get_attribute, set_attribute
 from ding_like.envs.buffers import Buffers
+from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
+from ding_like.envs.scores import chosen_info, recorded_score
+from ding_like.envs.sharing import claim, release
 from ding_like.envs.spaces import MASK
+from ding_like.envs.wrappers import find_recorder, recorded_steps
 from ding_like.errors import DingLikeError, RunError
 
 _NUMBER = (float, int)
 Announce = Callable[[int, Phase], None]
 """Told which env is about to do what, so that another process can time it."""
+
+
+class _Ending(NamedTuple):
+    info: dict[str, float]
+    score: float | None = None
+    """What the env has recorded."""
+    goes_on: bool | None = False
+    """Whether only a life has ended, and the score goes on. None if the next reset will show that."""
 
 
 class Group:
@@ -27,6 +39,9 @@ class Group:
     def __init__(self, job: Job, buffers: Buffers, announce: Announce | None = None) -> None:
         self.buffers, self._job, self._announce = buffers, job, announce
         count = len(job.indices)
+        job.recipe.import_modules()
+        self._generators = OwnGenerators(count)
+        self._recorders: list[Any] = [None] * count
         self._envs: list[Any] = [None] * count
         self._playing: list[int] = []
         self._scores, self._began = [0.0] * count, [0] * count
@@ -42,20 +57,42 @@ class Group:
     def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
         self._steps, self._cap = steps, cap
         faults: list[Event] = []
-        for index, seed in seeds.items():
-            row = index - self._job.indices.start
-            try:
-                if self._envs[row] is None:
-                    self._build(row)
-                self._scores[row], self._began[row] = 0.0, steps
-                self._reset(row, seed)
-            except ENV_FAILURES as error:
-                faults.append(self._lose(row, self._phase, error))
+        with self._generators as generators:
+            for index, seed in seeds.items():
+                row = index - self._job.indices.start
+                try:
+                    if self._envs[row] is None:
+                        generators.seed(row, seed + 1)
+                        self._build(row)
+                    generators.seed(row, seed)  # a constructor may have given every copy the same seed
+                    self._scores[row], self._began[row] = 0.0, steps
+                    self._reset(row, seed)
+                except ENV_FAILURES as error:
+                    faults.append(self._lose(row, self._phase, error))
         rows = {*self._playing, *(index - self._job.indices.start for index in seeds)}
         self._playing = [row for row in sorted(rows) if self._envs[row] is not None]
         return faults
 
     def step(self) -> list[Event]:
+        with self._generators as generators:
+            return self._step(generators.switch)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self._each(lambda env: call_attribute(env, name, args, kwargs), name)
+
+    def read(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return self._each(fn, "its attributes")
+
+    def set_attr(self, name: str, value: Any) -> list[bool]:
+        self._job.attributes[name] = value
+        return self._each(lambda env: set_attribute(env, name, value), name)
+
+    def close(self) -> None:
+        with self._generators, ExitStack() as stack:
+            for row in reversed(range(len(self._envs))):
+                stack.callback(self._close, row)
+
+    def _step(self, switch_generators: Callable[[int], None]) -> list[Event]:
         self._steps += 1
         buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce
         first, rewards, (shape, dtype) = buffers.next[0], buffers.reward, self._plain
@@ -64,11 +101,12 @@ class Group:
         buffers.truncated.fill(False)
         actions = self._adapt(buffers.action)
         events: list[Event] = []
-        ended = []
+        ended: dict[int, _Ending] = {}
         for row in self._playing:
             try:
                 if announce:
                     announce(offset + row, stepping)
+                switch_generators(row)
                 result = envs[row].step(actions[row])
                 if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
                     result = contract.step_result(result)
@@ -85,34 +123,23 @@ class Group:
                 scores[row] += reward
                 if terminated or truncated:
                     buffers.terminated[row], buffers.truncated[row] = terminated, truncated
-                    # Read now, since envs may share one dict.
-                    ended.append((row, contract.chosen_info(info, self._job.info_keys), GAME_GOES_ON in info))
+                    ended[row] = self._ending(row, info)  # now, since envs may share one dict
             except ENV_FAILURES as error:
                 events.append(self._lose(row, Phase.STEP, error))
         for now, following in self._pairs:
             now[:] = following
         if self._cap is not None and self._steps >= self._cap:
-            others = sorted(set(self._playing) - {row for row, *_ in ended})
-            ended += [(row, {}, False) for row in others if self._steps - self._began[row] >= self._cap]
-        for row, info, goes_on in ended:
-            events += self._end(row, info, goes_on)
+            cut = [row for row in self._playing if self._steps - self._began[row] >= self._cap]
+            ended |= {row: ended.get(row, _Ending({}))._replace(goes_on=False) for row in cut}
+        for row, ending in ended.items():
+            events += self._end(row, ending)
         return events
-
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return self._each(lambda env: call_attribute(env, name, args, kwargs), name)
-
-    def set_attr(self, name: str, value: Any) -> list[bool]:
-        self._job.attributes[name] = value
-        return self._each(lambda env: set_attribute(env, name, value), name)
-
-    def close(self) -> None:
-        with ExitStack() as stack:
-            for row in reversed(range(len(self._envs))):
-                stack.callback(self._close, row)
 
     def _build(self, row: int) -> None:
         self._enter(row, Phase.BUILD)
-        self._envs[row] = env = self._job.recipe.for_env(self._job.indices[row]).make()
+        claim(env := self._job.recipe.for_env(self._job.indices[row]).make())
+        self._envs[row], self._recorders[row] = env, find_recorder(env)
+        self._job.recipe.take_over_wrappers(env)
         contract.check_spaces(env, self._job.spaces, self._job.name)
         for name, value in self._job.attributes.items():
             set_attribute(env, name, value)
@@ -125,19 +152,32 @@ class Group:
         else:
             self._write(self.buffers.now, row, obs, info)
 
-    def _end(self, row: int, info: dict[str, float], goes_on: bool) -> Iterator[Event]:
+    def _ending(self, row: int, info: Mapping[str, Any]) -> _Ending:
+        recorder = self._recorders[row]
+        score = recorded_score(info, vars(recorder).get("_stats_key", "episode")) if recorder else recorded_score(info)
+        goes_on = GAME_GOES_ON in info or (None if recorder and score is None else False)
+        return _Ending(chosen_info(info, self._job.info_keys), score, goes_on)
+
+    def _end(self, row: int, ending: _Ending) -> Iterator[Event]:
+        goes_on, fault = ending.goes_on, None
+        if self._cap is None or goes_on is not False:
+            # A wrapper may end an episode at each lost life, without a reset of the recorder inside it.
+            before = recorded_steps(self._recorders[row]) if goes_on is None else 0
+            try:
+                self._reset(row)
+                goes_on = recorded_steps(self._recorders[row]) >= before > 0 if goes_on is None else goes_on
+            except ENV_FAILURES as error:
+                fault = self._lose(row, Phase.RESET, error)._replace(stepped=True)
         if not goes_on:
-            yield Episode(self._job.indices[row], float(self._scores[row]), self._steps - self._began[row], info)
+            score = self._scores[row] if ending.score is None else ending.score
+            yield Episode(self._job.indices[row], float(score), self._steps - self._began[row], ending.info)
             self._scores[row], self._began[row] = 0.0, self._steps
-        if self._cap is not None:
+        if fault is not None:
+            yield fault
+        elif self._cap is not None and not goes_on:
             self._playing.remove(row)
             if self._job.spaces.mask:  # it is still asked for an action, which it will not get
                 self.buffers.now[-1][row] = self.buffers.next[-1][row] = True
-            return
-        try:
-            self._reset(row)
-        except ENV_FAILURES as error:
-            yield self._lose(row, Phase.RESET, error)._replace(stepped=True)
 
     def _write(
         self,
@@ -177,8 +217,9 @@ class Group:
         results = []
         for row, index in enumerate(self._job.indices):
             try:
-                self._enter(row, Phase.CALL)
-                results.append(fn(self._envs[row]))
+                with self._generators:
+                    self._enter(row, Phase.CALL)
+                    results.append(fn(self._envs[row]))
             except DingLikeError:
                 raise
             except ENV_FAILURES as error:
@@ -191,11 +232,13 @@ class Group:
     def _close(self, row: int) -> None:
         env, self._envs[row] = self._envs[row], None
         if env is not None:
+            release(env)
             self._enter(row, Phase.CLOSE)
             env.close()
 
     def _enter(self, row: int, phase: Phase) -> None:
         self._phase = phase
+        self._generators.switch(row)
         if self._announce:
             self._announce(self._job.indices[row], phase)
 

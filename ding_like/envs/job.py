@@ -1,17 +1,12 @@
 """What a manager is asked to do, and what it reports."""
 
-import random
-import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from ding_like import tensors
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.factory import Recipe
 from ding_like.envs.spaces import Spaces
@@ -109,15 +104,10 @@ class Manager(Protocol):
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
 
+    def read(self, fn: Callable[[Any], Any]) -> list[Any]:
+        """What `fn` gives for each env object."""
+
     def set_attr(self, name: str, value: Any) -> list[bool]:
         """For each env, whether it had the attribute before."""
 
     def close(self) -> None: ...
-
-
-def seed_globals(seed: int, with_torch: bool) -> None:
-    """For envs that draw from a global generator: they differ between processes, and repeat in the same layout."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if with_torch and "torch" in sys.modules:
-        tensors.torch_module().default_generator.manual_seed(seed)

@@ -1,18 +1,23 @@
 """The `native` manager: one Gymnasium vector env, in any autoreset mode."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
 from ding_like.envs import contract
 from ding_like.envs.actions import batch_adapter
 from ding_like.envs.attributes import call_attribute, get_attribute, has_attribute, set_attribute
 from ding_like.envs.buffers import Buffers
+from ding_like.envs.global_generators import OwnGenerators, seed_globals
 from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
+from ding_like.envs.scores import chosen_info, recorded_score
+from ding_like.envs.sharing import claim, release
 from ding_like.envs.spaces import MASK
 from ding_like.errors import ConfigError, DingLikeError, RunError
 
@@ -26,6 +31,9 @@ class Native:
         count = len(job.indices)
         self.buffers, self._job = Buffers(job.spaces, count), job
         self._env: Any = None
+        job.recipe.import_modules()
+        self._generators = OwnGenerators(count + 1)
+        """A state for each plain env that the vector env holds, and last its own."""
         self._adapt = batch_adapter(job.spaces.action)
         self._scores, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._rewards, self._filler = np.zeros(count), np.zeros(count, bool)
@@ -36,11 +44,14 @@ class Native:
         self._steps, self._cap, phase = steps, cap, Phase.BUILD
         for counts in (self._scores, self._lengths, self._filler):
             counts.fill(0)
+        own = [seeds[index] for index in self._job.indices]
         try:
-            if self._env is None:
-                self._build()
-            phase = Phase.RESET
-            self._write(self.buffers.now, *contract.reset_result(self._env.reset(seed=seeds[self._job.indices.start])))
+            with self._own_generators():
+                if self._env is None:
+                    seed_globals(own[0] + 1)
+                    self._build()
+                phase = Phase.RESET
+                self._write(self.buffers.now, *contract.reset_result(self._env.reset(seed=self._seed(own))))
         except ENV_FAILURES as error:
             return self._lose(phase, error)
         return []
@@ -48,15 +59,20 @@ class Native:
     def step(self) -> list[Event]:
         self._steps += 1
         try:
-            return self._step()
+            with self._own_generators():
+                return self._step()
         except ENV_FAILURES as error:
             return self._lose(Phase.STEP, error)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """A vector env that is one object has one result."""
-        if has_attribute(self._env, "call"):
-            return list(call_attribute(self._env, "call", (name, *args), kwargs))
-        return [call_attribute(self._env, name, args, kwargs)]
+        with self._own_generators():
+            if has_attribute(self._env, "call"):
+                return list(call_attribute(self._env, "call", (name, *args), kwargs))
+            return [call_attribute(self._env, name, args, kwargs)]
+
+    def read(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return [fn(env) for env in vars(self._env.unwrapped).get("envs", [self._env])]
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
         if not has_attribute(self._env, "set_attr"):
@@ -67,11 +83,31 @@ class Native:
     def close(self) -> None:
         env, self._env = self._env, None
         if env is not None:
+            release(env)
             env.close()
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        with self._generators:
+            self._generators.switch(len(self._job.indices))
+            yield
+
+    def _seed(self, seeds: list[int]) -> int | list[int]:
+        """Gives the argument for `reset`. Plain envs get what they would under any other manager."""
+        inner = self._env.unwrapped
+        if isinstance(inner, SyncVectorEnv):
+            for row, seed in enumerate(seeds):
+                self._generators.seed(row, seed)
+        elif isinstance(inner, AsyncVectorEnv):  # its processes are forks, which would all draw the same numbers
+            inner.set_attr("_seeded_globals", list(map(_SeedsOnArrival, seeds)))
+        self._generators.seed(len(seeds), seeds[0] + 2)
+        return seeds if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else seeds[0]
 
     def _build(self) -> None:
         job = self._job
-        self._env = job.recipe.make_vector(len(job.indices))
+        claim(env := job.recipe.make_vector(len(job.indices)))
+        self._env = env
+        job.recipe.take_over_wrappers(env)
         if self._env.num_envs != len(job.indices):
             raise ConfigError(
                 f"the vector env holds {self._env.num_envs} envs, but this {job.name} steps {len(job.indices)}. "
@@ -80,6 +116,8 @@ class Native:
         contract.check_spaces(self._env, job.spaces, job.name)
         # Read now: SyncVectorEnv writes it into its envs' class, where the next vector env may overwrite it.
         self._mode = AutoresetMode(self._env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        if isinstance(inner := env.unwrapped, SyncVectorEnv):
+            inner.envs = [_WithOwnGenerators(it, self._generators, row) for row, it in enumerate(inner.envs)]
         if type(self._env) is SyncVectorEnv:
             # This needs no filler, and SAME_STEP loses the final observation of an env that reuses its arrays.
             self._env.autoreset_mode = self._mode = AutoresetMode.DISABLED
@@ -110,7 +148,7 @@ class Native:
         elif self._mode is AutoresetMode.SAME_STEP:
             for row in np.flatnonzero(done).tolist():
                 self._write_final(row, info)
-            info = info.get("final_info", info)
+            info = {key: info[key] for key in ("episode", "_episode") if key in info} | info.get("final_info", info)
         events: list[Event] = list(self._episodes(ended.tolist(), info))
         if self._mode is AutoresetMode.DISABLED and done.any():
             self._reset_only(done)
@@ -118,9 +156,11 @@ class Native:
 
     def _episodes(self, rows: list[int], info: Mapping[str, Any]) -> Iterator[Episode]:
         keys = self._job.info_keys
+        names = [name for name in info if any(f"{key}.".startswith(f"{name}.") for key in ("episode", *keys))]
         for row in rows:
-            chosen = contract.chosen_info({key: _of_row(info, key, row) for key in keys}, keys)
-            yield Episode(self._job.indices[row], float(self._scores[row]), int(self._lengths[row]), chosen)
+            own = {name: _of_row(info, name, row) for name in names}
+            score = float(self._scores[row]) if (recorded := recorded_score(own)) is None else recorded
+            yield Episode(self._job.indices[row], score, int(self._lengths[row]), chosen_info(own, keys))
         self._scores[rows], self._lengths[rows] = 0, 0
 
     def _reset_only(self, done: NDArray[np.bool_]) -> None:
@@ -169,6 +209,27 @@ class Native:
         return [fault._replace(reason=f"is in a vector env that {fault.reason}"), *(Fault(env, None) for env in others)]
 
 
+class _WithOwnGenerators(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], generators: OwnGenerators, row: int) -> None:
+        super().__init__(env)
+        self._switch = partial(generators.switch, row)
+
+    def reset(self, **kwargs: Any) -> Any:
+        self._switch()
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        self._switch()
+        return self.env.step(action)
+
+
+class _SeedsOnArrival(int):
+    """Seeds the global generators of the process that unpickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return seed_globals, (int(self),)
+
+
 def ask_masks(env: Any) -> Any:
     """`action_masks()` of the vector env itself, or of each env in it."""
     if has_attribute(env, "action_masks"):
@@ -185,5 +246,5 @@ def _of_row(info: Mapping[str, Any], key: str, row: int) -> Any:
 
 def _row(batch: Any, row: int) -> Any:
     if isinstance(batch, Mapping):
-        return {key: _row(part, row) for key, part in batch.items()}
+        return {key: _of_row(batch, key, row) for key in batch}
     return tuple(_row(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]

@@ -1,7 +1,7 @@
 """The `subprocess` manager: worker processes with several envs each, which write into shared memory."""
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -36,7 +36,7 @@ class Pool:
         for block in new:
             self._workers[block] = WorkerProcess(self._job.timeouts, self._memory.fileno())
         self._workers = dict(sorted(self._workers.items(), key=lambda item: item[0].start))
-        self._ask({block: self._opening(block, seeds[block.start]) for block in new})
+        self._ask({block: self._opening(block) for block in new})
         own = {block: {index: seeds[index] for index in block if index in seeds} for block in self._workers}
         events = self._ask({block: request(Host.ask, "start", own[block], steps, cap) for block in own if own[block]})
         return events + self._lost
@@ -52,6 +52,9 @@ class Pool:
                 what = f"{self._job.name} env {fault.env} {fault.reason}, so {name!r} has no result."
                 raise RunError(f"{what}\n{fault.trace}".rstrip())
         return results
+
+    def read(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return self._ask_all(request(Host.ask, "read", fn))
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
         """A lost env gets it when it is rebuilt."""
@@ -69,12 +72,10 @@ class Pool:
                 worker.dismiss()
         self._workers = {}
 
-    def _opening(self, block: range, seed: int) -> bytes:
+    def _opening(self, block: range) -> bytes:
         whole = self._job.indices
         rows = slice(block.start - whole.start, block.stop - whole.start)
-        return request(
-            Host.open, replace(self._job, indices=block), self._workers[block].memory, len(whole), rows, seed
-        )
+        return request(Host.open, replace(self._job, indices=block), self._workers[block].memory, len(whole), rows)
 
     def _ask(self, requests: Mapping[range, bytes]) -> list[Any]:
         """The workers' lists, joined in the order of their envs."""

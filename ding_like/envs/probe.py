@@ -4,13 +4,13 @@ import itertools
 import logging
 import math
 import os
-import pickle
-import random
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,14 @@ from ding_like.envs import contract
 from ding_like.envs.attributes import has_attribute
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.factory import Recipe
+from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.group import Announce, Group
 from ding_like.envs.job import ENV_FAILURES, Fault, Job, Phase, Timeouts
 from ding_like.envs.native import ask_masks
+from ding_like.envs.sharing import SharedState, compare_copies, release
 from ding_like.envs.spaces import MASK, MaskSource, Spaces
-from ding_like.errors import DingLikeError, RunError
+from ding_like.errors import DingLikeError, PayloadError, RunError
+from ding_like.framework.parallel.pickling import dumps
 
 logger = logging.getLogger("ding_like")
 
@@ -39,15 +42,23 @@ class Findings(NamedTuple):
     """The size of a vector env whose function takes no `num_envs`."""
     step_s: float = 0.0
     """The quickest of a few steps, if the manager is `auto`."""
-    draws_globally: bool = False
+    shared_state: str | None = None
+    """The name of something that all copies of the env in one process change."""
     ignores_seed: bool = False
 
 
 def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here: bool) -> Findings:
     """`here` lets this process build the env, unless the manager is `subprocess`."""
     in_process = manager != "subprocess" and (here or os.name != "posix")
+    # A fork is quick, and sees all that `main` has set up, as this node's own envs will.
+    forks = manager != "subprocess" and sys.platform == "linux" and os.environ.get("DITASK_START_METHOD") != "spawn"
+    if forks and not in_process and _has_used_cuda():  # which refuses to work in a fork
+        forks, in_process = False, not can_travel(recipe)
     for failures in itertools.count():
-        found = examine(recipe, manager, timeouts, _unwatched) if in_process else _in_worker(recipe, manager, timeouts)
+        if in_process:
+            found = examine(recipe, manager, timeouts, _unwatched)
+        else:
+            found = _in_worker(recipe, manager, timeouts, forks)
         if isinstance(found, Findings):
             break
         if failures == max_retry:
@@ -60,11 +71,23 @@ def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here
 def _unwatched(env: int, phase: Phase) -> None: ...
 
 
-def _in_worker(recipe: Recipe, manager: str, timeouts: Timeouts) -> Findings | Fault:
+def _has_used_cuda() -> bool:
+    """Through torch, or through any other library, which leaves the driver's files open."""
+    if "torch" in sys.modules and tensors.torch_module().cuda.is_initialized():
+        return True
+    return any(os.path.realpath(file).startswith("/dev/nvidia") for file in Path("/proc/self/fd").glob("*"))
+
+
+def can_travel(recipe: Recipe) -> bool:
+    """Whether a fresh interpreter can be told how to build the env."""
+    with suppress(PayloadError):
+        return bool(dumps(recipe.portable(), "the env's function"))
+    return False
+
+
+def _in_worker(recipe: Recipe, manager: str, timeouts: Timeouts, forks: bool) -> Findings | Fault:
     from ding_like.envs.process import Lost, WorkerProcess, request
 
-    # A fork is quick, and sees all that `main` has set up, as this node's own envs will.
-    forks = manager != "subprocess" and sys.platform == "linux" and os.environ.get("DITASK_START_METHOD") != "spawn"
     if forks:
         worker = WorkerProcess(timeouts, forked=lambda host: _examine_in(host, recipe, manager, timeouts))
     else:
@@ -89,30 +112,45 @@ def _examine_in(host: Any, recipe: Recipe, manager: str, timeouts: Timeouts) -> 
 
 
 def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce) -> Findings | Fault:
-    phase = Phase.BUILD
-    with _generators_kept() as drew, ExitStack() as stack:
+    announce(0, phase := Phase.BUILD)
+    recipe.import_modules()
+    with OwnGenerators(1) as generators:
+        generators.seed(0, 0)
         try:
-            announce(0, phase)
+            manager = "auto" if manager == "native" and not recipe.has_vector_form() else manager
             if manager == "native" or (manager == "auto" and recipe.takes_count()):
-                env = recipe.make_vector(2)
+                make: Callable[[], Any] = partial(recipe.make_vector, 2)
             else:
-                env = recipe.make_any() if manager == "auto" else recipe.make()
-            stack.callback(_close, env, announce)
-            spaces = contract.spaces_of(env)
-            if spaces.choices:
-                announce(0, phase := Phase.RESET)
-                spaces = replace(spaces, mask=_mask_source(env, *contract.reset_result(env.reset(seed=0))))
+                make = recipe.make_any if manager == "auto" else recipe.make
+            with _built(make, announce) as env:
+                spaces = replace(contract.spaces_of(env), normalized=recipe.take_over_wrappers(env))
+                shared = SharedState(env)
+                if spaces.choices:
+                    announce(0, phase := Phase.RESET)
+                    spaces = replace(spaces, mask=_mask_source(env, *contract.reset_result(env.reset(seed=0))))
+                if isinstance(env, VectorEnv):
+                    found = Findings(spaces, True, None if recipe.sets_count() else env.num_envs)
+                else:
+                    found = _try_plain(env, spaces, timeouts, announce if manager == "auto" else None)
+                    found = found._replace(shared_state=shared.find())
+            if recipe.may_give_one_env_twice():
+                phase = Phase.BUILD
+                with _built(make, announce) as second:
+                    return found._replace(shared_state=compare_copies(env, second) or found.shared_state)
         except DingLikeError:
             raise
         except ENV_FAILURES as error:
             return Fault.of(0, phase, error, timeouts)
-        if isinstance(env, VectorEnv):
-            return Findings(spaces, True, None if recipe.sets_count() else env.num_envs)
-        job = Job(Recipe(None, {}, lambda: env), spaces, "trial", range(1), timeouts, (), {})
-        step_s = _time_steps(job, announce) if manager == "auto" else 0.0
-        # Without a seed Gymnasium takes 128 bits from the system.
-        unseeded = (spaces.choices or step_s) and (vars(env.unwrapped).get("_np_random_seed") or 0) > 2**64
-        return Findings(spaces, step_s=step_s, draws_globally=drew(), ignores_seed=bool(unseeded))
+    return found
+
+
+def _try_plain(env: Any, spaces: Spaces, timeouts: Timeouts, announce: Announce | None) -> Findings:
+    """Its steps are timed only with an `announce`."""
+    job = Job(Recipe(None, {}, lambda: env, takes_over_wrappers=False), spaces, "trial", range(1), timeouts, (), {})
+    step_s = _time_steps(job, announce) if announce else 0.0
+    # Without a seed Gymnasium takes 128 bits from the system.
+    unseeded = (spaces.choices or step_s) and (vars(env.unwrapped).get("_np_random_seed") or 0) > 2**64
+    return Findings(spaces, step_s=step_s, ignores_seed=bool(unseeded))
 
 
 def _mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
@@ -144,24 +182,14 @@ def _time_steps(job: Job, announce: Announce) -> float:
     return quickest if quickest < math.inf else 0.0
 
 
-def _close(env: Any, announce: Announce) -> None:
-    announce(0, Phase.CLOSE)
-    with suppress(*ENV_FAILURES):
-        env.close()
-
-
 @contextmanager
-def _generators_kept() -> Iterator[Any]:
-    """Yields a test of whether a global generator was used. Afterwards none seems to have been."""
-    generators: list[Any] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
-    if "torch" in sys.modules:
-        torch = tensors.torch_module()
-        generators.append((lambda: torch.get_rng_state().numpy(), lambda it: torch.set_rng_state(torch.from_numpy(it))))
-    before = [get() for get, _ in generators]
+def _built(make: Callable[[], Any], announce: Announce) -> Iterator[Any]:
+    announce(0, Phase.BUILD)
+    env = make()
     try:
-        yield lambda: any(
-            pickle.dumps(get()) != pickle.dumps(state) for (get, _), state in zip(generators, before, strict=True)
-        )
+        yield env
     finally:
-        for (_, put), state in zip(generators, before, strict=True):
-            put(state)
+        announce(0, Phase.CLOSE)
+        release(env)
+        with suppress(*ENV_FAILURES):
+            env.close()

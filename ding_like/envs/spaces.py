@@ -47,6 +47,8 @@ class Spaces:
     action: Any
     mask: MaskSource = None
     """Where the env gives its action mask, if it has one."""
+    normalized: tuple[str, ...] = ()
+    """`obs` and `reward`, if the run normalises them in place of the env's wrappers."""
 
     def __post_init__(self) -> None:
         if not self.leaves:
@@ -124,7 +126,8 @@ def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[Leaf]:
     if not isinstance(space, Dict | Tuple):
         raise ConfigError(
             f"the space of the {name}, {space!r:.80}, is not supported: it must be a {_KINDS}, or a Dict or Tuple of "
-            "them. gymnasium.wrappers.FilterObservation leaves a key out."
+            "them. gymnasium.wrappers.FlattenObservation turns a Text or OneOf into a Box, and FilterObservation "
+            "leaves a key out."
         )
     if len(path) == MAX_DEPTH:
         raise ConfigError(f"the observation space is nested more than {MAX_DEPTH} levels deep")

@@ -16,7 +16,7 @@ import cloudpickle
 
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.group import Group
-from ding_like.envs.job import ENV_FAILURES, Episode, Fault, Job, Overdue, Phase, Timeouts, seed_globals
+from ding_like.envs.job import ENV_FAILURES, Episode, Fault, Job, Overdue, Phase, Timeouts
 from ding_like.envs.line import Line
 from ding_like.errors import DingLikeError, PayloadError, RunError
 
@@ -49,10 +49,7 @@ class Host:
         status = self._status
         status[BEGAN], status[ENV], status[PHASE] = time.monotonic(), env, phase
 
-    def open(self, job: Job, memory: int, count: int, rows: slice, seed: int) -> None:
-        with suppress(*ENV_FAILURES):  # building it will report that
-            job.recipe.import_modules()
-        seed_globals(seed, with_torch=True)
+    def open(self, job: Job, memory: int, count: int, rows: slice) -> None:
         self.group = Group(job, Buffers(job.spaces, count, mmap.mmap(memory, 0), rows), self.announce)
 
     def ask(self, method: str, *args: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from ding_like.errors import PipelineError
 from ding_like.framework.states import Stateful
 from ding_like.framework.tags import Lock, Middleware, Role, Step, is_tagged, tag
-from ding_like.framework.walk import Lifetimes, Threads, Walk
+from ding_like.framework.walk import Lifetimes, Threads, Walk, call
 
 
 def void(ctx: Any) -> None:
@@ -47,7 +47,8 @@ class Joined:
         side_by_side = nullcontext() if self.threads is None else self.threads(max(len(self.parts), 1))
         with side_by_side as threads, Walk(threads) as walk:
             for part in self.parts:
-                walk.start(part, ctx)
+                if part.due is None or call(part, part.due, ctx):
+                    walk.start(part, ctx)
             walk.sync()
             yield
 
@@ -62,7 +63,7 @@ class Joined:
     def as_one(self) -> Middleware:
         """With its parts' tags, joined."""
         for part in self.parts:
-            if part.due or part.hook("_run_config"):
+            if (part.due and (part.role or self.threads)) or part.hook("due_at_end") or part.hook("_run_config"):
                 raise PipelineError(
                     f"{part.name} needs a place of its own in the plan, so it cannot be a part of {self.__name__}. "
                     "Pass it to task.use by itself."

@@ -82,6 +82,7 @@ class OnlineRLContext(Context):
     train_data: Any = None
     train_output: Any = None
     eval_output: Any = None
+    eval_task: Any = None
     eval_value: float = -math.inf
 
     _kept = Context._kept | {"env_step", "env_episode", "train_iter", "weights", "last_eval_iter", "last_eval_value"}

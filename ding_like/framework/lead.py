@@ -44,6 +44,8 @@ class Lead:
         self._scope = scope
         self.plan, self.ctx, self.record = plan, ctx, record
         self.summary: dict[str, Any] = {}
+        self.earlier_config: Any = None
+        """After a resume, the config that the checkpoint was made under."""
         self._declared = declared
         self._interrupts, self._replacements = interrupts, replacements
         self._stateful = Stateful(plan.lead_steps if plan.saves else ())
@@ -108,6 +110,7 @@ class Lead:
                 logger.warning("The run goes on without %s, which its pipeline had.", gone)
             vars(self.ctx).update(saved["context"], total_step=saved["iterations"])
             self.ctx.keep(*saved["context"])
+            self.earlier_config = saved["config"]
             self._walks, role = saved["iterations"], self.plan.lead_role
             self._stateful.load(self._stateful.deal(saved["middleware"].get(role, []), 1, role)[0])
             for role, exchange in self._exchanges.items():

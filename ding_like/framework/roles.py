@@ -52,6 +52,7 @@ def parse_roles(text: str) -> list[list[str]]:
         roles = [role.strip() for role in match[1].split("+")] if match else [""]
         if not match or not all(roles):
             raise UsageError(f"cannot read {part!r} in the roles. Write them like learner+evaluator,collector*3.")
+        roles = [role.lower() if role.lower() in set(Role) else role for role in roles]
         count = int(match[2] or 1)
         if len(nodes) + count > MAX_NODES:
             raise UsageError(f"the roles name more than {MAX_NODES} nodes")

@@ -24,6 +24,7 @@ class Lead(Protocol):
     plan: Plan
     record: Record
     summary: dict[str, Any]
+    earlier_config: Any
 
     def settle(self) -> None: ...
     def state(self) -> dict[str, Any]: ...

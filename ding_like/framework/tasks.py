@@ -109,7 +109,10 @@ class Task:
     def use(self, fn: Middleware, lock: bool | Lock = False) -> Self:
         """Append a middleware. It holds `lock`, or with True the task's own lock, while it runs."""
         self._refuse_while_running("use")
-        self._steps += [step.wrapped(self._wrappers) for step in as_steps(fn, self._lock_for(lock))]
+        steps = as_steps(fn, self._lock_for(lock))
+        if self._threads is not None and len(steps) > 1:  # apart, the parts of a `serial` would run side by side
+            steps = [as_step(fn)]
+        self._steps += [step.wrapped(self._wrappers) for step in steps]
         return self
 
     def use_wrapper(self, wrapper: Wrapper) -> Self:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from ding_like.errors import ConfigError
 from ding_like.model.layers import ACTIVATIONS, Array, Chain, Dense, Layer, Twin, initialise
+from ding_like.model.scaler import ImageScaler, Scaler
 
 _NATURE_SIDE = 36
 """The smallest image that the CNN of Mnih et al. (2015) takes."""
@@ -22,12 +23,20 @@ _NATURE_SIDE = 36
 
 class Encoder(nn.Module):
     def __init__(
-        self, leaves: Sequence[tuple[tuple[Any, ...], Any]], settings: Any, gain: float | None, hidden: Sequence[int]
+        self,
+        leaves: Sequence[tuple[tuple[Any, ...], Any]],
+        settings: Any,
+        gain: float | None,
+        hidden: Sequence[int],
+        scaled: Container[tuple[Any, ...]] = (),
     ) -> None:
-        """`leaves` has each leaf's path and space, and `settings` is the config's `model`."""
+        """`leaves` has each leaf's path and space, and `settings` is the config's `model`.
+
+        The leaves whose paths are in `scaled` get a `Scaler`.
+        """
         super().__init__()
         self._paths, self._activation = [path for path, _ in leaves], settings.activation
-        parts: list[Any] = [_part(space, settings, gain) for _, space in leaves]
+        parts: list[Any] = [_part(space, settings, gain, path in scaled) for path, space in leaves]
         self.parts: Any = nn.ModuleList(parts)
         wanted = {"cnn": (Image, "of two to four dimensions"), "lstm": (Rows, "of shape (time, features)")}
         if settings.encoder in wanted and not any(type(part) is wanted[settings.encoder][0] for part in self.parts):
@@ -47,6 +56,13 @@ class Encoder(nn.Module):
             x = activate(F.linear(x, layer.weight, layer.bias))
         return x
 
+    def fit_scalers(self, obs: Any, weight: float) -> None:
+        """Add a batch that stands for `weight` steps. A frozen encoder keeps the statistics that it has."""
+        is_frozen = {parameter.requires_grad for parameter in self.parameters()} == {False}
+        for path, part in zip(self._paths, self.parts, strict=True):
+            if (scaler := getattr(part, "scaler", None)) is not None and not (is_frozen and scaler.is_fitted):
+                scaler.fit(part.arranged(reduce(getitem, path, obs)), weight)
+
     def in_numpy(self, chain: Chain, further: Sequence[Layer] = ()) -> Twin:
         """With a head's layers behind its own."""
         parts = [(path, part.in_numpy()) for path, part in zip(self._paths, self.parts, strict=True)]
@@ -60,14 +76,22 @@ class Encoder(nn.Module):
 
 
 class Flat(nn.Module):
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, is_scaled: bool) -> None:
         super().__init__()
         self.features, self._scale = math.prod(space.shape), _scale_of(space)
+        self.scaler = Scaler((self.features,), self._scale) if is_scaled else None
+
+    def arranged(self, x: Tensor) -> Tensor:
+        return x if x.dim() == 2 else x.reshape(x.shape[0], -1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _as_float(x if x.dim() == 2 else x.reshape(x.shape[0], -1), self._scale)
+        return _as_float(self.arranged(x), self._scale, self.scaler)
 
     def in_numpy(self) -> Twin:
+        if self.scaler is not None:
+            scaled = self.scaler.in_numpy()
+            return lambda x: scaled(x.reshape(len(x), 1, -1))
+
         def flatten(x: Array) -> Array:
             x = x.reshape(len(x), 1, -1)
             return x if x.dtype.kind == "f" else x.astype(np.float32) * np.float32(self._scale)
@@ -100,13 +124,14 @@ class OneHot(nn.Module):
 class Image(nn.Module):
     """A CNN, for `(H, W)`, `(C, H, W)`, `(H, W, C)` or a stack of either of the last two."""
 
-    def __init__(self, space: Any, gain: float | None) -> None:
+    def __init__(self, space: Any, gain: float | None, is_scaled: bool) -> None:
         super().__init__()
         shape = (1, *space.shape)[-3:]
         # Two equal neighbours are the sides. Otherwise the channels are the shorter end.
         self._channels_last = shape[1] != shape[2] and (shape[0] == shape[1] or shape[2] < shape[0])
         self._sides = shape[:2] if self._channels_last else shape[1:]
         self._scale, channels = _scale_of(space), math.prod(space.shape) // math.prod(self._sides)
+        self.scaler = ImageScaler((channels, 1, 1), self._scale) if is_scaled else None
         if min(self._sides) >= _NATURE_SIDE:
             convolutions = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
             self.features = 512
@@ -121,12 +146,15 @@ class Image(nn.Module):
             size = self._convolve(torch.zeros(1, channels, *self._sides)).numel()
         self.dense = Dense(size, self.features, gain)
 
+    def arranged(self, x: Tensor) -> Tensor:
+        return (x.movedim(-1, -3) if self._channels_last else x).reshape(x.shape[0], -1, *self._sides)
+
     def forward(self, x: Tensor) -> Tensor:
-        x = (x.movedim(-1, -3) if self._channels_last else x).reshape(x.shape[0], -1, *self._sides)
+        x = self.arranged(x)
         # oneDNN and cuDNN both compute with channels last, which is cheapest to reach while the pixels are bytes.
         if x.stride(1) != 1 and x.shape[1] <= 4:  # in half the time of `contiguous`
             x = torch.stack(x.unbind(1), -1).permute(0, 3, 1, 2)
-        x = self._convolve(_as_float(x.contiguous(memory_format=torch.channels_last), self._scale))
+        x = self._convolve(_as_float(x.contiguous(memory_format=torch.channels_last), self._scale, self.scaler))
         if not x.is_cpu:
             return torch.relu_(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
         # As a convolution the dense layer goes to oneDNN, which on AMD processors is twice as fast as MKL.
@@ -142,22 +170,26 @@ class Image(nn.Module):
 class Rows(nn.Module):
     """An LSTM over the rows of one `(time, features)` observation. It gives its last output."""
 
-    def __init__(self, space: Any, size: int) -> None:
+    def __init__(self, space: Any, size: int, is_scaled: bool) -> None:
         super().__init__()
         self.lstm = nn.LSTM(space.shape[1], size, batch_first=True)
         self.features, self._scale = size, _scale_of(space)
+        self.scaler = Scaler((space.shape[1],), self._scale) if is_scaled else None
+
+    def arranged(self, x: Tensor) -> Tensor:
+        return x
 
     def forward(self, x: Tensor) -> Tensor:
-        last: Tensor = self.lstm(_as_float(x, self._scale))[0][:, -1]
+        last: Tensor = self.lstm(_as_float(x, self._scale, self.scaler))[0][:, -1]
         return last
 
 
-def _part(space: Any, settings: Any, gain: float | None) -> nn.Module:
+def _part(space: Any, settings: Any, gain: float | None, is_scaled: bool) -> nn.Module:
     if isinstance(space, Discrete | MultiDiscrete):
         return OneHot(space)
     kind, dimensions = settings.encoder, len(space.shape)
     if kind == "lstm" and dimensions == 2:
-        return Rows(space, settings.rnn_size)
+        return Rows(space, settings.rnn_size, is_scaled)
     pixels = isinstance(space, Box) and _scale_of(space) != 1
     if kind == "cnn":
         is_image = 2 <= dimensions <= 4
@@ -165,7 +197,7 @@ def _part(space: Any, settings: Any, gain: float | None) -> nn.Module:
         is_image = is_large_image(space)
     else:
         is_image = (dimensions == 3 or (dimensions == 4 and pixels)) and sorted(space.shape)[-2] >= 3
-    return Image(space, gain) if is_image and kind != "mlp" else Flat(space)
+    return Image(space, gain, is_scaled) if is_image and kind != "mlp" else Flat(space, is_scaled)
 
 
 def is_large_image(space: Any) -> bool:
@@ -176,5 +208,8 @@ def _scale_of(space: Any) -> float:
     return 1 / 255 if isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255 else 1.0
 
 
-def _as_float(x: Tensor, scale: float) -> Tensor:
+def _as_float(x: Tensor, scale: float, scaler: Scaler | None) -> Tensor:
+    if scaler is not None:
+        scaled: Tensor = scaler(x)
+        return scaled
     return x if x.is_floating_point() else x.float().mul_(scale)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
 from ding_like.model.layers import Array, Chain, Core, Dense, Mlp, head, layers_of
+from ding_like.model.scaler import ImageScaler, Scaler
 from ding_like.tree import map_leaves
 
 NumpyForward = Callable[[Any], dict[str, Array]]
@@ -138,9 +139,9 @@ class ActorWithQ(nn.Module):
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NETWORKS = (ActorCritic, QNetwork, ActorWithQ)
-_WITH_TWINS = (*_NETWORKS, TwinCritic, Mlp, Encoder, Flat, OneHot, Dense, nn.ModuleList)
+_WITH_TWINS = (*_NETWORKS, TwinCritic, Mlp, Encoder, Flat, Scaler, OneHot, Dense, nn.ModuleList)
 _SMALL = (*_WITH_TWINS, RecurrentActorCritic, Core, nn.LSTMCell, nn.GRUCell)
-_LARGE = (Image, Rows, nn.Conv2d, nn.LSTM)
+_LARGE = (Image, ImageScaler, Rows, nn.Conv2d, nn.LSTM)
 _SMALL_OF_TORCH = (
     *(nn.Sequential, nn.Linear, nn.Flatten, nn.Identity, nn.Dropout, nn.LayerNorm),
     *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid),

@@ -77,6 +77,14 @@ class Actor:
         out: dict[str, Array] = self._in_numpy(obs) if self._in_numpy else self._in_torch(obs, inputs, shards)
         return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
 
+    def choose(self, out: dict[str, Array], noise: Array | None) -> Array:
+        """The greedy actions, or with `noise` those that the policy takes at the end of training."""
+        if noise is None:
+            return self.policy.exploit(out)
+        settings = {"eps": self.policy.cfg.collect.eps.end} if self.policy.needs_eps else {}
+        settings |= {"at_random": False} if self.policy.warms_up_at_random else {}
+        return self.policy.explore(out, noise, **settings)["action"]
+
     def _in_torch(self, obs: Any, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
         parts, theirs = [], torch.get_rng_state()
         try:

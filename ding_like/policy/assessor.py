@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ding_like.framework.threads import torch_threads
 from ding_like.policy.capture.captured import Captured, Plan
+from ding_like.policy.modes import evaluating
 from ding_like.policy.normalizer import Normalizer
-from ding_like.policy.weights import evaluating
 from ding_like.tensors import is_tensor_tree, to_dict
 from ding_like.tree import Tree, map_leaves
 
@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 
 _ROWS, _ELEMENTS = 1024, 2**22
 """Its batches. On the CPU they should fit the cache."""
+
+
+def inputs_in(rows: Any, policy: "Policy") -> Tree:
+    """What the model takes of them, in plain dicts."""
+    given = {name: rows[name] for name in (("obs", "state", "first") if policy.memory else ("obs",))}
+    return map_leaves(lambda leaf: to_dict(leaf) if is_tensor_tree(leaf) else leaf, given)
 
 
 class Assessor:
@@ -37,8 +43,7 @@ class Assessor:
     def __call__(self, rows: Any, device: torch.device) -> tuple[dict[str, Tensor], Tree]:
         """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
         policy, memory = self._policy, self._policy.memory
-        given = {name: rows[name] for name in (("obs", "state", "first") if memory else ("obs",))}
-        given = map_leaves(lambda leaf: to_dict(leaf) if is_tensor_tree(leaf) else leaf, given)
+        given = inputs_in(rows, policy)
         elements = sum(math.prod(leaf.space.shape) for leaf in policy.spaces.leaves)
         size, results, states = min(_ELEMENTS // elements + 1, _ROWS if device.type == "cpu" else _ELEMENTS), [], []
         with torch.no_grad(), evaluating(policy.model), torch_threads(policy.cfg.learn.threads):

@@ -10,17 +10,19 @@ from gymnasium.spaces import MultiBinary
 from torch import Tensor, nn
 
 from ding_like.config.defaults import ALGORITHMS
-from ding_like.config.own_defaults import defaults_of
+from ding_like.config.own_defaults import defaults_of, spelled
 from ding_like.config.sources import plain
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework.threads import torch_threads
 from ding_like.model.encoders import Encoder
 from ding_like.model.layers import Array
-from ding_like.policy import trial
+from ding_like.policy import sizes, trial
 from ding_like.policy.actor import Actor
+from ding_like.policy.distributions import distribution_for
 from ding_like.policy.learner import Learner
 from ding_like.policy.memory import Memory
+from ding_like.policy.normalizer import paths_to_scale
 from ding_like.policy.returns import by_step, gae, nstep_target, td_target
 from ding_like.policy.update import Objective
 from ding_like.policy.weights import FlatWeights
@@ -65,7 +67,7 @@ class Policy(ABC):
                 f"the pipeline builds {type(self).__name__}, but the config's algo is {cfg.algo!r}, whose defaults "
                 f"it has. Set algo to {self.name!r}, or use `ditask train {cfg.algo}`."
             )
-        own = self.config_from or cfg.algo, plain(self.config_defaults)
+        own = spelled(self.config_from) or cfg.algo, plain(self.config_defaults)
         if (self.config_from or self.config_defaults) and defaults_of(cfg.algo) != own:
             raise ConfigError(
                 f"the config's algo is {cfg.algo!r}, so it lacks the defaults of {type(self).__name__}. "
@@ -75,6 +77,8 @@ class Policy(ABC):
         self.own = "model" if model is not None else "encoder" if encoder is not None else None
         """The part of the network that the user gave, and has to give again to load a checkpoint."""
         self.outputs = self.output_shapes()
+        if model is None:
+            sizes.check_model(cfg, spaces)
         with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count
             self.model = (self.build_model(encoder) if model is None else model).cpu()
         self.memory = Memory(self.model) if hasattr(self.model, "initial_state") else None
@@ -104,6 +108,15 @@ class Policy(ABC):
     @abstractmethod
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """A minibatch's loss under `self.forward(batch)`, and scalars to log. `progress` goes from 0 to 1."""
+
+    def draw(self, out: dict[str, Tensor]) -> Tensor:
+        """What `explore` does at the end of training, with torch's random numbers. Only an export that samples asks."""
+        if "q" in self.outputs and self.needs_eps:
+            is_random = torch.rand_like(out["q"][:, :1]) < self.cfg.collect.eps.end
+            return torch.where(is_random & (out["q"] > -np.inf), torch.rand_like(out["q"]), out["q"]).argmax(-1)
+        if (actions := distribution_for(self.spaces)).outputs.keys() <= self.outputs.keys():
+            return actions.draw(out)
+        raise ConfigError(f"{type(self).__name__} needs a method draw(out) for an export that samples")
 
     def list_objectives(self) -> list[Objective]:
         """The gradient steps that each minibatch gets, in order. It is asked after `start_learning`."""
@@ -170,9 +183,8 @@ class Policy(ABC):
             return encoder, trial.count_features(encoder.cpu(), self.spaces)
         # Without the mask, so that the result is the same wherever the env gives it.
         leaves = [leaf for leaf in self.spaces.leaves if not (self.spaces.mask == "obs" and leaf.path == (MASK,))]
-        stock = Encoder(
-            leaves or self.spaces.leaves, self.cfg.model, gain, self.cfg.model.hidden if hidden is None else hidden
-        )
+        hidden, scaled = self.cfg.model.hidden if hidden is None else hidden, paths_to_scale(self.cfg, self.spaces)
+        stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain, hidden, scaled)
         return stock, stock.features
 
     def _check_model(self) -> None:

@@ -1,4 +1,7 @@
-"""A stochastic policy's distribution for each kind of action space: sampled in numpy, and scored in torch."""
+"""A stochastic policy's distribution for each kind of action space.
+
+Actions are sampled in numpy, and scored in torch. `draw` samples in torch, for an export.
+"""
 
 import math
 from collections.abc import Mapping
@@ -41,6 +44,9 @@ class Gaussian:
     def mode(self, out: Mapping[str, Array]) -> Array:
         return out["mean"]
 
+    def draw(self, out: Mapping[str, Tensor]) -> Tensor:
+        return out["mean"] + out["log_std"].exp() * torch.randn_like(out["mean"])
+
     def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         """Each action's log-probability `[B]`, and the mean entropy. `log_std` is `[B, A]` or `[A]`."""
         z = (action - out["mean"]) * (-out["log_std"]).exp()
@@ -53,6 +59,10 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
     raw = mean + log_std.exp() * noise
     log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh²), which holds where tanh rounds to 1
     return raw.tanh(), -(0.5 * noise * noise + log_std + _HALF_LOG_2PI + log_slope).sum(-1)
+
+
+def _gumbel_like(logits: Tensor) -> Tensor:
+    return -(-torch.rand_like(logits).clamp(1e-20, 1 - 1e-7).log()).log()
 
 
 class Categorical:
@@ -71,6 +81,9 @@ class Categorical:
     def mode(self, out: Mapping[str, Array]) -> Array:
         action: Array = out["logits"].argmax(-1)
         return action
+
+    def draw(self, out: Mapping[str, Tensor]) -> Tensor:
+        return (out["logits"] + _gumbel_like(out["logits"])).argmax(-1)
 
     def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         log_p = out["logits"].log_softmax(-1)
@@ -100,6 +113,12 @@ class Components:
     def mode(self, out: Mapping[str, Array]) -> Array:
         action: Array = (out["logits"] > 0) * 1 if self._binary else out["logits"][:, self._places].argmax(-1)
         return action
+
+    def draw(self, out: Mapping[str, Tensor]) -> Tensor:
+        logits = out["logits"]
+        if self._binary:
+            return (torch.rand_like(logits) < logits.sigmoid()).long()
+        return (logits + _gumbel_like(logits))[:, self._places].argmax(-1)
 
     def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         logits, widest = out["logits"], self._each.size

@@ -11,23 +11,24 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ding_like.config.seeds import generator
 from ding_like.envs.actions import batch_adapter, scale_of
-from ding_like.envs.spaces import MASK, first_values
+from ding_like.envs.spaces import MASK, Leaf, choices_of, first_values
 from ding_like.errors import RunError
 from ding_like.policy.actor import Actor, Shard
 from ding_like.policy.normalizer import Normalizer
 from ding_like.run.files import write_atomically
-from ding_like.tree import Tree
+from ding_like.tree import Tree, map_leaves
 
-_TRACED_ROWS, _CHECKED_ROWS = 3, (1, 16)
+_TRACED_ROWS, _CHECKED_ROWS, _SAMPLED_ROWS = 3, (1, 16), 1024
 
 
-def write_onnx(actor: Actor, path: Path) -> Any:
+def write_onnx(actor: Actor, path: Path, sample: bool = False) -> Any:
     """It is written only if onnxruntime then acts as the policy does. Returns that session."""
-    graph = _Graph(actor).eval()
+    graph = _Graph(actor, sample).eval()
     example = graph.flat(_sample(actor, _TRACED_ROWS))
     batch = torch.export.Dim("batch")
     with ExitStack() as quiet:  # the exporter reports every step, and every deprecation inside it
@@ -53,6 +54,8 @@ def write_onnx(actor: Actor, path: Path) -> Any:
     session = _session(content)
     for rows in _CHECKED_ROWS:
         _check(actor, graph, session, rows)
+    if sample:
+        _check_sampling(actor, graph, session)
     write_atomically(path, content)
     return session
 
@@ -65,8 +68,9 @@ def _session(content: bytes) -> Any:
 
 
 class _Graph(nn.Module):
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Actor, samples: bool) -> None:
         super().__init__()
+        self.samples = samples
         self._policy, self.model = actor.policy, actor.model
         self._spaces = spaces = actor.policy.spaces
         self._normalizer = Normalizer(actor.policy.cfg, spaces, torch.from_numpy)
@@ -109,7 +113,7 @@ class _Graph(nn.Module):
                 else torch.cat([it.reshape(rows, -1).bool() for it in parts], 1)
             )
             out = policy.only_legal(out, mask, torch.where)
-        chosen: Any = policy.exploit(out)
+        chosen: Any = policy.draw(out) if self.samples else policy.exploit(out)
         action = chosen.reshape(rows, -1)
         if isinstance(spaces.action, Box):
             middle, radius, low, high = self._scale
@@ -122,11 +126,7 @@ class _Graph(nn.Module):
 
 def _sample(actor: Actor, rows: int) -> Tree:
     spaces, rng = actor.policy.spaces, np.random.default_rng(rows)
-    arrays = []
-    for leaf in spaces.leaves:
-        leaf.space.seed(rows)
-        drawn = np.stack([leaf.space.sample() for _ in range(rows)])
-        arrays.append((drawn.clip(-10, 10) if leaf.dtype.kind == "f" else drawn).astype(leaf.dtype))
+    arrays = [_draw_within(leaf, rows, rng) for leaf in spaces.leaves]
     inputs = {"obs": spaces.stored(arrays), **actor.blank_memory(rows)}
     if spaces.mask:
         inputs[MASK] = np.concatenate(
@@ -140,20 +140,60 @@ def _sample(actor: Actor, rows: int) -> Tree:
     return inputs
 
 
+def _draw_within(leaf: Leaf, rows: int, rng: np.random.Generator) -> NDArray[Any]:
+    """The allowed values that are nearest to 0. A space's own `sample` overflows on extreme bounds."""
+    space, shape = leaf.space, (rows, *leaf.space.shape)
+    if not isinstance(space, Box):
+        return (
+            (first_values(space) + rng.integers(choices_of(space), size=(rows, len(choices_of(space)))))
+            .reshape(shape)
+            .astype(leaf.dtype)
+        )
+    reach = 10 if leaf.dtype.kind == "f" else 255
+    low, high = (np.clip(bound.astype(np.float64), -1e15, 1e15) for bound in (space.low, space.high))
+    nearest = np.clip(0, low, high)
+    drawn = rng.uniform(np.maximum(low, nearest - reach), np.minimum(high, nearest + reach), shape)
+    return (drawn if leaf.dtype.kind == "f" else drawn.round()).astype(leaf.dtype)
+
+
+def _run(graph: _Graph, session: Any, inputs: Tree) -> list[Any]:
+    used = {end.name for end in session.get_inputs()}
+    fed = {name: value for name, value in zip(graph.inputs, graph.flat(inputs), strict=True) if name in used}
+    return list(session.run(None, fed))
+
+
+def _act(actor: Actor, inputs: Tree, noise: Any = None) -> NDArray[Any]:
+    action = actor.choose(actor.forward(inputs, [Shard(slice(None), generator(0, "evaluating"))]), noise)
+    return batch_adapter(actor.policy.spaces.action)(action.reshape(len(action), -1))
+
+
+def _check_sampling(actor: Actor, graph: _Graph, session: Any) -> None:
+    """For one observation, each component's actions must have the same distribution (Kolmogorov and Smirnov's test)."""
+    inputs = map_leaves(lambda leaf: leaf.repeat(_SAMPLED_ROWS, 0), _sample(actor, 1))
+    got = _run(graph, session, inputs)[0].reshape(_SAMPLED_ROWS, -1).astype(np.float64)
+    wanted = _act(actor, inputs, actor.policy.noise(generator(0, "sampling"), _SAMPLED_ROWS)).reshape(got.shape)
+    for ours, theirs in zip(np.sort(got.T), np.sort(wanted.T.astype(np.float64)), strict=True):
+        slack, ranks = (
+            1e-4 * (1 + np.abs(ours) * (actor.policy.spaces.action.dtype.kind == "f")),
+            np.arange(_SAMPLED_ROWS),
+        )
+        gap = np.maximum(theirs.searchsorted(ours - slack) - ranks, ranks - theirs.searchsorted(ours + slack, "right"))
+        if gap.max() > 5 * _SAMPLED_ROWS**0.5:  # by chance, once in 1e10 times
+            raise RunError(
+                f"the exported graph does not sample as {type(actor.policy).__name__}.explore does, so it was not "
+                "written. Give the class a method draw(out) that does the same with tensors."
+            )
+
+
 def _check(actor: Actor, graph: _Graph, session: Any, rows: int) -> None:
-    inputs, shards = _sample(actor, rows), [Shard(slice(None), generator(0, "evaluating"))]
-    used = {end.name: end.shape[0] for end in session.get_inputs()}
-    if any(isinstance(size, int) for size in used.values()):
+    inputs = _sample(actor, rows)
+    if any(isinstance(end.shape[0], int) for end in session.get_inputs()):
         raise RunError("the model's export takes one batch size only. Write x.shape[0] where it has len(x).")
     for _ in range(2):  # the second step starts from a state
-        fed = {name: value for name, value in zip(graph.inputs, graph.flat(inputs), strict=True) if name in used}
-        got = session.run(None, fed)
-        action = batch_adapter(actor.policy.spaces.action)(
-            actor.policy.exploit(actor.forward(inputs, shards)).reshape(rows, -1)
-        )
-        wanted = [action, *inputs.get("state", {}).values()]
+        got, wanted = _run(graph, session, inputs), [_act(actor, inputs), *inputs.get("state", {}).values()]
+        pairs = list(zip(got, wanted, strict=True))[graph.samples :]
         # Where two actions are all but equally good, rounding may choose the other.
-        wrong = sum(~np.isclose(a, b, 1e-3, 1e-3).reshape(rows, -1).all(1) for a, b in zip(got, wanted, strict=True))
+        wrong = sum(~np.isclose(a, b, 1e-3, 1e-3).reshape(rows, -1).all(1) for a, b in pairs)
         if np.count_nonzero(wrong) > max(rows // 8, 1):
             raise RunError(
                 "the exported graph does not act as the policy does, so it was not written. "

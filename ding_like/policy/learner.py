@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -12,21 +13,27 @@ from torch import Tensor
 
 from ding_like.config.schedule import progress_of, scheduled
 from ding_like.config.sources import plain
-from ding_like.data.table import Batch
+from ding_like.data.batches import flatten_steps, to_device
+from ding_like.data.table import Batch, as_tree, take_rows
 from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
 from ding_like.framework.threads import torch_threads
+from ding_like.model.encoders import Encoder
+from ding_like.model.networks import is_stock
+from ding_like.model.scaler import Scaler
 from ding_like.packing import Snapshot
 from ding_like.policy import precision
-from ding_like.policy.assessor import Assessor
+from ding_like.policy.assessor import Assessor, inputs_in
 from ding_like.policy.capture.captured import Plan
 from ding_like.policy.capture.choice import plan_capture
+from ding_like.policy.capture.code_watch import CodeWatch
 from ding_like.policy.device import device_for
 from ding_like.policy.losses import Measured
+from ding_like.policy.modes import as_when_acting, evaluating, layers_with_statistics
 from ding_like.policy.normalizer import Normalizer
 from ding_like.policy.update import Loss, Objective, Scalar, UpdateStep
 from ding_like.policy.weights import FlatWeights, sha256
-from ding_like.tensors import to_dict
+from ding_like.tensors import as_array, as_float32_tensor, to_dict
 from ding_like.tree import Tree, leaves, map_leaves
 
 if TYPE_CHECKING:
@@ -36,6 +43,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ding_like")
 
 _AS_IT_IS = nullcontext()
+_RESULTS_APART = 4096
+"""After so many steps their results are joined, since a small tensor takes far more memory than its numbers."""
+_BATCHES_FOR_STATISTICS = 32
 
 
 class Learner:
@@ -47,6 +57,8 @@ class Learner:
         self.team: Leader | Assistant | None = None
         self._assessors: dict[tuple[str, ...], Assessor] = {}
         self._settings = plain(self._cfg.learn)
+        self._code, self._assessed_code = CodeWatch(policy), CodeWatch(policy)
+        self._may_have_modes = not is_stock(policy.model)
 
     @cached_property
     def device(self) -> torch.device:
@@ -73,6 +85,7 @@ class Learner:
     @cached_property
     def _weights(self) -> FlatWeights:
         weights = FlatWeights(self.policy.model.to(self.device))
+        self._trained_at_first = {name: it.requires_grad for name, it in weights.module.named_parameters()}
         self.policy.start_learning(weights)
         return weights
 
@@ -106,7 +119,7 @@ class Learner:
 
     def _loss(self, loss: Loss, batch: Tree, progress: Tensor) -> Measured:
         try:
-            with precision.for_forward(self._cfg.learn.precision, self.device):
+            with precision.bf16(self.device) if self._cfg.learn.precision == "bf16" else _AS_IT_IS:
                 return loss(self.normalizer.batch(batch), progress)
         except KeyError as error:
             if error.args != ("reward",) or "nstep_reward" not in batch:
@@ -121,51 +134,99 @@ class Learner:
 
     def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
+        self._follow_program()
+        steps, learn, model = self._steps, self._cfg.learn, self.policy.model
+        parts = batches if self.team is None else self.team.shares(batches, env_step)
+        self._progress.set(progress := progress_of(self._cfg, env_step))
+        self.policy.before_updates(env_step)
+        # A loss that compares with the actors must see the model as they do.
+        as_acting = self._may_have_modes and not (self.policy.off_policy or learn.train_mode)
+        last: deque[Any] = deque(maxlen=_BATCHES_FOR_STATISTICS * as_acting)
+        with torch_threads(learn.threads), precision.tf32() if learn.precision == "tf32" else _AS_IT_IS:
+            with as_when_acting(model) if as_acting else _AS_IT_IS:
+                for step in steps:
+                    rate = step.objective.learning_rate
+                    step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))
+                    step.take.check()
+                measured = self._take_steps(parts, last)
+            if last:
+                self._update_layer_statistics(last)
+        return measured
+
+    def _take_steps(self, batches: Iterable[Any], last: deque[Any]) -> dict[str, Tensor]:
+        steps, results, rounds = self._steps, list[Any](), []
+        for number, batch in enumerate(batches, steps[0].steps):
+            if len(results) >= _RESULTS_APART:
+                rounds.append(_by_name(steps, results))
+                results = []
+            results += [step(batch, number) for step in steps]
+            last.append(batch)
+        return joined_measurements([*rounds, _by_name(steps, results)])
+
+    def _update_layer_statistics(self, batches: Iterable[Any]) -> None:
+        """Batch norm's, for example. They move after the steps, as the normaliser's do."""
+        if layers := layers_with_statistics(self.policy.model):
+            with torch.no_grad(), evaluating(self.policy.model, except_for=layers):
+                for batch in batches:
+                    self.policy.forward(self.normalizer.batch(as_tree(batch if self.team is None else batch.batch)))
+
+    def _follow_program(self) -> None:
+        """Take up what other code has changed since the last call. A recording would go on without it."""
         self.weights.gather()
-        steps, learn = self._steps, self._cfg.learn
+        steps, learn, code_changed = self._steps, self._cfg.learn, self._code.has_changed()
+        if code_changed:
+            self.weights.check_parts()
+            self._may_have_modes = not is_stock(self.policy.model)
         self._settings["learning_rate"] = learn.learning_rate  # it goes into a tensor, which a recording follows
-        if learn != self._settings:  # a middleware has changed them, and a recording holds the old ones
+        if code_changed or learn != self._settings:
             self._settings = plain(learn)
             for step, objective in zip(steps, self._objectives(), strict=True):
                 step.objective, step.max_grad_norm = objective, learn.max_grad_norm
                 step.take.forget()
             self._assessors.clear()
-        parts = batches if self.team is None else self.team.shares(batches, env_step)
-        self._progress.set(progress := progress_of(self._cfg, env_step))
-        self.policy.before_updates(env_step)
         for step in steps:
-            rate = step.objective.learning_rate
-            step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))
-            step.take.check()
-        with torch_threads(learn.threads), precision.tf32() if learn.precision == "tf32" else _AS_IT_IS:
-            results: Any = [step(batch, number) for number, batch in enumerate(parts, steps[0].steps) for step in steps]
-        measured: dict[str, Tensor] = {}
-        for place, step in enumerate(steps if results else ()):
-            if results[place] is not None:
-                own = step.by_name(results[place :: len(steps)])
-                measured |= (
-                    {f"{step.objective.name}_{it}" if it in measured else it: own[it] for it in own} if place else own
-                )
-        return measured
+            step.follow_freezing()
 
     def observe(self, trajectories: Any) -> None:
         """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""
-        self.normalizer.update(map_leaves(lambda leaf: torch.as_tensor(leaf).numpy(force=True), to_dict(trajectories)))
+        rollout = map_leaves(torch.as_tensor, to_dict(trajectories))
+        self.normalizer.update(map_leaves(as_array, rollout))
+        if self.scalers:
+            valid = rollout.get("valid", torch.ones_like(rollout["reward"], dtype=torch.bool)).flatten().nonzero()[:, 0]
+            self.fit_scalers(take_rows(flatten_steps({"obs": rollout["obs"]}), valid)["obs"], len(valid))
+
+    @cached_property
+    def scalers(self) -> list[Scaler]:
+        """The stock encoders'."""
+        return [module for module in self.weights.module.modules() if isinstance(module, Scaler)]
+
+    def fit_scalers(self, obs: Any, weight: float) -> None:
+        """Add raw `[B, ...]` observations that stand for `weight` steps."""
+        spaces = self.policy.spaces
+        listed = spaces.listed(to_device({"obs": obs}, self.device)["obs"])
+        with torch.no_grad():
+            for module in self.weights.module.modules() if len(listed[0]) else ():
+                if isinstance(module, Encoder):
+                    module.fit_scalers(spaces.nested(listed), weight)
 
     def value(self, obs: Any) -> Tensor:
-        """The critic's estimates for raw `[B, ...]` observations."""
+        """The critic's estimates for raw `[B, ...]` observations, on their device."""
         if self.policy.memory is not None:
             raise PipelineError("a recurrent critic needs its state: use learn_mode.value_and_state")
         return self.value_and_state({"obs": obs})[0]
 
     def value_and_state(self, rows: Any) -> tuple[Tensor, Tree]:
         """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
-        out, state = self.assess(rows, ("value",))
-        return out["value"], state
+        given = map_leaves(as_float32_tensor, inputs_in(rows, self.policy))
+        home = self.policy.spaces.listed(given["obs"])[0].device
+        out, state = self.assess(to_device(given, self.device), ("value",))
+        return out["value"].to(home), map_leaves(lambda leaf: leaf.to(home), state)
 
     def assess(self, rows: Any, names: tuple[str, ...]) -> tuple[dict[str, Tensor], Tree]:
         """The same for any of the model's outputs, without the mask."""
         self.weights.gather()
+        if self._assessed_code.has_changed():
+            self._assessors.clear()
         if names not in self._assessors:
             self._assessors[names] = Assessor(self.policy, names, self.normalizer, self._plan_capture)
         return self._assessors[names](rows, self.device)
@@ -181,9 +242,19 @@ class Learner:
         self._versions += 1
         return Snapshot(self._versions, dumped | self.statistics())
 
+    def freezing(self) -> dict[str, bool]:
+        """`requires_grad` of the parameters for which the program has changed it during the run."""
+        now = {name: it.requires_grad for name, it in self.weights.module.named_parameters()}
+        return {name: flag for name, flag in now.items() if flag != self._trained_at_first.get(name, flag)}
+
+    def set_freezing(self, changes: dict[str, bool]) -> None:
+        for name, parameter in self.weights.module.named_parameters():
+            parameter.requires_grad_(changes.get(name, self._trained_at_first[name]))
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.weights.by_name(self.weights.dump()),
+            "requires_grad": self.freezing(),
             **{_optimizer_key(step): step.state_dict() for step in self._steps},
             "algorithm": self.policy.state_dict(),
             "rng": {"cpu": torch.get_rng_state().numpy()}
@@ -195,6 +266,7 @@ class Learner:
         if self.team is not None:
             self.team.is_in_step = False
         self.weights.load_named(state["model"])
+        self.set_freezing(self.freezing() | state.get("requires_grad", {}))
         for step in self._steps:
             if (key := _optimizer_key(step)) not in state:
                 raise ConfigError(f"the algorithm does not fit the checkpoint, which has no {key}")
@@ -213,6 +285,22 @@ class Learner:
 
     def statistics(self) -> Tree:
         return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}
+
+
+def joined_measurements(rounds: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return rounds[0] if len(rounds) == 1 else {name: torch.cat([it[name] for it in rounds]) for name in rounds[0]}
+
+
+def _by_name(steps: list[UpdateStep], results: list[Any]) -> dict[str, Tensor]:
+    """`results` has what each of `steps` gave on each minibatch."""
+    measured: dict[str, Tensor] = {}
+    for place, step in enumerate(steps if results else ()):
+        if results[place] is not None:
+            own = step.by_name(results[place :: len(steps)])
+            measured |= (
+                {f"{step.objective.name}_{it}" if it in measured else it: own[it] for it in own} if place else own
+            )
+    return measured
 
 
 def _optimizer_key(step: UpdateStep) -> str:

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.model.layers import Array
+from ding_like.model.scaler import SMALLEST_VARIANCE, joined_moments
 from ding_like.tree import Tree
 
 LIMIT = 10.0
@@ -19,38 +21,35 @@ LIMIT = 10.0
 class Moments:
     """A running mean and variance. `shift` and `scale` are changed in place, so a captured update follows them."""
 
-    def __init__(self, shape: tuple[int, ...], convert: Callable[[Array], Any]) -> None:
-        self._convert = convert
+    def __init__(self, shape: tuple[int, ...], convert: Callable[[Array], Any], in_any_unit: bool = False) -> None:
+        """Without `in_any_unit`, a deviation far below 1e-4 counts as 1e-4."""
+        self._convert, self._in_any_unit = convert, in_any_unit
         self.shift, self.scale = convert(np.zeros(shape, np.float32)), convert(np.ones(shape, np.float32))
         self.state: Tree = {"count": 0, "mean": np.zeros(shape), "variance": np.ones(shape)}
 
     def add(self, rows: Array) -> None:
-        """By the pairwise rule of Chan et al. (1979)."""
         if len(rows):
-            count, mean, variance = (self.state[key] for key in ("count", "mean", "variance"))
-            share, gap = len(rows) / (count + len(rows)), rows.mean(0, np.float64) - mean
-            variance = (1 - share) * (variance + share * gap**2) + share * rows.var(0, np.float64)
-            self.load(
-                {"count": count + len(rows), "mean": np.array(mean + share * gap), "variance": np.array(variance)}
-            )
+            old, count = (self.state["mean"], self.state["variance"]), self.state["count"] + len(rows)
+            mean, variance = joined_moments(len(rows) / count, old, (rows.mean(0, np.float64), rows.var(0, np.float64)))
+            self.load({"count": count, "mean": np.array(mean), "variance": np.array(variance)})
 
     def load(self, state: Tree) -> None:
         self.state = state
         self.shift[...] = self._convert(np.array(state["mean"], np.float32))
-        self.scale[...] = self._convert(np.array((state["variance"] + 1e-8) ** -0.5, np.float32))
+        variance = state["variance"]
+        variance = np.where(variance > SMALLEST_VARIANCE, variance, 1) if self._in_any_unit else variance + 1e-8
+        self.scale[...] = self._convert(np.array(variance**-0.5, np.float32))
 
 
 class Normalizer:
     def __init__(self, cfg: Any, spaces: Spaces, convert: Callable[[Array], Any] = lambda array: array) -> None:
         """It works on numpy arrays, or on whatever `convert` makes of one."""
-        wanted = {True: ("obs", "reward"), False: ()}.get(cfg.env.normalize, (cfg.env.normalize,))
         self._spaces, self._cfg, self._clip = spaces, cfg, cfg.env.clip_reward
         self._leaves = {
-            place: Moments(leaf.space.shape, convert)
-            for place, leaf in enumerate(spaces.leaves)
-            if "obs" in wanted and leaf.dtype.kind == "f" and not (spaces.mask == "obs" and leaf.path == (MASK,))
+            place: Moments(spaces.leaves[place].space.shape, convert, cfg.model.scale_inputs)
+            for place in _normalized_places(cfg, spaces)
         }
-        self._returns = Moments((), convert) if "reward" in wanted else None
+        self._returns = Moments((), convert) if "reward" in _wanted(cfg, spaces) else None
         self._running: Any = 0.0
         """Each env's discounted return so far."""
         self._as_it_is = not self._leaves and not spaces.leaves[0].path
@@ -106,3 +105,28 @@ class Normalizer:
 
     def _clipped(self, reward: Any) -> Any:
         return reward if self._clip is None else reward.clip(-self._clip, self._clip)
+
+
+def is_normalizing(cfg: Any, spaces: Spaces) -> bool:
+    return bool(_wanted(cfg, spaces))
+
+
+def paths_to_scale(cfg: Any, spaces: Spaces) -> list[tuple[Any, ...]]:
+    """The leaves that the stock encoder scales: each Box that the normaliser leaves as it is."""
+    if cfg.env.normalize is False or not cfg.model.scale_inputs:
+        return []
+    done = _normalized_places(cfg, spaces)
+    return [leaf.path for place, leaf in enumerate(spaces.leaves) if isinstance(leaf.space, Box) and place not in done]
+
+
+def _wanted(cfg: Any, spaces: Spaces) -> tuple[str, ...]:
+    asked = {True: ("obs", "reward"), False: (), "auto": ()}.get(cfg.env.normalize, (cfg.env.normalize,))
+    return (*asked, *spaces.normalized)
+
+
+def _normalized_places(cfg: Any, spaces: Spaces) -> list[int]:
+    return [
+        place
+        for place, leaf in enumerate(spaces.leaves if "obs" in _wanted(cfg, spaces) else ())
+        if leaf.dtype.kind == "f" and not (spaces.mask == "obs" and leaf.path == (MASK,))
+    ]

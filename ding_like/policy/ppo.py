@@ -46,7 +46,9 @@ class PPOPolicy(Policy):
 
         adv, log_ratio = advantages_in(batch, learn), logp - batch["logp"]
         ratio, clip = log_ratio.exp(), scheduled(learn.clip_ratio, progress)
-        policy_loss = -torch.minimum(ratio * adv, ratio.clamp(1 - clip, 1 + clip) * adv).mean()
+        # Without the dual clip (Ye et al., 2020), a bad action that has become likelier has a loss without bound.
+        bounded = ratio if learn.dual_clip is None else ratio.clamp(max=learn.dual_clip)
+        policy_loss = -torch.minimum(bounded * adv, ratio.clamp(1 - clip, 1 + clip) * adv).mean()
 
         loss, measured = actor_critic_loss(policy_loss, out["value"], batch["ret"], entropy, learn)
         return loss, {**measured, "approx_kl": (ratio - log_ratio).mean() - 1}

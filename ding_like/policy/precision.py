@@ -1,15 +1,38 @@
 """`learn.precision`. Weights, gradients, the optimiser and the actors stay in float32 under each."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 
-def for_forward(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+@contextmanager
+def bf16(device: torch.device) -> Iterator[None]:
+    """For the forward pass."""
     # The cache would keep a cast of the weights from before a step.
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if precision == "bf16" else nullcontext()
+    with (
+        torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
+        RecurrentInFloat32(device) if device.type == "cuda" else nullcontext(),
+    ):
+        yield
+
+
+class RecurrentInFloat32(TorchFunctionMode):
+    """Autocast may give cuDNN's recurrent layers float16, whose gradients vanish without loss scaling."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._kind = device.type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            return func(*args, **(kwargs or {}))
+        with torch.autocast(self._kind, enabled=False):
+            widened = tree_map_only(torch.Tensor, lambda it: it.float() if it.is_floating_point() else it, args)
+            return func(*widened, **(kwargs or {}))
 
 
 @contextmanager

@@ -48,6 +48,9 @@ class SACPolicy(Policy):
         action: Array = squash(out["mean"])
         return action
 
+    def draw(self, out: dict[str, Tensor]) -> Tensor:
+        return self._sample(out)[0]
+
     def start_learning(self, weights: FlatWeights) -> None:
         self._target = Target(weights)
         self._log_temperature = weights.flat.new_full((), math.log(self.cfg.learn.temperature)).requires_grad_()

@@ -44,6 +44,9 @@ class TD3Policy(Policy):
         action: Array = squash(out["mean"])
         return action
 
+    def draw(self, out: dict[str, Tensor]) -> Tensor:
+        return torch.clamp(out["mean"].tanh() + self.cfg.collect.noise * torch.randn_like(out["mean"]), -1, 1)
+
     def start_learning(self, weights: FlatWeights) -> None:
         self._target = Target(weights)
 

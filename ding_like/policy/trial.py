@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import ConfigError
 from ding_like.policy.memory import Memory
-from ding_like.policy.weights import evaluating
+from ding_like.policy.modes import evaluating
 from ding_like.tensors import shapes_of
 from ding_like.tree import map_leaves
 

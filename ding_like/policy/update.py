@@ -1,6 +1,7 @@
 """The update step that every algorithm shares: loss, gradient, clipping and Adam over the flat buffer."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,20 +66,20 @@ class UpdateStep:
         self._choose = choose
         self.share_through(None)
         self._weights, self._progress, self._adam_settings = weights, progress, adam
-        self._parameters = [parameter for parameter in objective.parameters if parameter.requires_grad]
-        if not self._parameters:
+        if not objective.parameters:
             raise ConfigError(f"the model has no parameter for the {objective.name or 'first'} loss to train")
-        spans = weights.spans(self._parameters)
-        sizes = [len(span) for span in spans]
-        self._grad, self._mean, self._square = (weights.flat.new_zeros(sum(sizes)) for _ in range(3))
-        self._pieces = list(
-            zip(spans, *(it.split(sizes) for it in (self._grad, self._mean, self._square)), strict=True)
-        )
-        self._count, self._excess = weights.flat.new_zeros(()), weights.flat.new_ones(())
+        self._all, self._excess = list(objective.parameters), weights.flat.new_ones(())
         self.learning_rate = Scalar(weights.flat.device)
         self.steps = 0
         self._latest: Tensor | None = None
         self._names: list[str] = []
+        self._arrange({}, {})
+
+    def follow_freezing(self) -> None:
+        """Train the parameters that require a gradient now. Adam starts afresh for one that was frozen."""
+        if [place for place, it in enumerate(self._all) if it.requires_grad] != list(self._since):
+            self._arrange(self._since, self._moments_by_place(self._since, self._mean, self._square))
+            self.take.forget()
 
     def share_through(self, add_up: Callable[[Tensor], None] | None) -> None:
         """With `add_up`, which sums a vector over the learners, it takes shares, and only the gradient is captured."""
@@ -103,15 +104,39 @@ class UpdateStep:
         return dict(zip(names, table[: len(names)].unbind(), strict=True)) | errors
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "mean": self._mean.numpy(force=True), "square": self._square.numpy(force=True)}
+        moments = {"mean": self._mean.numpy(force=True), "square": self._square.numpy(force=True)}
+        return {"steps": self.steps, **moments, "since": dict(self._since)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["mean"].shape != self._mean.shape:
-            raise ConfigError("the model does not fit the checkpoint: other parameters were frozen there")
-        self.steps = state["steps"]
-        self._count.fill_(self.steps)
-        self._mean.copy_(torch.from_numpy(state["mean"]))
-        self._square.copy_(torch.from_numpy(state["square"]))
+        since = state.get("since", dict.fromkeys(self._since, 0))
+        if len(state["mean"]) != sum(self._all[place].numel() for place in since if place < len(self._all)):
+            raise ConfigError("the model does not fit the checkpoint: other parameters were trained there")
+        self.steps, moments = state["steps"], (torch.from_numpy(state[name]) for name in ("mean", "square"))
+        self._arrange(since, self._moments_by_place(since, *moments))
+        self.take.forget()
+
+    def _moments_by_place(self, places: Iterable[int], *flat: Tensor) -> dict[int, tuple[Tensor, ...]]:
+        sizes = {place: self._all[place].numel() for place in places}
+        return dict(zip(sizes, zip(*(it.split(list(sizes.values())) for it in flat), strict=True), strict=False))
+
+    def _arrange(self, since: Mapping[int, int], moments: Mapping[int, tuple[Tensor, ...]]) -> None:
+        """Lay the gradient and Adam's state out over the parameters that train, with what is known of them."""
+        self._since = {place: since.get(place, self.steps) for place, it in enumerate(self._all) if it.requires_grad}
+        """By its place among the objective's parameters, the step from which each has trained."""
+        self._parameters, new = [self._all[place] for place in self._since], self._weights.flat.new_zeros
+        self._counts = {began: new(()) + (self.steps - began) for began in self._since.values()}
+        spans = [
+            (span, self._counts[began])
+            for began, places in itertools.groupby(self._since, self._since.__getitem__)
+            for span in self._weights.spans([self._all[place] for place in places])
+        ]
+        sizes = [len(span) for span, _ in spans]
+        self._grad, self._mean, self._square = flats = [new(sum(sizes)) for _ in range(3)]
+        parts = zip(*(flat.split(sizes) for flat in flats), strict=True)
+        self._pieces = [(span, *part, count) for (span, count), part in zip(spans, parts, strict=False)]
+        for place, own in self._moments_by_place(self._since, self._mean, self._square).items():
+            for moment, known in zip(own, moments.get(place, ()), strict=False):
+                moment.copy_(known)
 
     def _step(self, batch: Tree) -> Tensor:
         (loss, *scalars), errors = self._differentiate(batch)
@@ -141,10 +166,11 @@ class UpdateStep:
         objective = self.objective
         with torch.enable_grad():
             loss, measured = objective.loss(batch, self._progress)
-            grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+            is_frozen = not self._parameters or (not loss.requires_grad and len(self._parameters) < len(self._all))
+            grads = () if is_frozen else torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         with torch.no_grad():
             self._weights.gather()
-            torch.cat([part.reshape(-1) for part in grads], out=self._grad)
+            torch.cat([part.reshape(-1) for part in grads], out=self._grad) if grads else self._grad.zero_()
         scalars = _scalars_in(measured)
         prefix = objective.name and f"{objective.name}_"
         self._names = [f"{prefix}loss", f"{prefix}grad_norm", *scalars]
@@ -154,13 +180,14 @@ class UpdateStep:
     def _descend(self, norm: Tensor) -> None:
         if self.max_grad_norm is not None:
             torch.clamp(norm / self.max_grad_norm, min=1, out=self._excess)
-        self._count += 1
+        for count in self._counts.values():
+            count += 1
         for piece in self._pieces:
             self._adam(*piece)
         if self.objective.then:
             self.objective.then()
 
-    def _adam(self, weights: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> None:
+    def _adam(self, weights: Tensor, grad: Tensor, mean: Tensor, square: Tensor, count: Tensor) -> None:
         beta1, beta2, eps = self._adam_settings
         # torch.optim's own kernel. Building its Adam would import torch._dynamo, which takes two seconds.
         torch._fused_adam_(
@@ -169,7 +196,7 @@ class UpdateStep:
             [mean],
             [square],
             [],
-            [self._count],
+            [count],
             lr=self.learning_rate.tensor,
             beta1=beta1,
             beta2=beta2,

@@ -1,8 +1,7 @@
 """A module's parameters as views of one flat buffer, so that a step, a copy or a snapshot is one operation."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +22,8 @@ class FlatWeights:
                 raise ConfigError(f"the model's parameter {name} is {parameter.dtype}, but must be float32")
         if not any(parameter.requires_grad for parameter in named.values()):
             raise ConfigError("the model has no parameter to train")
-        ordered = sorted(named.items(), key=lambda item: not item[1].requires_grad)
+        ordered = list(named.items())
         self.flat = torch.cat([parameter.detach().reshape(-1) for _, parameter in ordered])
-        """The trainable parameters first, then the frozen ones."""
         self._places, start = {}, 0
         for name, parameter in ordered:
             self._places[name] = (slice(start, start + parameter.numel()), tuple(parameter.shape))
@@ -56,6 +54,14 @@ class FlatWeights:
                 if home.data_ptr() != address:
                     raise PipelineError("the model's memory was moved. Call share_memory() before task.run().")
                 parameter.data = home.copy_(parameter.data)
+
+    def check_parts(self) -> None:
+        """That no layer has been added or replaced."""
+        if {id(it) for it in self.module.parameters()} != {id(parameter) for _, _, parameter, _ in self._homes}:
+            raise PipelineError(
+                "a layer of the model was replaced or added, so it would never be trained or saved. "
+                "Change its weights in place instead, under torch.no_grad()."
+            )
 
     def dump(self) -> dict[str, Any]:
         """A copy on the host."""
@@ -122,19 +128,6 @@ class FlatWeights:
 def _on_host(tensor: torch.Tensor) -> NDArray[Any]:
     array: NDArray[Any] = as_array(tensor)
     return array.copy() if tensor.is_cpu else array
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Parts that were in eval mode before, such as a frozen encoder, stay so."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        object.__setattr__(module, "training", False)
-    try:
-        yield
-    finally:
-        for module in training:
-            object.__setattr__(module, "training", True)
 
 
 def sha256(named: dict[str, NDArray[Any]]) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import zlib
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ding_like.errors import UsageError
 from ding_like.packing import Arrays, pack, unpack
 from ding_like.run.files import write_atomically
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _VERSION_KEY = "ding_like_format"
 
 
@@ -28,6 +29,11 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The content of a file under a run's `ckpt/`. Reading it runs no stored code."""
+    return read_parts(path, None)
+
+
+def read_parts(path: str | os.PathLike[str], keys: Container[str] | None) -> dict[str, Any]:
+    """Only these keys, or all. A tensor under another key would have torch imported."""
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             metadata = file.metadata() or {}
@@ -38,7 +44,11 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
             arrays = [file.get_tensor(str(index)) for index in range(len(file.keys()))]
         if metadata.get("crc32") != _checksum(metadata.get("structure", ""), arrays):
             raise ValueError("it is damaged: its content does not match its checksum")
-        state: dict[str, Any] = unpack(json.loads(metadata["structure"]), arrays)
+        skeleton = json.loads(metadata["structure"])
+        if keys is not None:
+            wanted = {key: item for key, item in zip(*skeleton[1:], strict=True) if key in keys}
+            skeleton = ["dict", list(wanted), list(wanted.values())]
+        state: dict[str, Any] = unpack(skeleton, arrays)
     except safetensors.SafetensorError as error:
         raise UsageError(f"cannot read the checkpoint {path}: it is cut short or damaged ({error})") from error
     except (OSError, ValueError, TypeError) as error:

@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -93,8 +94,13 @@ class RunFolder:
     def write_config(self, config: Mapping[str, Any], before_script: Mapping[str, Any] | None = None) -> None:
         for name, content in {BEFORE_SCRIPT: before_script or {}, CONFIG: config}.items():
             if content or (self.path / name).exists():
-                text = yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True)
-                write_atomically(self.path / name, text.encode())
+                text = yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True).encode()
+                write_atomically(self.path / name, b"# crc32 %08x\n%s" % (zlib.crc32(text), text))
+
+    def is_intact(self, name: str) -> bool:
+        """Whether a file from `write_config` matches the checksum in its first line."""
+        first, _, text = (self.path / name).read_bytes().partition(b"\n")
+        return first == b"# crc32 %08x" % zlib.crc32(text)
 
     def write_nodes(self, nodes: Sequence[Mapping[str, Any]]) -> None:
         self._write_json(NODES, nodes)

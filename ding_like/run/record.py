@@ -1,5 +1,6 @@
 """A run's metrics and summary."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -58,6 +59,10 @@ class Record:
     def note_best(self, score: float | None) -> None:
         self._best_eval = max((it for it in (score, self._best_eval) if it is not None), default=None)
 
+    def restart_best(self, score: float | None) -> None:
+        """For another task, whose scores cannot be compared with the earlier ones."""
+        self._best_eval = score
+
     def mark_resume(self, clock: Mapping[str, Any]) -> None:
         self._resumed = {**clock, "wall_s": self._earlier_s, RESUMED: 1}
         self._early = [row | {**clock, "wall_s": self._earlier_s} for row in self._early]
@@ -91,8 +96,8 @@ class Record:
                 self._events.add(rows)
         for row in rows:
             if (score := row.get("eval/return")) is not None:
-                self._last_eval = score
-                self.note_best(score)
+                self._last_eval = None if math.isnan(score) else score
+                self.note_best(self._last_eval)
             for listener in self._listeners:
                 listener(row)
 

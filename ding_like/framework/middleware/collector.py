@@ -1,7 +1,10 @@
 """Collects one rollout an iteration."""
 
+import itertools
 import logging
+import math
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,9 @@ import numpy as np
 from ding_like.config.seeds import generator
 from ding_like.data.nstep import RESTARTED
 from ding_like.envs.batch import EnvBatch
+from ding_like.envs.job import Episode
+from ding_like.envs.scores import Scores, wanted_keys
+from ding_like.errors import ConfigError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.acting import Acting
 from ding_like.framework.middleware.player import Player
@@ -16,11 +22,13 @@ from ding_like.framework.middleware.stock import SetUpFirst, count_shards
 from ding_like.framework.roles import Seat
 from ding_like.framework.scope import running_scope
 from ding_like.packing import Snapshot
+from ding_like.policy import sizes
 from ding_like.policy.actor import Actor, Shard
 
 logger = logging.getLogger("ding_like")
 
 _STEPS_A_DRAW = 128
+_ENV = attrgetter("env")
 
 
 class StepCollector(Acting):
@@ -42,6 +50,12 @@ class StepCollector(Acting):
 
     def setup(self, ctx: Any) -> None:
         seat, total = task.seat, self.cfg.env.num
+        sizes.check_collecting(self.cfg, self._actor.policy.spaces, seat.size)
+        if self._envs.function_count > total:
+            raise ConfigError(
+                f"make_envs got {self._envs.function_count} functions, but env.num is {total}, so some would never be "
+                f"trained on. Set env.num to {self._envs.function_count}, or a multiple of that."
+            )
         # A torch model's bits depend on its batch, so a node takes whole shards, and they are the same on any layout.
         count = total if self._actor.row_by_row else count_shards(self.cfg, seat.size)
         shards = [Seat(shard, count).share(total) for shard in seat.share(count)]
@@ -52,6 +66,7 @@ class StepCollector(Acting):
                 logger.warning("%s is %d, so %d of the %d collectors idle.", key, count, seat.size - count, seat.size)
             return
         self._shards, self._indices = shards, range(shards[0].start, shards[-1].stop)
+        self._wanted, self._scores = wanted_keys(self.cfg.env), {env: Scores(self.cfg.env) for env in self._indices}
         self._envs.open(self._indices, seat.size)
         self._start()
 
@@ -79,11 +94,20 @@ class StepCollector(Acting):
         ctx.trajectories = player.rollout.tree(copy=running_scope.get().on_lead)
         ctx.env_step += steps
         ctx.env_episode += len(episodes)
-        wanted = self.cfg.env.info_keys
-        # By env, so that the rows come in one order however the envs are dealt out.
-        for episode in sorted(episodes, key=lambda episode: episode.env):
-            info = {f"collect/info/{key}": value for key, value in episode.info.items() if key in wanted}
-            task.log({"collect/return": episode.score, "collect/length": episode.length, **info})
+        # By env, so that the rows are the same however the envs are dealt out.
+        for env, own in itertools.groupby(sorted(episodes, key=_ENV), _ENV):
+            for episode in self._scores[env].completed(list(own)):
+                task.log(self._row(episode))
+
+    def _row(self, episode: Episode) -> dict[str, float]:
+        row = {} if math.isnan(episode.score) else {"collect/return": episode.score}
+        row["collect/length"] = episode.length
+        for key in self._wanted:
+            if key not in episode.info:
+                row[f"collect/missing/{key}"] = 1
+            elif key in self.cfg.env.info_keys:
+                row[f"collect/info/{key}"] = episode.info[key]
+        return row
 
     def _start(self) -> None:
         run, self._starts, seed, first = self._starts, self._starts + 1, self.cfg.seed, self._indices.start

@@ -1,24 +1,27 @@
 """Scores the policy on envs of its own."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
 
 from ding_like.config.schedule import Every
 from ding_like.envs.batch import EnvBatch
+from ding_like.envs.scores import wanted_keys
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.acting import Acting
-from ding_like.framework.middleware.player import count_eval_envs, evaluate
+from ding_like.framework.middleware.player import count_eval_envs, evaluate, summarize
 from ding_like.framework.middleware.stock import SetUpFirst
 from ding_like.framework.scope import running_scope
+from ding_like.policy import sizes
 from ding_like.policy.actor import Actor
 
 logger = logging.getLogger("ding_like")
 
 
 class interaction_evaluator(Acting):
-    """Plays `eval.episodes` greedy episodes every `eval.every` env steps, and once at the end.
+    """Plays `eval.episodes` episodes every `eval.every` env steps, and at the end: greedy, unless `eval.sample`.
 
     Each evaluation starts from the same seeds, so a score depends on the weights alone. A mean of at least
     `eval.stop_value` ends the run.
@@ -33,7 +36,8 @@ class interaction_evaluator(Acting):
         self.lag = cfg.eval.lag
         self._is_due = Every(cfg.eval.every)
         self._evaluated: list[object] = []
-        writes = ["eval_value", "eval_output", "last_eval_value", "last_eval_iter"]
+        self._warned: set[str] = set()
+        writes = ["eval_value", "eval_output", "eval_task", "last_eval_value", "last_eval_iter"]
         stops = [] if cfg.eval.stop_value is None else ["finish"]
         tag(Role.EVALUATOR, reads=["weights", "env_step", "train_iter"], writes=writes + stops)(self)
 
@@ -52,6 +56,7 @@ class interaction_evaluator(Acting):
                 logger.warning("Only the first of the %d evaluators has work.", task.seat.size)
             return
         self._count = count_eval_envs(self.cfg, self._envs)
+        sizes.check_evaluating(self.cfg, self._actor.policy.spaces, self._count)
         self._indices = range(self._count)
         self._envs.open(self._indices)
         self._envs.reset()  # now, so that envs which cannot be built end the run before it trains
@@ -59,16 +64,17 @@ class interaction_evaluator(Acting):
     def __call__(self, ctx: Any) -> None:
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
         episodes = evaluate(self.cfg, self._actor, self._envs, self._count)
-        returns = np.array([episode.score for episode in episodes])
-        lengths = np.array([episode.length for episode in episodes])
-        ctx.eval_value = ctx.last_eval_value = mean = float(returns.mean())
+        row = summarize(self.cfg, episodes)
+        for key in wanted_keys(self.cfg.env):
+            if row.get(f"missing/{key}") == len(episodes) and key not in self._warned:
+                self._warned.add(key)
+                logger.warning("No evaluation episode ended with %r in its info, though the config names it.", key)
+        ctx.eval_value = ctx.last_eval_value = mean = -math.inf if math.isnan(row["return"]) else row["return"]
+        returns, lengths = np.array([it.score for it in episodes]), np.array([it.length for it in episodes])
         ctx.eval_output = {"returns": returns, "lengths": lengths}
+        ctx.eval_task = self._envs.describe_changes()
         ctx.last_eval_iter = ctx.train_iter
-        row = {"eval/return": mean, "eval/return_std": returns.std(), "eval/length": lengths.mean()}
-        for key in self.cfg.env.info_keys:
-            if values := [episode.info[key] for episode in episodes if key in episode.info]:
-                row[f"eval/info/{key}"] = np.mean(values)
-        task.log(row)
+        task.log({f"eval/{name}": value for name, value in row.items()})
         if self._is_enough(mean):
             task.finish = True
 

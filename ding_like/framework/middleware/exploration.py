@@ -2,16 +2,32 @@
 
 from typing import Any
 
+from easydict import EasyDict
+
 from ding_like.config.schedule import scheduled
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.stock import Stock
+from ding_like.framework.scope import current_lead
 
 
 @tag(Role.LEARNER, reads=["env_step"], writes=["collect_kwargs"])
 class eps_greedy_handler(Stock):
     """Lowers `eps` from `collect.eps.start` to `end` over the first `fraction` of `max_env_step`."""
 
+    _ceiling = 1.0
+
     def __call__(self, ctx: Any) -> None:
-        eps = self.cfg.collect.eps
-        steps = eps.fraction * self.cfg.max_env_step
-        ctx.collect_kwargs["eps"] = scheduled(eps, ctx.env_step / steps if ctx.env_step < steps else 1.0)
+        ctx.collect_kwargs["eps"] = min(_eps_at(self.cfg, ctx.env_step), self._ceiling)
+
+    def _on_resume(self, ctx: Any) -> None:
+        """A higher `max_env_step` stretches the schedule. `eps` then waits for it, unless its own keys have changed."""
+        earlier, eps = current_lead().earlier_config, self.cfg.collect.eps
+        if earlier and earlier["collect"]["eps"] == eps and eps.start > eps.end:
+            self._ceiling = min(_eps_at(EasyDict(earlier), ctx.env_step), getattr(ctx, "eps_ceiling", 1.0))
+        ctx.eps_ceiling = self._ceiling
+        ctx.keep("eps_ceiling")  # for the next resume
+
+
+def _eps_at(cfg: Any, env_step: int) -> float:
+    steps = cfg.collect.eps.fraction * cfg.max_env_step
+    return float(scheduled(cfg.collect.eps, env_step / steps if env_step < steps else 1.0))

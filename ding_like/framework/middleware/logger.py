@@ -4,7 +4,7 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 from ding_like.framework import Role, tag
@@ -48,7 +48,7 @@ class online_logger(Stock):
                 result += f", which reaches eval.stop_value ({goal:g})." if goal is not None and score >= goal else "."
             print(
                 f"{summary['status'].capitalize()} after {summary['env_step']:,} steps in {summary['wall_s']:.1f} s."
-                f"{result}\nThe run is in {summary['run_dir']}",
+                f"{result}{self._gap_to_training(score)}\nThe run is in {summary['run_dir']}",
                 file=sys.stderr,
             )
 
@@ -61,6 +61,18 @@ class online_logger(Stock):
         self._eval_return = row.get("eval/return", self._eval_return)
         for sink in self._sinks:
             sink(dict(row))
+
+    def _gap_to_training(self, score: float | None) -> str:
+        """A policy that relies on its randomness does far worse when it is played greedily."""
+        if score is None or self.cfg.eval.sample or len(self._returns) < _RECENT_EPISODES // 2:
+            return ""
+        mean, error = fmean(self._returns), stdev(self._returns) / len(self._returns) ** 0.5
+        if mean - score <= max(4 * error, max(abs(mean), abs(score)) / 4):
+            return ""
+        return (
+            f"\nIn training, where actions are sampled, the return was {mean:.4g}, and greedy actions earn far less. "
+            "eval.sample, `ditask eval --sample`, `ditask export --sample` and act(obs, sample=True) sample too."
+        )
 
     def _scores(self) -> str:
         scores = {"return": fmean(self._returns) if self._returns else None, "eval": self._eval_return}

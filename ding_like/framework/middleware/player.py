@@ -1,6 +1,7 @@
 """The acting loop that the collector and the evaluator share."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from ding_like.config.seeds import generator
 from ding_like.data.rollout import Rollout
 from ding_like.envs.batch import EnvBatch
 from ding_like.envs.job import Episode
+from ding_like.envs.scores import Scores, wanted_keys
 from ding_like.model.layers import Array
 from ding_like.policy.actor import Actor, Shard
 
@@ -68,23 +70,41 @@ class Player:
 
 
 def count_eval_envs(cfg: Any, envs: EnvBatch) -> int:
-    return int(envs.fixed_count or min(cfg.env.eval_num, cfg.eval.episodes))
+    """At least one from each of the user's functions."""
+    return int(envs.fixed_count or max(min(cfg.env.eval_num, cfg.eval.episodes), envs.function_count))
 
 
 def evaluate(
     cfg: Any, actor: Actor, envs: EnvBatch, count: int, before_step: Callable[[], object] = lambda: None
 ) -> list[Episode]:
     """In rounds of one episode for each of `count` envs. Taking the first to end would favour the short ones."""
-    cap, wanted, exploit = cfg.eval.max_episode_steps, cfg.eval.episodes, actor.policy.exploit
+    cap, wanted = cfg.eval.max_episode_steps, max(cfg.eval.episodes, envs.function_count)
+    rngs: list[np.random.Generator] = []
 
     def decide(out: dict[str, Array], step: int) -> dict[str, Array]:
         before_step()
-        return {"action": exploit(out)}
+        noise = np.concatenate([actor.policy.noise(rng, 1) for rng in rngs]) if rngs else None
+        return {"action": actor.choose(out, noise)}
 
     player, played = Player(actor, envs, [Shard(slice(None), generator(cfg.seed, "evaluating"))], _STEPS_A_CHECK), []
     for turn, done in enumerate(range(0, wanted, count)):
+        rngs[:] = [generator(cfg.seed, "sampling", env, turn) for env in range(count * cfg.eval.sample)]
         player.reset(turn, cap)
         played += player.finish(range(min(count, wanted - done)), decide)
     if cut := sum(episode.length >= cap for episode in played):
         logger.warning("%d evaluation episodes were cut at eval.max_episode_steps (%d).", cut, cap)
-    return played
+    return Scores(cfg.env).completed(played)
+
+
+def summarize(cfg: Any, episodes: Sequence[Episode]) -> dict[str, float]:
+    """An evaluation's means. A number that an episode did not give is left out, and counted under `missing/`."""
+    scores = [episode.score for episode in episodes if not math.isnan(episode.score)] or [math.nan]
+    row: dict[str, Any] = {"return": np.mean(scores), "return_std": np.std(scores)}
+    row["length"] = np.mean([episode.length for episode in episodes])
+    for key in wanted_keys(cfg.env):
+        values = [episode.info[key] for episode in episodes if key in episode.info]
+        if values and key in cfg.env.info_keys:
+            row[f"info/{key}"] = np.mean(values)
+        if len(values) < len(episodes):
+            row[f"missing/{key}"] = len(episodes) - len(values)
+    return {name: float(value) for name, value in row.items()}

@@ -1,12 +1,16 @@
 """Writes the latest and the best checkpoint, and takes the latest up again."""
 
+import itertools
+import json
 import logging
 import math
+import time
 from functools import cached_property
 from typing import Any
 
-from ding_like.config.resuming import refuse_changes
+from ding_like.config.resuming import differences, refuse_changes
 from ding_like.config.schedule import Every
+from ding_like.config.upgrade import upgraded
 from ding_like.data.replay_files import ReplayFiles
 from ding_like.envs.descriptions import describe, spaces_from
 from ding_like.errors import ConfigError, UsageError
@@ -17,15 +21,18 @@ from ding_like.framework.scope import current_lead
 from ding_like.framework.tags import hooks
 from ding_like.policy import Policy
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
+from ding_like.run.files import writing
 from ding_like.run.folder import RunFolder
 from ding_like.run.saves import Saves
 
 logger = logging.getLogger("ding_like")
 
+_UNCHANGED: dict[str, Any] = {"attributes": {}, "digest": None}
+
 
 @tag(Role.LEARNER, reads=["env_step", "train_iter"])
 class CkptSaver(Stock):
-    """Saves `latest` every `checkpoint.every` env steps and at the end, and `best` when an evaluation sets a record."""
+    """Saves `latest` as often as `checkpoint` says and at the end, and `best` when an evaluation sets a record."""
 
     _lead: Any = SetUpFirst()
 
@@ -33,10 +40,13 @@ class CkptSaver(Stock):
         super().__init__(cfg)
         self._policy = self._expect(policy, Policy, "the policy itself")  # type: ignore[type-abstract]
         self._is_due, self._saves = Every(cfg.checkpoint.every), Saves()
-        self._best = -math.inf
+        self._best, self._due_at = -math.inf, math.inf
+        self._task: dict[str, Any] = _UNCHANGED
+        """What the program had changed in the evaluator's envs at the last evaluation."""
 
     def setup(self, ctx: Any) -> None:
         self._lead = current_lead()
+        self._restart_timer()
 
     def __call__(self, ctx: Any) -> None:
         assert self._lead
@@ -46,7 +56,7 @@ class CkptSaver(Stock):
         self._saves.finish()
 
     def _run_config(self, plan: Plan) -> dict[str, Any]:
-        self._config = super()._run_config(plan)
+        self._config, self._first_values = super()._run_config(plan), self._before_script()
         self._buffers = list(dict.fromkeys(hook() for hook in hooks(plan.lead_steps, "_replay")))
         self._own_env = not all(hook() for hook in hooks(plan.steps, "_envs_are_named"))
         return self._config
@@ -56,9 +66,16 @@ class CkptSaver(Stock):
         if self._is_due(ctx.env_step):
             self._lead.settle()
             self._save_latest(ctx)
+        elif time.monotonic() >= self._due_at:  # it takes no reply early, since a timing must not change the result
+            self._save_latest(ctx)
 
     def _on_reply(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
         score = written.get("eval_value", -math.inf)
+        if (task := written.get("eval_task")) is not None:
+            if task["digest"] != self._task["digest"]:
+                self._retire_best()
+                self._lead.record.restart_best(score if score > -math.inf else None)
+            self._task = task
         if score > self._best and sent.get("weights") is not None:
             self._best = score
             # The weights on the ticket: the learner may have trained on since.
@@ -85,8 +102,11 @@ class CkptSaver(Stock):
                 raise
             logger.warning("The next evaluation gives a new best checkpoint: %s", error)
         if best is not None:  # it may be the newer one
-            self._best = best["eval_return"]
-            self._lead.record.note_best(self._best)
+            self._best, self._task = best["eval_return"], best.get("eval_task", _UNCHANGED)
+            if self._scored_differently(best):
+                self._retire_best()
+        best_score = self._best if self._best > -math.inf else None
+        self._lead.record.restart_best(best_score)
         if latest is None:
             logger.warning("The run has no checkpoint yet, so it starts from its first step.")
             return None
@@ -99,11 +119,33 @@ class CkptSaver(Stock):
         for files, listed in zip(self._replays, latest["replays"], strict=True):
             files.load(listed)
         logger.info("The run goes on from its checkpoint at %s steps.", f"{latest['env_step']:,}")
-        task_state: dict[str, Any] = latest["task"]
-        return task_state
+        state: dict[str, Any] = {**latest["task"], "config": latest["config"]}
+        state["record"]["best_eval_return"] = best_score
+        if self._scored_differently(latest):
+            state["record"]["eval_return"] = None
+            state["context"] |= {"last_eval_iter": -1, "last_eval_value": -math.inf}
+        if differences(latest["config"], self._config):  # the next resume takes its settings from the checkpoint
+            self._due_at = 0
+        return state
 
     def _on_resume(self, ctx: Any) -> None:
         self._is_due(ctx.env_step)
+
+    def _scored_differently(self, saved: dict[str, Any]) -> bool:
+        """Whether its evaluations had another task, or another kind of score."""
+        return _evaluated_task(saved["config"], self._own_env) != _evaluated_task(self._config, self._own_env)
+
+    def _retire_best(self) -> None:
+        """Its score says nothing about the present task."""
+        self._best, path = -math.inf, self._folder.checkpoint("best")
+        if path.exists():
+            names = (self._folder.checkpoint(f"best-task-{number}") for number in itertools.count(1))
+            with writing(path):
+                kept = path.rename(next(name for name in names if not name.exists()))
+            logger.info("The evaluator's task has changed, so `best` starts afresh. The old one is now %s.", kept.name)
+
+    def _restart_timer(self) -> None:
+        self._due_at = time.monotonic() + (self.cfg.checkpoint.every_s or math.inf)
 
     @property
     def _folder(self) -> RunFolder:
@@ -112,7 +154,7 @@ class CkptSaver(Stock):
 
     @property
     def _about(self) -> dict[str, Any]:
-        own = {"own_module": self._policy.own, "own_env": self._own_env}
+        own = {"own_module": self._policy.own, "own_env": self._own_env, "eval_task": self._task}
         return {"config": {**self._config, "run_dir": None}, "spaces": describe(self._policy.spaces), **own}
 
     @cached_property
@@ -124,12 +166,15 @@ class CkptSaver(Stock):
         if not self._folder.checkpoint(which).exists():
             return None
         saved = read_checkpoint(self._folder.checkpoint(which))
+        saved["config"] = upgraded(saved["config"])
         refuse_changes(saved["config"], self._config)
         if saved["own_env"] and not self._own_env:
             raise UsageError("the run's env came from a function in its script. Resume it with its --main.")
         then, now = spaces_from(saved["spaces"]), spaces_from(self._about["spaces"])
         if not then.fits(now):
             raise ConfigError(f"the run that this resumes had an env with {then}, and this one has {now}")
+        if then.normalized != now.normalized:
+            raise ConfigError("the env has other normalising wrappers than in the run that this resumes")
         return saved
 
     def _save_latest(self, ctx: Any) -> None:
@@ -139,6 +184,16 @@ class CkptSaver(Stock):
             **{name: getattr(ctx, name) for name in ("env_step", "train_iter", "env_episode")},
             **self._policy.learn_mode.state_dict(),
             "task": self._lead.state(),
+            "before_script": self._first_values,
         }
         state["replays"] = [files.list_parts() for files in self._replays]
         self._saves.begin(self._folder.checkpoint("latest"), state, self._replays)
+        self._restart_timer()
+
+
+def _evaluated_task(config: dict[str, Any], own_env: bool) -> str:
+    env, settings = config["env"], config["eval"]
+    scoring = env.get("score_key"), settings.get("sample", False), settings["max_episode_steps"]
+    # A script's own env function may read `user`. As JSON, a tuple equals a list.
+    task = env["kwargs"] | env["eval_kwargs"], scoring, config["user"] if own_env else None
+    return json.dumps(task, sort_keys=True)

@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
-
 from ding_like.config.resuming import before_script
 from ding_like.config.sources import plain
 from ding_like.envs.batch import EnvBatch
 from ding_like.errors import PipelineError
 from ding_like.framework.context import USUAL_WRITERS
 from ding_like.framework.plan import Plan
-from ding_like.tensors import to_dict
+from ding_like.tensors import as_float32_tensor, to_dict
 from ding_like.tree import Tree, map_leaves
 
 _Kind = TypeVar("_Kind")
@@ -59,7 +57,7 @@ class Stock:
 
     def _tensors(self, ctx: Any, name: str) -> Tree:
         """A field that holds a tree, as a dict of tensors."""
-        return map_leaves(_as_tensor, to_dict(self._supplied(ctx, name)))
+        return map_leaves(as_float32_tensor, to_dict(self._supplied(ctx, name)))
 
     def _supplied(self, ctx: Any, name: str, key: str | None = None) -> Any:
         """The plan trusts an untagged middleware to supply any field, and here it turns out whether one did."""
@@ -71,13 +69,6 @@ class Stock:
                 f"Put one there, such as {USUAL_WRITERS[name]}."
             )
         return value
-
-
-def _as_tensor(leaf: Any) -> torch.Tensor:
-    if type(leaf) is torch.Tensor and leaf.dtype is not torch.float64:
-        return leaf
-    tensor = torch.as_tensor(leaf)  # a user's step may have put a numpy array there, and so a float64
-    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def count_shards(cfg: Any, collectors: int) -> int:

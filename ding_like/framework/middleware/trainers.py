@@ -3,15 +3,16 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from easydict import EasyDict
 
 from ding_like.config.schedule import Every, progress_of, scheduled
 from ding_like.config.seeds import generator
 from ding_like.data import ReplayBuffer
-from ding_like.data.batches import count_rows, epochs, sequences, to_device
+from ding_like.data.batches import count_rows, epochs, in_rounds, sequences, to_device
 from ding_like.data.priorities import Priorities
 from ding_like.data.replay import ring_of
 from ding_like.data.sampler import Sampler, has_own_sample
@@ -21,14 +22,19 @@ from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.advantage import training_rows
 from ding_like.framework.middleware.stock import Stock
 from ding_like.framework.parallel.router import current_router
-from ding_like.framework.scope import Scope, running_scope
-from ding_like.policy.learner import Learner
+from ding_like.framework.scope import Scope, current_lead, running_scope
+from ding_like.policy import sizes
+from ding_like.policy.learner import Learner, joined_measurements
+from ding_like.policy.normalizer import is_normalizing
 from ding_like.policy.team.members import Assistant, Leader
-from ding_like.tree import Tree
+from ding_like.tensors import as_array
+from ding_like.tree import Tree, map_leaves
 
 logger = logging.getLogger("ding_like")
 
 _WRITES = ["weights", "train_iter", "train_output"]
+_FIT_EVERY, _ROWS_TO_FIT = 1024, 512
+"""The env steps between two fits of the scalers, and the rows that each takes from a replay."""
 
 
 class _Trainer(Stock):
@@ -37,10 +43,18 @@ class _Trainer(Stock):
         self._learner = self._expect(policy, Learner, "policy.learn_mode")
         self._rng = generator(cfg.seed, "minibatches")
         self._log_is_due = Every(cfg.log.every)
-        tag(Role.LEARNER, ["env_step", *reads, *["trajectories"] * bool(cfg.env.normalize)], _WRITES)(self)
+        self._fitted_at = 0
+        """The env step up to which the stock encoder's scalers know the data."""
+        tag(Role.LEARNER, ["env_step", *reads, *["trajectories"] * is_normalizing(cfg, policy.policy.spaces)], _WRITES)(
+            self
+        )
 
     def setup(self, ctx: Any) -> None:
         self._log_is_due = Every(self.cfg.log.every)
+        sizes.check_rollout(self.cfg, self._learner.policy.spaces)
+        for scaler in self._learner.scalers:
+            if not scaler.is_fitted:
+                scaler.show_zeros()
         ctx.weights = self._learner.snapshot()
         lead, router = running_scope.get(Scope()).lead, current_router()
         if lead and router and lead.plan.assistants and self._learner.team is None:
@@ -54,24 +68,39 @@ class _Trainer(Stock):
     def __call__(self, ctx: Any) -> None:
         if task.finish:
             return
-        learner, batches = self._learner, self._batches(ctx)
-        if batches is not None:
-            ctx.train_output = measured = self._train(batches, ctx.env_step)
+        learner, fits = self._learner, self._scalers_are_due(ctx)
+        if fits and not self._fitted_at and not all(scaler.is_fitted for scaler in learner.scalers):
+            fits = not self._fit_scalers(ctx)
+        if measured := self._train(ctx):
+            ctx.train_output = measured
             ctx.train_iter += measured["loss"].shape[0]
         # After training, so that the loss saw the observations as the collectors did.
         if learner.normalizer.learns:
-            learner.observe(self._tensors(ctx, "trajectories"))
-        if batches is not None or learner.normalizer.learns:
+            learner.normalizer.update(map_leaves(as_array, self._tensors(ctx, "trajectories")))
+        if fits:
+            self._fit_scalers(ctx)
+        if measured or learner.normalizer.learns:
             ctx.weights = learner.snapshot()
-        if batches is not None and self._log_is_due(ctx.env_step):
+        if measured and self._log_is_due(ctx.env_step):
             means = torch.stack(list(measured.values())).mean(1).tolist()
             task.log({f"learn/{name}": mean for name, mean in zip(measured, means, strict=True)})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state}
+        return {"rng": self._rng.bit_generator.state, "fitted_at": self._fitted_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rng.bit_generator.state = state["rng"]
+        self._rng.bit_generator.state, self._fitted_at = state["rng"], state.get("fitted_at", 0)
+
+    def _scalers_are_due(self, ctx: Any) -> bool:
+        """Often at first, while little has been seen."""
+        new = ctx.env_step - self._fitted_at
+        return bool(self._learner.scalers) and (not self._fitted_at or new >= min(self._fitted_at / 4, _FIT_EVERY))
+
+    def _fit_scalers(self, ctx: Any) -> bool:
+        if (rows := self._rows_to_fit(ctx)) is not None:
+            self._learner.fit_scalers(rows["obs"], max(ctx.env_step - self._fitted_at, 1))
+            self._fitted_at = max(ctx.env_step, 1)
+        return rows is not None
 
     def _assist(self, ticket: dict[str, Any]) -> None:
         """On a further learner, in place of all else."""
@@ -83,12 +112,20 @@ class _Trainer(Stock):
 
     def _on_resume(self, ctx: Any) -> None:
         self._log_is_due(ctx.env_step)
+        if earlier := current_lead().earlier_config:
+            _report_stretched_schedules(EasyDict(earlier), self.cfg, ctx.env_step)
+
+    def _train(self, ctx: Any) -> dict[str, torch.Tensor]:
+        """What the iteration's gradient steps measured. It is empty if there were none."""
+        batches = self._batches(ctx)
+        return {} if batches is None else self._learner.update(batches, ctx.env_step)
 
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         raise NotImplementedError
 
-    def _train(self, batches: Iterable[Batch], env_step: int) -> dict[str, torch.Tensor]:
-        return self._learner.update(batches, env_step)
+    def _rows_to_fit(self, ctx: Any) -> Tree | None:
+        """Rows like those that it trains on. None while there are none."""
+        raise NotImplementedError
 
     def _on_end(self, ctx: Any) -> dict[str, Any]:
         return self._learner.facts()
@@ -104,18 +141,26 @@ class multistep_trainer(_Trainer):
 
     def setup(self, ctx: Any) -> None:
         super().setup(ctx)
+        sizes.check_epochs(self.cfg)
         if not self._learner.policy.off_policy and (self.cfg.replay.nstep > 1 or self.cfg.replay.prioritized):
             logger.warning("replay.nstep and replay.prioritized have no effect, since this algorithm has no replay.")
 
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
-        learn, data = self.cfg.learn, self._tensors(ctx, "train_data")
-        if (valid := data.pop("valid", None)) is not None:  # a user's own estimator has kept every row
-            data = take_rows(data, valid.nonzero().squeeze(1))
-        if not count_rows(data):
+        if (data := self._valid_rows(ctx)) is None:
             return None
+        learn = self.cfg.learn
         if learn.recompute_advantage:
             return self._reestimating(data, self._tensors(ctx, "trajectories"))
         return self._passes(data, learn.epochs)
+
+    def _rows_to_fit(self, ctx: Any) -> Tree | None:
+        return self._valid_rows(ctx)
+
+    def _valid_rows(self, ctx: Any) -> Tree | None:
+        data = self._tensors(ctx, "train_data")
+        if (valid := data.pop("valid", None)) is not None:  # a user's own estimator has kept every row
+            data = take_rows(data, valid.nonzero().squeeze(1))
+        return data if count_rows(data) else None
 
     def _reestimating(self, data: Tree, rollout: Tree) -> Iterator[Batch]:
         """Each later pass asks the critic as the passes before have left it."""
@@ -153,7 +198,10 @@ class OffPolicyLearner(_Trainer):
             raise PipelineError(
                 "replay.prioritized chooses the rows itself, so it cannot use the buffer's own sample()"
             )
-        self._priorities = Priorities(buffer.size) if cfg.replay.prioritized else None
+
+    def setup(self, ctx: Any) -> None:
+        sizes.check_replay(self.cfg, self._learner.policy.spaces, self._buffer.size)
+        super().setup(ctx)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | (self._priorities.state_dict() if self._priorities else {})
@@ -164,35 +212,60 @@ class OffPolicyLearner(_Trainer):
             self._priorities.load_state_dict(state)
 
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
+        learn = self.cfg.learn
+        return self._sampler.batches(learn.batch_size, learn.updates, self._rng) if self._is_warm(ctx) else None
+
+    def _train(self, ctx: Any) -> dict[str, torch.Tensor]:
+        if self._priorities is None or not self._is_warm(ctx):
+            return super()._train(ctx)
+        rounds = in_rounds(self.cfg.learn.updates, self.cfg.learn.batch_size)
+        return joined_measurements([self._train_by_priority(self._priorities, count, ctx.env_step) for count in rounds])
+
+    def _train_by_priority(self, priorities: Priorities, count: int, env_step: int) -> dict[str, torch.Tensor]:
+        beta = scheduled(self.cfg.replay.beta, progress_of(self.cfg, env_step))
+        drawn, importance = priorities.draw(ring_of(self._buffer), self.cfg.learn.batch_size, count, beta, self._rng)
+        measured = self._learner.update(self._sampler.weighted(drawn, importance), env_step)
+        if (errors := measured.pop("td_error", None)) is None or errors.shape != drawn.shape:
+            raise ConfigError(
+                f"replay.prioritized needs each row's error, but {type(self._learner.policy).__name__} gives none. "
+                "Have its loss weight the rows by batch['importance'], and return `td_error` [B] with its scalars."
+            )
+        priorities.update(drawn, errors.numpy(force=True), self.cfg.replay.alpha)
+        return measured
+
+    def _is_warm(self, ctx: Any) -> bool:
         warmup = max(self.cfg.replay.warmup, 1)
         if not self._buffer and ctx.env_step > warmup + self.cfg.collect.n_sample * self.cfg.replay.nstep:
             raise PipelineError("the replay stays empty. Put data_pusher(cfg, buffer) before OffPolicyLearner.")
-        if len(self._buffer) < warmup:
-            return None
-        size, count = self.cfg.learn.batch_size, self.cfg.learn.updates
-        if self._priorities is None:
-            return self._sampler.batches(size, count, self._rng)
-        beta = scheduled(self.cfg.replay.beta, progress_of(self.cfg, ctx.env_step))
-        self._drawn, importance = self._priorities.draw(ring_of(self._buffer), size, count, beta, self._rng)
-        return self._sampler.weighted(self._drawn, importance)
+        return len(self._buffer) >= warmup
 
-    def _train(self, batches: Iterable[Batch], env_step: int) -> dict[str, torch.Tensor]:
-        measured = super()._train(batches, env_step)
-        if self._priorities is not None:
-            if (errors := measured.pop("td_error", None)) is None or errors.shape != self._drawn.shape:
-                raise ConfigError(
-                    f"replay.prioritized needs each row's error, but {type(self._learner.policy).__name__} gives none. "
-                    "Have its loss weight the rows by batch['importance'], and return `td_error` [B] with its scalars."
-                )
-            self._priorities.update(self._drawn, errors.numpy(force=True), self.cfg.replay.alpha)
-        return measured
+    def _rows_to_fit(self, ctx: Any) -> Tree | None:
+        if not self._is_warm(ctx):
+            return None
+        # A subclass's own `sample` may note what it gave, so it is asked only if the rows are its own too.
+        sample = partial(ReplayBuffer.sample, self._buffer) if self._buffer.held else self._buffer.sample
+        return sample(_ROWS_TO_FIT, generator(self.cfg.seed, "scaling", ctx.env_step))
 
     def _replay(self) -> ReplayBuffer:
         return self._buffer
 
     @cached_property
+    def _priorities(self) -> Priorities | None:
+        return Priorities(self._buffer.size) if self.cfg.replay.prioritized else None
+
+    @cached_property
     def _sampler(self) -> Sampler:
         return Sampler(self._buffer, self._learner.device, self.cfg.replay.on_device)
+
+
+def _report_stretched_schedules(earlier: Any, cfg: Any, env_step: int) -> None:
+    changes = []
+    for name, schedule in cfg.learn.items():
+        if isinstance(schedule, dict) and earlier.learn.get(name) is not None:
+            old, new = (scheduled(it.learn[name], progress_of(it, env_step)) for it in (earlier, cfg))
+            changes += [f"learn.{name} goes from {old:.3g} to {new:.3g}"] * (old != new)
+    if changes:
+        logger.warning("Under the new settings, %s.", ", and ".join(changes))
 
 
 def _rewards_differ(fresh: Tree, data: Tree) -> bool:

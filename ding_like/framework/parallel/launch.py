@@ -61,7 +61,8 @@ class Launch:
     def __post_init__(self) -> None:
         if type(self.workers) is not int or not 1 <= self.workers <= MAX_NODES:
             raise UsageError(f"the number of workers is a whole number from 1 to {MAX_NODES}, not {self.workers!r}")
-        if self.mq_type != "nng":
+        self.topology, self.protocol = str(self.topology).lower(), self.protocol and str(self.protocol).lower()
+        if str(self.mq_type).lower() != "nng":
             raise UsageError(f"the message queue {self.mq_type!r} is not built. Use nng, which needs no server.")
         if self.topology not in TOPOLOGIES:
             raise UsageError(f"there is no topology {self.topology!r}. Choose one of {', '.join(TOPOLOGIES)}.")

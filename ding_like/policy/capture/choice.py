@@ -6,6 +6,7 @@ import torch
 
 from ding_like.model.networks import is_stock, is_worth_capturing
 from ding_like.policy.capture.captured import Plan
+from ding_like.policy.capture.code_watch import runs_only_our_code
 
 if TYPE_CHECKING:
     from ding_like.policy.base import Policy
@@ -15,7 +16,7 @@ WORTH_RECORDING = 50
 
 
 def plan_capture(policy: "Policy", device: torch.device) -> Plan:
-    stock_algorithm = type(policy).__module__.startswith("ding_like.policy.")
+    stock_algorithm = type(policy).__module__.startswith("ding_like.policy.") and runs_only_our_code(policy)
     owners = [] if stock_algorithm and is_stock(policy.model) else [policy.model, policy]
     if policy.cfg.learn.compile != "auto":
         return Plan(policy.cfg.learn.compile, owners)

@@ -1,0 +1,28 @@
+"""Reads a config that an earlier version stored, so that its run goes on with the arithmetic that it had."""
+
+from typing import Any
+
+from ding_like.tree import leaves
+
+_IN_EVERY_STORED = {"run_dir", "env.max_retry", "model.dueling", "learn.clip_ratio", "replay.warmup", "log.tensorboard"}
+"""No config that a person writes has all of these."""
+_BEFORE_THE_KEY = {
+    "env": {"take_over_wrappers": False},
+    "model": {"scale_inputs": False},
+    "learn": {"dual_clip": None, "train_mode": True},
+}
+_MEANT_UNSET = {"start_timeout": 300, "reset_timeout": 120, "step_timeout": 60}
+
+
+def is_from_earlier_version(layer: dict[str, Any]) -> bool:
+    keys = dict(leaves(layer)).keys()
+    return keys >= _IN_EVERY_STORED and "env.take_over_wrappers" not in keys
+
+
+def upgraded(layer: dict[str, Any]) -> dict[str, Any]:
+    """Any other layer stays as it is."""
+    if not is_from_earlier_version(layer):
+        return layer
+    layer = layer | {section: values | layer[section] for section, values in _BEFORE_THE_KEY.items()}
+    layer["env"] |= {key: "auto" for key, seconds in _MEANT_UNSET.items() if layer["env"].get(key) == seconds}
+    return layer

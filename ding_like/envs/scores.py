@@ -1,0 +1,61 @@
+"""The numbers that an episode's last `info` gives."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ding_like.envs.contract import number
+from ding_like.envs.job import Episode
+
+_NAMED_LIKE_A_FLAG = re.compile(r"(^|[./])(is|has)_[^.]*$|success|solved", re.IGNORECASE)
+
+
+def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
+    """Those of `keys` that it has. `a.b` is `info["a.b"]`, or else `info["a"]["b"]`."""
+    found = {key: number(value, f"info[{key!r}]") for key in keys if (value := _find(info, key)) is not None}
+    return {key: value for key, value in found.items() if not math.isnan(value)}
+
+
+def recorded_score(info: Mapping[str, Any], key: str = "episode") -> float | None:
+    """The return that `RecordEpisodeStatistics` or a `Monitor` saw, before an outer wrapper changed the rewards."""
+    record = info.get(key)
+    return number(record["r"], f"info[{key!r}]['r']") if isinstance(record, Mapping) and "r" in record else None
+
+
+class Scores:
+    """Applies `env.score_key`, and fills in flags: many envs set one only when it is true, so a missing flag is 0.
+
+    A key is a flag while all its values have been 0 or 1. Before the first value, its name decides.
+    """
+
+    def __init__(self, settings: Any) -> None:
+        """`settings` is the config's `env`."""
+        self._score_key = settings.score_key
+        self._is_flag = {key: bool(_NAMED_LIKE_A_FLAG.search(key)) for key in wanted_keys(settings)}
+        self._numbers: set[str] = set()
+
+    def completed(self, episodes: list[Episode]) -> list[Episode]:
+        """An episode that lacks the number for its score gets NaN. One that is lacking in its `info` stays out."""
+        if not self._is_flag:
+            return episodes
+        for key, value in (item for episode in episodes for item in episode.info.items()):
+            if value not in (0, 1):
+                self._numbers.add(key)
+            self._is_flag[key] = key not in self._numbers
+        flags = {key: 0.0 for key, is_flag in self._is_flag.items() if is_flag}
+        filled = [episode._replace(info=flags | episode.info) for episode in episodes]
+        return [it._replace(score=it.info.get(self._score_key, math.nan)) if self._score_key else it for it in filled]
+
+
+def wanted_keys(settings: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*settings.info_keys, *filter(None, [settings.score_key])]))
+
+
+def _find(info: Any, key: str) -> Any:
+    if not isinstance(info, Mapping):
+        return None
+    if key in info:
+        return info[key]
+    splits = [(key[:place], key[place + 1 :]) for place, letter in enumerate(key) if letter == "."]
+    return next((found for top, rest in splits if (found := _find(info.get(top), rest)) is not None), None)

@@ -1,0 +1,101 @@
+"""Finds what copies of an env have in common, though each should be its own."""
+
+import itertools
+import random
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ding_like.envs.attributes import layers
+from ding_like.errors import ConfigError
+
+_LIBRARIES = ("abc", "builtins", "ding_like", "gym", "gymnasium", "typing")
+_in_use: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def claim(env: Any) -> None:
+    """Refuse an env that this process steps already, whatever wraps it. `release` undoes it."""
+    cores = _cores(env)
+    if len(set(map(id, cores))) < len(cores) or any(id(core) in _in_use for core in cores):
+        raise _used_twice(cores[0])
+    _in_use.update({id(core): core for core in cores if type(core).__weakrefoffset__})
+
+
+def release(env: Any) -> None:
+    for core in _cores(env):
+        _in_use.pop(id(core), None)
+
+
+def compare_copies(one: Any, other: Any) -> str | None:
+    """Refuse them if they are one env. Gives the name of a generator that both were handed, if there is one."""
+    if same := [core for core in _cores(one) if any(core is it for it in _cores(other))]:
+        raise _used_twice(same[0])
+    for ours, theirs in zip(layers(one), layers(other), strict=False):
+        for name, value in getattr(ours, "__dict__", {}).items():
+            if _is_generator(value) and value is getattr(theirs, "__dict__", {}).get(name):
+                return f"{type(ours).__name__}.{name}"
+    return None
+
+
+class SharedState:
+    """Watches the attributes of an env's classes, and the globals of their modules."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._before = {name: _mark(value) for name, value in self._shared()}
+
+    def find(self) -> str | None:
+        """The name of one that is a generator, which may be used at any time, or that has changed by now."""
+        for name, value in self._shared():
+            if _is_generator(value) or _mark(value) != self._before.get(name):
+                return name
+        return None
+
+    def _shared(self) -> Iterator[tuple[str, Any]]:
+        kinds = [kind for layer in layers(self._env) for kind in type(layer).__mro__]
+        for kind in (kind for kind in kinds if kind.__module__.partition(".")[0] not in _LIBRARIES):
+            used = {name for it in vars(kind).values() for name in _names_in(getattr(it, "__code__", None))}
+            module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+            yield from ((f"{kind.__name__}.{name}", it) for name, it in vars(kind).items() if name[:2] != "__")
+            yield from ((f"{kind.__module__}.{name}", module[name]) for name in sorted(used & module.keys()))
+
+
+def _names_in(code: Any) -> Iterator[str]:
+    yield from getattr(code, "co_names", ())
+    for constant in getattr(code, "co_consts", ()):
+        yield from _names_in(constant)
+
+
+def _is_generator(value: Any) -> bool:
+    is_global = value is np.random.mtrand._rand or value is vars(random)["_inst"]
+    return not is_global and (
+        isinstance(value, np.random.Generator | np.random.RandomState | random.Random | itertools.cycle)
+        or (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
+    )
+
+
+def _mark(value: Any) -> Any:
+    """A value that changes when `value` does, for the kinds of state that are quick to compare."""
+    if isinstance(value, gym.Space):
+        return value._np_random and repr(value._np_random.bit_generator.state)
+    if isinstance(value, int | float | str | itertools.count):
+        return repr(value)
+    return len(value) if isinstance(value, list | set) else None
+
+
+def _cores(env: Any) -> list[Any]:
+    """The innermost env, and those that it holds if it is a vector env."""
+    *_, core = layers(env)
+    inner = getattr(core, "__dict__", {}).get("envs", ()) if isinstance(core, gym.vector.VectorEnv) else ()
+    return [core, *(it for each in inner for it in _cores(each))]
+
+
+def _used_twice(env: Any) -> ConfigError:
+    return ConfigError(
+        f"the same {type(env).__name__} object was given for several envs, so each would step and reset the others' "
+        "episodes. Build a new env in each call, as in `lambda: MyEnv()`."
+    )

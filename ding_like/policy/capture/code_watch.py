@@ -1,0 +1,64 @@
+"""Notices when a program replaces a method of its policy or model, or one of the model's parts."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from torch.nn.modules import module as torch_modules
+
+import ding_like
+from ding_like.model.networks import HOOKS
+
+_OUR_FOLDER = str(Path(ding_like.__file__).parent)
+_LIBRARIES = ("abc", "builtins", "torch", "typing")
+_GLOBAL_HOOKS = [getattr(torch_modules, f"_global{name}") for name in HOOKS]
+
+
+class CodeWatch:
+    """It is asked in every iteration, so it only compares short lists."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+        self._note()
+
+    def has_changed(self) -> bool:
+        """Since the last call."""
+        if changed := self._marks() != self._seen:
+            self._note()
+        return changed
+
+    def _note(self) -> None:
+        modules = list(self._policy.model.modules())
+        self._modules = list(map(vars, modules))
+        classes = _classes_outside_torch([self._policy, *modules])
+        self._holders = [vars(self._policy), *map(vars, classes), *(it._modules for it in modules if it._modules)]
+        self._seen = self._marks()
+
+    def _marks(self) -> list[Any]:
+        values = chain.from_iterable([holder.values() for holder in self._holders])
+        return [*map(len, self._modules), *filter(callable, values)]
+
+
+def runs_only_our_code(policy: Any) -> bool:
+    """False if a method of the policy or of a module was wrapped or replaced, on the object or on its class."""
+    parts = [policy, *policy.model.modules()]
+    if any(_GLOBAL_HOOKS) or any(_hides_a_method(part) for part in parts):
+        return False
+    members = [
+        it for kind in _classes_outside_torch(parts) for name, it in vars(kind).items() if not name.startswith("__")
+    ]
+    return all(_file_of(member).startswith(_OUR_FOLDER) for member in members if callable(member))
+
+
+def _hides_a_method(part: Any) -> bool:
+    return any(callable(it) and callable(getattr(type(part), name, None)) for name, it in vars(part).items())
+
+
+def _classes_outside_torch(parts: list[Any]) -> list[type]:
+    kinds = dict.fromkeys(kind for part in parts for kind in type(part).__mro__)
+    return [it for it in kinds if it.__module__.partition(".")[0] not in _LIBRARIES]
+
+
+def _file_of(function: Any) -> str:
+    """`functools.wraps` copies a function's module and name, but not its code."""
+    return str(getattr(getattr(getattr(function, "__func__", function), "__code__", None), "co_filename", ""))

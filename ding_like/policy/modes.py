@@ -1,0 +1,38 @@
+"""A model's training and evaluation modes, as they matter to dropout, batch norm and the like."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from ding_like.model.networks import is_stock
+
+
+@contextmanager
+def evaluating(model: nn.Module, except_for: Iterable[nn.Module] = ()) -> Iterator[None]:
+    """Eval mode for a while. Parts that were in eval mode before, such as a frozen encoder, stay so."""
+    spared = set(except_for)
+    training = [module for module in model.modules() if module.training and module not in spared]
+    for module in training:
+        object.__setattr__(module, "training", False)
+    try:
+        yield
+    finally:
+        for module in training:
+            object.__setattr__(module, "training", True)
+
+
+@contextmanager
+def as_when_acting(model: nn.Module) -> Iterator[None]:
+    """Eval mode with gradients. cuDNN gives a recurrent layer none in eval mode, so only its dropout is off."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    with evaluating(model, except_for=recurrent), ExitStack() as restore:
+        for layer in recurrent:
+            restore.callback(setattr, layer, "dropout", layer.dropout)
+            layer.dropout = 0.0
+        yield
+
+
+def layers_with_statistics(model: nn.Module) -> list[nn.Module]:
+    """Those in training mode that have buffers, which they may update in that mode, as batch norm does."""
+    return [it for it in model.modules() if it.training and next(it.buffers(), None) is not None and not is_stock(it)]
