@@ -125,7 +125,7 @@ class Learn(_Section):
     normalize_advantage: bool = True
     recompute_advantage: bool = False
     clip_ratio: Scheduled = 0.2
-    dual_clip: Annotated[_Float, Field(gt=1)] | None = 3.0
+    max_kl: Positive | None = 0.2
     rho_clip: Positive = 1.0
     trace_clip: Positive = 1.0
     entropy_weight: NonNegative = 0.0

@@ -9,7 +9,7 @@ _IN_EVERY_STORED = {"run_dir", "env.max_retry", "model.dueling", "learn.clip_rat
 _BEFORE_THE_KEY = {
     "env": {"take_over_wrappers": False},
     "model": {"scale_inputs": False},
-    "learn": {"dual_clip": None, "train_mode": True},
+    "learn": {"max_kl": None, "train_mode": True},
 }
 _MEANT_UNSET = {"start_timeout": 300, "reset_timeout": 120, "step_timeout": 60}
 

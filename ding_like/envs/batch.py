@@ -298,11 +298,6 @@ class EnvBatch:
 
 
 def _report(found: Findings) -> None:
-    if found.ignores_seed:
-        logger.warning(
-            "The env draws from self.np_random, but its reset() does not call super().reset(seed=seed), "
-            "so no run will repeat."
-        )
     if found.shared_state:
         logger.warning(
             "All copies of the env in a process share %s, so the result may depend on the number of workers. "

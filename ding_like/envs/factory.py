@@ -20,6 +20,7 @@ from gymnasium.vector import VectorEnv
 from ding_like.envs.atari import make_game
 from ding_like.envs.global_generators import same_in_every_process
 from ding_like.envs.legacy import LegacyEnv, is_legacy, legacy_spec
+from ding_like.envs.sharing import give_own_spaces
 from ding_like.envs.wrappers import take_over_normalizing
 from ding_like.errors import ConfigError
 from ding_like.names import find_callable, import_named
@@ -70,6 +71,7 @@ class Recipe:
             return LegacyEnv(env)
         if not isinstance(env, gym.Env | VectorEnv):
             raise ConfigError(f"{self._what} gave a {type(env).__name__}, but a Gymnasium or gym env is needed")
+        give_own_spaces(env)
         return env
 
     def make_vector(self, count: int) -> Any:

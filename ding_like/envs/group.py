@@ -15,7 +15,7 @@ from ding_like.envs.buffers import Buffers
 from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
 from ding_like.envs.scores import chosen_info, recorded_score
-from ding_like.envs.sharing import claim, release
+from ding_like.envs.sharing import claim, release, seed_own_generators
 from ding_like.envs.spaces import MASK
 from ding_like.envs.wrappers import find_recorder, recorded_steps
 from ding_like.errors import DingLikeError, RunError
@@ -65,6 +65,7 @@ class Group:
                         generators.seed(row, seed + 1)
                         self._build(row)
                     generators.seed(row, seed)  # a constructor may have given every copy the same seed
+                    seed_own_generators(self._envs[row], seed)
                     self._scores[row], self._began[row] = 0.0, steps
                     self._reset(row, seed)
                 except ENV_FAILURES as error:

@@ -17,7 +17,7 @@ from ding_like.envs.buffers import Buffers
 from ding_like.envs.global_generators import OwnGenerators, seed_globals
 from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
 from ding_like.envs.scores import chosen_info, recorded_score
-from ding_like.envs.sharing import claim, release
+from ding_like.envs.sharing import claim, give_own_spaces, release, seed_own_generators
 from ding_like.envs.spaces import MASK
 from ding_like.errors import ConfigError, DingLikeError, RunError
 
@@ -98,6 +98,7 @@ class Native:
         if isinstance(inner, SyncVectorEnv):
             for row, seed in enumerate(seeds):
                 self._generators.seed(row, seed)
+                seed_own_generators(inner.envs[row], seed)
         elif isinstance(inner, AsyncVectorEnv):  # its processes are forks, which would all draw the same numbers
             inner.set_attr("_seeded_globals", list(map(_SeedsOnArrival, seeds)))
         self._generators.seed(len(seeds), seeds[0] + 2)
@@ -117,6 +118,8 @@ class Native:
         # Read now: SyncVectorEnv writes it into its envs' class, where the next vector env may overwrite it.
         self._mode = AutoresetMode(self._env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         if isinstance(inner := env.unwrapped, SyncVectorEnv):
+            for plain in inner.envs:
+                give_own_spaces(plain)
             inner.envs = [_WithOwnGenerators(it, self._generators, row) for row, it in enumerate(inner.envs)]
         if type(self._env) is SyncVectorEnv:
             # This needs no filler, and SAME_STEP loses the final observation of an env that reuses its arrays.

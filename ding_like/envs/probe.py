@@ -44,7 +44,6 @@ class Findings(NamedTuple):
     """The quickest of a few steps, if the manager is `auto`."""
     shared_state: str | None = None
     """The name of something that all copies of the env in one process change."""
-    ignores_seed: bool = False
 
 
 def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here: bool) -> Findings:
@@ -131,8 +130,8 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
                 if isinstance(env, VectorEnv):
                     found = Findings(spaces, True, None if recipe.sets_count() else env.num_envs)
                 else:
-                    found = _try_plain(env, spaces, timeouts, announce if manager == "auto" else None)
-                    found = found._replace(shared_state=shared.find())
+                    step_s = _time_steps(env, spaces, timeouts, announce) if manager == "auto" else 0.0
+                    found = Findings(spaces, step_s=step_s, shared_state=shared.find())
             if recipe.may_give_one_env_twice():
                 phase = Phase.BUILD
                 with _built(make, announce) as second:
@@ -142,15 +141,6 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
         except ENV_FAILURES as error:
             return Fault.of(0, phase, error, timeouts)
     return found
-
-
-def _try_plain(env: Any, spaces: Spaces, timeouts: Timeouts, announce: Announce | None) -> Findings:
-    """Its steps are timed only with an `announce`."""
-    job = Job(Recipe(None, {}, lambda: env, takes_over_wrappers=False), spaces, "trial", range(1), timeouts, (), {})
-    step_s = _time_steps(job, announce) if announce else 0.0
-    # Without a seed Gymnasium takes 128 bits from the system.
-    unseeded = (spaces.choices or step_s) and (vars(env.unwrapped).get("_np_random_seed") or 0) > 2**64
-    return Findings(spaces, step_s=step_s, ignores_seed=bool(unseeded))
 
 
 def _mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
@@ -165,9 +155,10 @@ def _mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
     return "method" if has_attribute(env, "action_masks") else None
 
 
-def _time_steps(job: Job, announce: Announce) -> float:
+def _time_steps(env: Any, spaces: Spaces, timeouts: Timeouts, announce: Announce) -> float:
     """Whatever goes wrong here will again in the run, which can say in which env and at which step."""
-    buffers = Buffers(job.spaces, 1)
+    job = Job(Recipe(None, {}, lambda: env, takes_over_wrappers=False), spaces, "trial", range(1), timeouts, (), {})
+    buffers = Buffers(spaces, 1)
     group, quickest = Group(job, buffers, announce), math.inf
     with suppress(DingLikeError):
         events = group.start({0: 0}, 0, _TIMED_STEPS)

@@ -1,5 +1,7 @@
-"""Finds what copies of an env have in common, though each should be its own."""
+"""Keeps the copies of an env apart, and finds what they still have in common."""
 
+import copy
+import inspect
 import itertools
 import random
 import sys
@@ -14,7 +16,25 @@ from ding_like.envs.attributes import layers
 from ding_like.errors import ConfigError
 
 _LIBRARIES = ("abc", "builtins", "ding_like", "gym", "gymnasium", "typing")
+_SPACES = ("observation_space", "action_space")
 _in_use: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def give_own_spaces(env: Any) -> None:
+    """A space has a generator, and is often one object for all copies of an env."""
+    core = env.unwrapped
+    for name in _SPACES:
+        if isinstance(inspect.getattr_static(core, name, None), gym.Space):
+            setattr(core, name, copy.deepcopy(getattr(core, name)))
+
+
+def seed_own_generators(env: Any, seed: int) -> None:
+    """Many envs forget to seed `np_random` in their `reset`, and nearly all their spaces."""
+    core = env.unwrapped
+    gym.Env.reset(core, seed=seed)
+    for place, name in enumerate(_SPACES, 1):
+        if isinstance(space := getattr(core, name, None), gym.Space):
+            space.seed(seed + place * 2**31)
 
 
 def claim(env: Any) -> None:

@@ -46,9 +46,11 @@ class PPOPolicy(Policy):
 
         adv, log_ratio = advantages_in(batch, learn), logp - batch["logp"]
         ratio, clip = log_ratio.exp(), scheduled(learn.clip_ratio, progress)
-        # Without the dual clip (Ye et al., 2020), a bad action that has become likelier has a loss without bound.
-        bounded = ratio if learn.dual_clip is None else ratio.clamp(max=learn.dual_clip)
-        policy_loss = -torch.minimum(bounded * adv, ratio.clamp(1 - clip, 1 + clip) * adv).mean()
+        policy_loss = -torch.minimum(ratio * adv, ratio.clamp(1 - clip, 1 + clip) * adv).mean()
 
         loss, measured = actor_critic_loss(policy_loss, out["value"], batch["ret"], entropy, learn)
-        return loss, {**measured, "approx_kl": (ratio - log_ratio).mean() - 1}
+        kl_plus_one = ratio - log_ratio
+        if learn.max_kl is not None:
+            # The clip only stops pushing. A row that other rows' steps have carried far off needs a pull back.
+            loss = loss + (kl_plus_one - (1 + learn.max_kl)).relu().mean()
+        return loss, {**measured, "approx_kl": kl_plus_one.mean() - 1}

@@ -12,6 +12,12 @@ if "DING_LIKE_TEST_CLUSTER" not in os.environ:  # `make test-cluster` runs them,
     collect_ignore_glob = ["test_*.py"]
 
 
+def pytest_runtest_setup(item):
+    """A file that is named on the command line is collected all the same."""
+    if "DING_LIKE_TEST_CLUSTER" not in os.environ:
+        pytest.skip("it changes the host's name, mounts and network, so it runs only through tests/cluster/run")
+
+
 @pytest.fixture(scope="session")
 def network(tmp_path_factory):
     build_network(folder := tmp_path_factory.mktemp("network"))

@@ -146,3 +146,19 @@ def test_the_docs_list_every_key_with_its_default():
     defaults = Config(algo="").model_dump() | {"algo": None}
     free_form = {"user": {}, "env.kwargs": {}, "env.eval_kwargs": {}}
     assert documented == dict(leaves(defaults)) | free_form
+
+
+def test_a_choice_among_names_takes_any_letter_case():
+    def config(case):
+        env = {
+            "id": case("CartPole-v1"),
+            "manager": case("base"),
+            "normalize": case("obs"),
+            "step_timeout": case("auto"),
+        }
+        model = {"activation": case("relu"), "encoder": case("mlp"), "rnn": case("gru")}
+        learn = {"device": case("cpu"), "compile": case("auto"), "precision": case("bf16")}
+        cfg = plain(compile_config({"algo": case("ppo"), "env": env, "model": model, "learn": learn}))
+        return cfg | {"env": cfg["env"] | {"id": None}}
+
+    assert config(str.upper) == config(str)

@@ -109,9 +109,23 @@ def test_atari_ends_an_episode_with_each_life_only_in_training_and_logs_the_whol
     assert result[4]["lives"] == 0
 
 
-def test_ataris_vector_env_gives_true_rewards():
-    with opened(1, id="ALE/MsPacman-v5", manager="native") as envs:
-        assert drive(envs, 150)[0]["reward"].max() == 10
+@pytest.mark.parametrize("game", ["ALE/Breakout-v5", "MsPacmanNoFrameskip-v4"])
+def test_an_id_is_one_task_under_every_manager(game):
+    results = []
+    for manager in ("base", "native"):
+        with opened(1, id=game, manager=manager) as envs:
+            results.append(drive(envs, 230)[0])
+    np.testing.assert_equal(*results)
+    assert results[0]["terminated"].any()
+
+
+def test_atari_with_continuous_actions_is_refused_by_name():
+    with pytest.raises(ConfigError, match=r"env\.kwargs\.continuous=True does not fit"):
+        collector_envs(id="ALE/Pong-v5", kwargs={"continuous": True}).spaces  # noqa: B018
+
+
+def test_an_id_takes_any_letter_case():
+    assert collector_envs(id="cartpole-V1").spaces == collector_envs(id="CartPole-v1").spaces
 
 
 def test_a_missing_extra_is_named(monkeypatch):

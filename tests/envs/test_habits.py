@@ -8,7 +8,7 @@ import pytest
 from ding_like.errors import RunError
 from ding_like.framework import Parallel
 from tests.envs.driving import drive, opened, specimen
-from tests.envs.specimens import Masked, Steps
+from tests.envs.specimens import Masked
 from tests.pipelines import train
 from tests.support import short
 
@@ -60,16 +60,6 @@ def test_no_mask_is_asked_of_an_env_that_has_terminated():
     with opened(1, make, max_retry=0) as envs:
         episodes = [envs.step(envs.seen["action_mask"].argmax(-1)) for _ in range(4)]
     assert episodes[-1][0].score == 4
-
-
-@pytest.mark.parametrize("forgets", [True, False])
-def test_a_reset_that_drops_its_seed_is_warned_of(forgets, caplog):
-    class Env(Steps):
-        def reset(self, *, seed=None, options=None):
-            return super().reset(seed=None if forgets else seed + 1)
-
-    with opened(2, Env):
-        assert caplog.text.count("no run will repeat") == forgets
 
 
 def test_gyms_checker_and_a_wrapper_without_a_seed():

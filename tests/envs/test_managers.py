@@ -291,3 +291,22 @@ def test_info_keys_reach_the_metrics(caplog):
         rows = read_metrics(summary["run_dir"], f"{role}/return")
         assert {row[f"{role}/info/level"] for row in rows} == {0}
     assert caplog.text.count("env.info_keys names 'absent'") == 2
+
+
+@pytest.mark.parametrize("key", [{"step_timeout": 60}, {"start_timeout": 300.0}])
+def test_a_time_out_holds_though_it_equals_the_usual_one(key):
+    with opened(2, id="CartPole-v1", **key) as envs:
+        assert envs._choice.manager == "subprocess"
+
+
+@pytest.mark.parametrize("has_used_cuda", [False, True])
+def test_once_cuda_is_in_use_the_spaces_are_read_in_a_fresh_interpreter(has_used_cuda, monkeypatch):
+    def make():
+        import sys
+
+        import gymnasium
+
+        return gymnasium.make("CartPole-v1" if "torch" in sys.modules else "Pendulum-v1")
+
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: has_used_cuda)
+    assert bool(collector_envs(make, per_worker=1).spaces.choices) != has_used_cuda

@@ -151,6 +151,23 @@ def test_async_mode_runs_an_iterations_middleware_at_once():
         assert seen == [0] * 3 + [1] * 6
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_serial_keeps_its_order_in_async_mode(nested):
+    seen, second_ran = [], threading.Event()
+
+    def slow(ctx):
+        second_ran.wait(0.2)
+        seen.append("slow")
+
+    def fast(ctx):
+        seen.append("fast")
+        second_ran.set()
+
+    with task.start(async_mode=True):
+        task.use(task.serial(task.serial(slow, around("a", seen)) if nested else slow, fast)).run(1)
+    assert seen == (["slow", "a", "fast", "/a"] if nested else ["slow", "fast"])
+
+
 @pytest.mark.parametrize("async_mode", [True, False])
 def test_an_exception_on_one_thread_ends_the_others_waits(async_mode):
     steps, seen = [lambda ctx: task.wait_for("never"), lambda ctx: {}["x"]], []
