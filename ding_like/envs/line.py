@@ -6,9 +6,13 @@ import select
 import struct
 import time
 
+from ding_like.framework.clock import Deadline
+
 SPIN_S = 200e-6
 """How long to look for a message before sleeping. Waking an idle core takes longer than a cheap env's step."""
 _MOST_SKIPS = 64
+_BRIEF_MS = 20
+"""Most waits within a message are shorter than this, and are spared the cost of a `Deadline`."""
 _SIZE = struct.Struct("Q")
 _EMPTY = _SIZE.pack(0)
 _FIRST_READ = 448
@@ -23,7 +27,7 @@ class Line:
 
     def __init__(self, incoming: int, outgoing: int, patience_s: float = math.inf) -> None:
         self._incoming, self._outgoing = incoming, outgoing
-        self._patience_ms = None if patience_s == math.inf else 1000 * patience_s
+        self._patience_s = patience_s
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(incoming, select.POLLIN)
         self._writable.register(outgoing, select.POLLOUT)
@@ -83,5 +87,7 @@ class Line:
         return data
 
     def _await(self, poller: "select.poll") -> None:
-        if not poller.poll(self._patience_ms):
+        if self._patience_s == math.inf:
+            poller.poll()
+        elif not poller.poll(_BRIEF_MS) and not Deadline(self._patience_s).wait(lambda left: poller.poll(1000 * left)):
             raise TimeoutError

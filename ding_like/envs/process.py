@@ -22,6 +22,7 @@ from ding_like import tensors
 from ding_like.envs import worker
 from ding_like.envs.job import Fault, Phase, Timeouts
 from ding_like.envs.line import Line
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.pickling import dumps
 
 GRACE_S = 1.0
@@ -48,7 +49,7 @@ class WorkerProcess:
     ) -> None:
         """A fresh interpreter that has the file `memory` open. With `forked`, a copy of this one that answers that."""
         self._timeouts, self._pending, self._asked_at = timeouts, forked is not None, time.monotonic()
-        self._look_every_s = min(*timeouts, GRACE_S)
+        self._look_every_s = min(*timeouts, GRACE_S) / 10
         self._exit_code: int | None = None
         with ExitStack() as held, ExitStack() as theirs:
             self._file = held.enter_context(tempfile.TemporaryFile(buffering=0))
@@ -84,18 +85,8 @@ class WorkerProcess:
 
     def receive(self) -> Any:
         """The reply, which may be an error."""
-        condemned_at, wait = 0.0, self._look_every_s
-        while self._held is not None and not self._line.wait(wait):
-            if self._has_exited(0):
-                self._lose()
-            phase, began, now = Phase(int(self._status[worker.PHASE])), self._status[worker.BEGAN], time.monotonic()
-            left = max(began, self._asked_at) + self._timeouts.of(phase) - now
-            wait = min(left, self._look_every_s) if left > 0 else GRACE_S / 10
-            if left <= 0 and (not condemned_at or self._status[worker.CONDEMNED] != began):
-                self._status[worker.CONDEMNED], condemned_at = began, now
-                self._interrupt()
-            elif left <= 0 and now > condemned_at + GRACE_S:
-                self._lose(overdue=True)
+        if self._held is not None and not self._line.wait(self._look_every_s):
+            self._await_slow_reply()
         try:
             reply = self._line.receive()
         except (EOFError, OSError):
@@ -111,7 +102,7 @@ class WorkerProcess:
         if self._pending and self._held is not None:
             self._status[worker.CONDEMNED] = worker.EVERY_CALL
             self._interrupt()
-            if not self._line.wait(GRACE_S):
+            if not Deadline(GRACE_S).wait(self._line.wait):
                 self.kill()
             self._status[worker.CONDEMNED] = 0
 
@@ -122,7 +113,7 @@ class WorkerProcess:
     def stop(self) -> None:
         try:
             self.dismiss()
-            self._has_exited(GRACE_S)
+            Deadline(GRACE_S).wait(self._has_exited)
         finally:
             self.kill()
 
@@ -133,10 +124,28 @@ class WorkerProcess:
                 os.killpg(self.pid, signal.SIGKILL)
             with suppress(psutil.NoSuchProcess):  # a fork may not have made its group yet
                 self._process.kill()
-            self._has_exited(GRACE_S)
+            Deadline(GRACE_S).wait(self._has_exited)
             self._dump = os.pread(self._file.fileno(), 2**20, worker.STATUS_BYTES).decode(errors="replace")
             held, self._held = self._held, None
             held.close()
+
+    def _await_slow_reply(self) -> None:
+        """Interrupt an env's call that passes its time-out, and kill the worker if that does not end the call."""
+        timed, grace = None, None
+        while True:
+            if self._has_exited(0):
+                self._lose()
+            call = phase, began = Phase(int(self._status[worker.PHASE])), self._status[worker.BEGAN]
+            if call != timed:
+                timed, grace = call, None
+                deadline = Deadline(self._timeouts.of(phase), since=max(began, self._asked_at))
+            if grace is None and deadline.passed:
+                self._status[worker.CONDEMNED], grace = began, Deadline(GRACE_S)
+                self._interrupt()
+            elif grace is not None and grace.passed:
+                self._lose(overdue=True)
+            if self._line.wait(self._look_every_s):
+                return
 
     def _interrupt(self) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -149,7 +158,7 @@ class WorkerProcess:
         return False
 
     def _end(self) -> None:
-        self._has_exited(GRACE_S)
+        Deadline(GRACE_S).wait(self._has_exited)
         self.kill()
 
     def _lose(self, overdue: bool = False) -> NoReturn:

@@ -2,16 +2,16 @@
 
 import logging
 import sys
-import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from ding_like.framework.activity import Activity, read_activity
+from ding_like.framework.clock import Stopwatch
 from ding_like.framework.parallel.launch import NEVER_S, beat_period
 from ding_like.run.logs import clear_line
 
@@ -36,6 +36,7 @@ class _Patient:
     cpu_s: float = 0.0
     silent_s: float = 0.0
     still_s: float = 0.0
+    examined: Stopwatch = field(default_factory=Stopwatch)
 
 
 class Health:
@@ -44,7 +45,7 @@ class Health:
     def __init__(self, heartbeat_timeout: float) -> None:
         self._timeout, self._period_s = heartbeat_timeout, beat_period(heartbeat_timeout)
         self._patients: dict[int, _Patient] = {}
-        self._checked_at = time.monotonic()
+        self._checked = Stopwatch()
 
     def watch(self, node: int, pid: int, activity_file: Path) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -55,14 +56,14 @@ class Health:
 
     def check(self) -> list[tuple[int, Vitals]]:
         """Each node's, once a period."""
-        now = time.monotonic()
-        if now - self._checked_at < self._period_s:
+        if self._checked.elapsed_s < self._period_s:
             return []
-        # Time in which the launcher itself stood still, after Ctrl-Z say, is not held against the nodes.
-        passed, self._checked_at = min(now - self._checked_at, 2 * self._period_s), now
-        return [(node, self._examine(patient, passed)) for node, patient in self._patients.items()]
+        self._checked.restart()
+        return [(node, self._examine(patient)) for node, patient in self._patients.items()]
 
-    def _examine(self, patient: _Patient, passed: float) -> Vitals:
+    def _examine(self, patient: _Patient) -> Vitals:
+        passed = patient.examined.elapsed_s
+        patient.examined.restart()
         activity, cpu_s, runnable = read_activity(patient.file), patient.cpu_s, False
         with suppress(psutil.Error):
             cpu_s = sum(patient.process.cpu_times()[:2])

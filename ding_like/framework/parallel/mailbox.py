@@ -3,6 +3,9 @@
 import queue
 import threading
 from collections import defaultdict
+from functools import partial
+
+from ding_like.framework.clock import Deadline
 
 Item = memoryview | BaseException
 
@@ -19,13 +22,13 @@ class Mailbox:
         with self._lock:
             self._queues[channel].put(body)
 
-    def get(self, channel: str, timeout: float | None) -> Item:
-        """Raises `queue.Empty` after the time-out."""
+    def get(self, channel: str, deadline: Deadline | None) -> Item:
+        """Raises `queue.Empty` once the deadline has passed."""
         with self._lock:
             waiting = self._queues[channel]
             if self._end is not None and waiting.empty():
                 return self._end
-        return waiting.get(timeout=timeout)
+        return waiting.get() if deadline is None else deadline.get(partial(waiting.get, True))
 
     def end(self, reason: BaseException) -> None:
         with self._lock:

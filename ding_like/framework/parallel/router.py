@@ -8,7 +8,6 @@ other peer has attached itself, or was attached to, and has a direct link. So ha
 import queue
 import struct
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from urllib.parse import urlsplit
 
 from ding_like.errors import PeerLost, RunError
 from ding_like.framework.activity import board
+from ding_like.framework.clock import Deadline
 from ding_like.framework.interrupts import Interrupted
 from ding_like.framework.parallel.codec import Encoded, decode
 from ding_like.framework.parallel.greeting import generation_of, launcher_of
@@ -114,7 +114,7 @@ class Router:
         board.wait(f"node {node}: its replacement")
         try:
             while (peer := self._peers[node]).hello is None:
-                if isinstance(knock := self._knocks.get(str(node), self.start_timeout), BaseException):
+                if isinstance(knock := self._knocks.get(str(node), Deadline(self.start_timeout)), BaseException):
                     raise knock
         except queue.Empty:
             raise self._gave_up(f"node {node}", "its replacement") from None
@@ -125,7 +125,7 @@ class Router:
 
     def shake_hands(self, addresses: Mapping[int, str], attach_to: Sequence[str] = ()) -> None:
         """Return once every member, and every node to attach to, can be sent to."""
-        deadline, rank = time.monotonic() + self.start_timeout, self.members.index(self.node_id)
+        deadline, rank = Deadline(self.start_timeout), self.members.index(self.node_id)
         self.attached = bool(attach_to)
         self._switchboard.open(self)
         earlier = {"mesh": self.members[:rank], "star": self.members[: min(rank, 1)], "alone": []}[self.topology]
@@ -133,7 +133,7 @@ class Router:
         for address, answer in [(address, self._switchboard.call(address)) for address in called]:
             board.wait(f"the node at {address} to answer")
             try:
-                node = answer.result(max(deadline - time.monotonic(), 0))
+                node = deadline.get(answer.result)
             except TimeoutError:
                 raise self._gave_up(f"the node at {address}", "it to answer") from None
             if node not in self.members:  # from then on its events come here too
@@ -171,13 +171,13 @@ class Router:
             if self.failure or not (peer.left or node in self.replaceable):
                 raise self.failure or self._lost(node) from None
 
-    def receive(self, node: int, channel: str, awaited: str, deadline: float | None = None) -> Any:
+    def receive(self, node: int, channel: str, awaited: str, deadline: Deadline | None = None) -> Any:
         """The next value from `node`. The wait ends when that node does. `awaited` words the error."""
         if not (peer := self._peers[node]).admitted:
             raise Away
         board.wait(f"node {node}: {awaited}")
         try:
-            item = peer.mailbox.get(channel, deadline and max(0, deadline - time.monotonic()))
+            item = peer.mailbox.get(channel, deadline)
         except queue.Empty:
             raise self._gave_up(f"node {node}", awaited) from None
         finally:
@@ -190,7 +190,7 @@ class Router:
 
     def say_goodbye(self, signum: int | None) -> None:
         """`main` has returned here, or was interrupted. The router goes on relaying until `close()`."""
-        deadline = time.monotonic() + self.start_timeout
+        deadline = Deadline(self.start_timeout)
         if self.on_return and signum is None:
             with suppress(RunError):
                 self.on_return()
@@ -201,7 +201,7 @@ class Router:
         for node, peer in peers:
             if node not in self.members:
                 with suppress(queue.Empty):
-                    peer.farewell.get(timeout=max(deadline - time.monotonic(), 0))
+                    deadline.get(partial(peer.farewell.get, True))
 
     def close(self, failure: RunError) -> None:
         """End every wait and every later call with `failure`."""

@@ -3,12 +3,12 @@
 import logging
 import secrets
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ding_like.errors import NodeError, PeerLost
+from ding_like.framework.clock import Deadline
 from ding_like.framework.interrupts import STOPPING
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.crew import Crew
@@ -92,14 +92,14 @@ class Supervisor:
         self._profiles: dict[int, str] = {}
         self._resumable, self._ended = True, False
         self._stalls = Stalls(run.launch.heartbeat_timeout)
-        self._verdict: tuple[float, _Node, NodeError] | None = None
+        self._verdict: tuple[Deadline, _Node, NodeError] | None = None
         """When a node counts as lost, and why, unless something else happens first."""
 
     def run(self) -> bool:
         """False if the run is to be started again."""
         status, again = "failed", False
         try:
-            start_by = time.monotonic() + self._launch.start_timeout
+            start_by = Deadline(self._launch.start_timeout)
             self._start(list(self._nodes.values()), self._run.options)
             with self._alarm.abandonable():
                 self._watch(start_by)
@@ -133,7 +133,7 @@ class Supervisor:
         for site in self._sites:
             yield from site.news(ready)
 
-    def _watch(self, start_by: float) -> None:
+    def _watch(self, start_by: Deadline) -> None:
         """Until every `main` has ended. The first failure is raised."""
         interrupted, period_s = False, beat_period(self._launch.heartbeat_timeout)
         while not self._alarm.at_once and ((running := self._running()) or self._verdict):
@@ -152,11 +152,10 @@ class Supervisor:
     def _running(self) -> list[_Node]:
         return [node for node in self._nodes.values() if node.end is None]
 
-    def _check_deadlines(self, start_by: float) -> None:
-        now = time.monotonic()
-        if self._verdict and (now > self._verdict[0] or not self._running()):
+    def _check_deadlines(self, start_by: Deadline) -> None:
+        if self._verdict and (self._verdict[0].passed or not self._running()):
             self._lose(*self._verdict[1:])
-        if not self._alarm.started and now > start_by:
+        if not self._alarm.started and start_by.passed:
             late = next(node for node in self._nodes.values() if node.address is None)
             raise too_late(str(late), self._launch.start_timeout)
         self._stalls.report({node.id: node.vitals for node in self._running() if node.vitals})
@@ -243,7 +242,7 @@ class Supervisor:
     def _fail(self, node: _Node, failure: Failure) -> None:
         node.end = "failed"
         if failure.kind is PeerLost:
-            self._verdict = self._verdict or (time.monotonic() + _CAUSE_S, node, NodeError(failure.message))
+            self._verdict = self._verdict or (Deadline(_CAUSE_S), node, NodeError(failure.message))
         elif failure.kind is NodeError:
             self._lose(node, NodeError(f"{node} {failure.message}"))
         else:

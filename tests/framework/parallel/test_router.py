@@ -4,7 +4,6 @@ import pickle
 import socket
 import struct
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ import pynng
 import pytest
 
 from ding_like.errors import RunError
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.greeting import NO_NONCE, Greeting, launch_id, shared_token
 from ding_like.framework.parallel.links import MAX_MESSAGE_BYTES
 from ding_like.framework.parallel.router import Router
@@ -98,7 +98,7 @@ def test_a_lost_message_fails_the_run(network):
     sender._peers[1].count()
     sender.send(1, "c", None)
     with pytest.raises(RunError, match="number 1 came from node 0 where 0 was due"):
-        receiver.receive(0, "c", "news", time.monotonic() + 30)
+        receiver.receive(0, "c", "news", Deadline(30))
 
 
 def still_talk(sender, receiver):

@@ -3,12 +3,12 @@
 import logging
 import math
 import signal
-import time
 from contextlib import ExitStack
 from typing import Any
 
 from ding_like.errors import DingLikeError, RunError
 from ding_like.framework.activity import CLOSING_GRACE_S, GRACE_S
+from ding_like.framework.clock import Deadline
 from ding_like.framework.interrupts import STOPPING
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.crew import Crew
@@ -56,20 +56,20 @@ class Agent:
         return self._results
 
     def _relay(self) -> None:
-        alarm, told, leave_by = self._alarm, False, math.inf
+        alarm, told, leave_by = self._alarm, False, Deadline(math.inf)
         while not self._over:
             if alarm.signum is not None and not told:
                 told = True
                 self._report(News(self._launch.ids[0], 0, "signal", alarm.signum))
                 with alarm.abandonable():
                     logger.warning(STOPPING)
-            if alarm.at_once and alarm.signum is not None and leave_by == math.inf:
-                leave_by = time.monotonic() + GRACE_S  # for the supervisor to mark the run, if it still answers
+            if alarm.at_once and alarm.signum is not None and leave_by.seconds == math.inf:
+                leave_by = Deadline(GRACE_S)  # for the supervisor to mark the run, if it still answers
                 self._report(News(self._launch.ids[0], 0, "second signal", alarm.signum))
-            if (left := leave_by - time.monotonic()) <= 0:
+            if leave_by.passed:
                 return
             watched = [alarm, self._trunk, *(self._crew.waitables if self._crew else ())]
-            ready = wait(watched, min(left, beat_period(self._launch.heartbeat_timeout)))
+            ready = wait(watched, min(leave_by.left_s, beat_period(self._launch.heartbeat_timeout)))
             alarm.hush()
             for news in self._crew.news(ready) if self._crew else ():
                 self._report(news)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from ding_like.errors import RunError
+from ding_like.framework.clock import Deadline
 from ding_like.framework.interrupts import Interrupted
 from ding_like.framework.parallel.alarm import wait
 from ding_like.framework.parallel.hosts.rendezvous import flags_for_all, listed, saying
@@ -21,7 +22,7 @@ _DIAL_S, _MAX_PAUSE_S = 3.0, 0.2
 
 def join(launch: Launch, token: bytes) -> tuple[Trunk, str, Order]:
     """Find the first launcher, and wait for its first order. Also gives its name."""
-    deadline = time.monotonic() + launch.start_timeout
+    deadline = Deadline(launch.start_timeout)
     errors = dict.fromkeys(launch.targets, "no answer")
     with saying(lambda: f"the first launcher, at {_tried(errors)}."):
         connection, target = _dial(launch, token, deadline, errors)
@@ -30,7 +31,7 @@ def join(launch: Launch, token: bytes) -> tuple[Trunk, str, Order]:
     trunk.send("hello", {"version": own_version(), "address": launch.advertise or launch.address, **own})
     absence = f"{name} has not answered."
     try:
-        while wait([trunk], max(deadline - time.monotonic(), 0)):
+        while deadline.wait(lambda left: wait([trunk], left)):
             for kind, value in trunk.take():
                 match kind:
                     case "start":
@@ -47,10 +48,10 @@ def join(launch: Launch, token: bytes) -> tuple[Trunk, str, Order]:
         raise
 
 
-def _dial(launch: Launch, token: bytes, deadline: float, errors: dict[str, str]) -> tuple[socket.socket, str]:
+def _dial(launch: Launch, token: bytes, deadline: Deadline, errors: dict[str, str]) -> tuple[socket.socket, str]:
     """It notes in `errors` why each address has failed."""
     for attempt, target in enumerate(itertools.cycle(launch.targets)):
-        if (left := deadline - time.monotonic()) <= 0:
+        if (left := deadline.left_s) <= 0:
             break
         address = urlsplit(target)
         try:

@@ -3,13 +3,13 @@
 import ipaddress
 import logging
 import socket
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ding_like.errors import RunError
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.alarm import wait
 from ding_like.framework.parallel.hosts.remote import RemoteCrew
 from ding_like.framework.parallel.hosts.rendezvous import flags_for_all, listed, saying
@@ -44,11 +44,11 @@ def gather(launch: Launch, token: bytes, remote: list[RemoteCrew]) -> None:
         reception = _Reception(launch, token, servers, remote)
         cleanup.callback(reception.turn_strangers_away)
         cleanup.enter_context(saying(lambda: f"launchers on port {launch.meeting_ports[0]}: {reception.absence()}"))
-        deadline = time.monotonic() + launch.start_timeout
+        deadline = Deadline(launch.start_timeout)
         while len(reception.ids) < launch.size:
-            if (left := deadline - time.monotonic()) <= 0:
+            if deadline.passed:
                 raise RunError(f"gave up after {launch.start_timeout:g} s: {reception.absence()}")
-            reception.receive(left)
+            reception.receive(deadline.left_s)
         reception.share_addresses()
 
 

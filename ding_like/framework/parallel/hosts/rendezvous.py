@@ -9,7 +9,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.threads import in_thread
 from ding_like.run.options import STORED
 
 logger = logging.getLogger("ding_like")
@@ -25,13 +27,18 @@ def flags_for_all(launch: Launch) -> list[str]:
 @contextmanager
 def saying(what: Callable[[], str]) -> Iterator[None]:
     """If it takes long, so that a wrong address does not look like a hang."""
-    timer = threading.Timer(_NOTICE_S, lambda: logger.warning("Still waiting for %s", what()))
-    timer.start()
+    ended = threading.Event()
+
+    def say() -> None:
+        if not Deadline(_NOTICE_S).wait(ended.wait):
+            logger.warning("Still waiting for %s", what())
+
+    thread = in_thread("notice", say)
     try:
         yield
     finally:
-        timer.cancel()
-        timer.join()
+        ended.set()
+        thread.join()
 
 
 def listed(items: Sequence[object]) -> str:

@@ -21,6 +21,7 @@ from typing import Any
 
 from ding_like.errors import RunError
 from ding_like.framework.activity import GRACE_S
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.alarm import Bell
 from ding_like.framework.parallel.launch import beat_period
 from ding_like.framework.threads import in_thread
@@ -42,7 +43,7 @@ class NoLauncher(Refused):
 
 def call(connection: socket.socket, token: bytes, timeout: float = HANDSHAKE_S) -> socket.socket:
     """The caller's side of the handshake. Each side signs both nonces, and the caller does first."""
-    connection.settimeout(timeout)
+    connection.settimeout(timeout / 10)
     own = secrets.token_bytes(_NONCE_BYTES)
     connection.sendall(_MAGIC + own)
     nonces = own + _read_nonce(connection)
@@ -54,7 +55,7 @@ def call(connection: socket.socket, token: bytes, timeout: float = HANDSHAKE_S) 
 def answer(connection: socket.socket, token: bytes) -> socket.socket:
     own = secrets.token_bytes(_NONCE_BYTES)
     try:
-        connection.settimeout(HANDSHAKE_S)
+        connection.settimeout(HANDSHAKE_S / 10)
         nonces = _read_nonce(connection) + own
         connection.sendall(_MAGIC + own)
         given, due = _read(connection, _PROOF_BYTES), _proof(token, b"caller", nonces)
@@ -83,20 +84,18 @@ def _check(given: bytes, due: bytes) -> None:
         raise Refused("it has another token. Set the same DITASK_TOKEN for every launcher")
 
 
-def _read(connection: socket.socket, size: int, patience: int = 1) -> bytes:
-    """It counts time-outs, so that time in which this process stood still is not held against the peer."""
-    content, silent = bytearray(), 0
+def _read(connection: socket.socket, size: int, silence: Deadline | None = None) -> bytes:
+    """The connection has a short time-out of its own. Each part that arrives restarts `silence`."""
+    content, silence = bytearray(), silence or Deadline(HANDSHAKE_S)
+
+    def receive(timeout: float) -> bytes:
+        return connection.recv(min(size - len(content), 2**20))
+
     while len(content) < size:
-        try:
-            part = connection.recv(min(size - len(content), 2**20))
-        except TimeoutError:
-            if (silent := silent + 1) >= patience:
-                raise
-            continue
-        if not part:
+        if not (part := silence.get(receive)):
             raise ConnectionError
         content += part
-        silent = 0
+        silence.restart()
     return bytes(content)
 
 
@@ -110,7 +109,7 @@ class Trunk(Bell):
         self._inbox: deque[tuple[str, Any]] = deque()
         self._outbox: queue.Queue[bytes | None] = queue.Queue(_MAX_WAITING)
         self._lost, self.is_connected = threading.Event(), False
-        self._taker, self._unheeded_s, self._stuck_s = 0, 0.0, math.inf
+        self._taker, self._take_by = 0, Deadline(math.inf)
         self._stuck = ""
         self.send("beat", self._period_s)
         in_thread("trunk", lambda: self._receive_all(connect))
@@ -122,17 +121,17 @@ class Trunk(Bell):
     def take(self) -> Iterator[tuple[str, Any]]:
         """What is not taken stays."""
         self.hush()
-        self._unheeded_s = 0
+        self._take_by.restart()
         while self._inbox:
             item = self._inbox.popleft()
             if self._inbox:
                 self.ring()
             yield item
-            self._unheeded_s = 0
+            self._take_by.restart()
 
     def promise_to_take(self, within_s: float) -> None:
         """The heartbeat has its own thread, and would go on for a caller that is stuck. Now it gives up instead."""
-        self._taker, self._unheeded_s, self._stuck_s = threading.get_ident(), 0, within_s
+        self._taker, self._take_by = threading.get_ident(), Deadline(within_s)
 
     def give_up(self, reason: str) -> None:
         """The peer takes this side for lost, for that reason."""
@@ -146,7 +145,7 @@ class Trunk(Bell):
     def close(self) -> None:
         self.hang_up()
         if self.is_connected:  # the peer hangs up in turn, once it has read everything
-            self._lost.wait(GRACE_S)
+            Deadline(GRACE_S).wait(self._lost.wait)
         super().close()
 
     def _receive_all(self, connect: Callable[[], socket.socket]) -> None:
@@ -174,14 +173,14 @@ class Trunk(Bell):
         self.ring()
 
     def _converse(self, connection: socket.socket) -> None:
-        self.is_connected, patience = True, round(self._timeout / self._period_s)
+        self.is_connected, silence = True, Deadline(self._timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(self._period_s)
         sender = in_thread("trunk", lambda: self._send_all(connection))
         try:
             while True:
-                (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size, patience))
-                kind, value = pickle.loads(_read(connection, size, patience))
+                (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size, silence))
+                kind, value = pickle.loads(_read(connection, size, silence))
                 if kind == "beat":
                     self._period_s = min(self._period_s, value)  # the peer may be less patient
                 elif kind == "lost":
@@ -205,12 +204,10 @@ class Trunk(Bell):
             connection.shutdown(socket.SHUT_WR)
 
     def _next_frame(self) -> bytes | None:
-        try:
+        with suppress(queue.Empty):
             return self._outbox.get(timeout=self._period_s)
-        except queue.Empty:
-            self._unheeded_s += self._period_s  # not the clock's time, in which the whole process may have stood still
-        if self._unheeded_s > self._stuck_s and (stack := sys._current_frames().get(self._taker)):
-            self._stuck = f"stuck for {self._stuck_s:g} s, in {_own_place(stack)}"
+        if self._take_by.passed and (stack := sys._current_frames().get(self._taker)):
+            self._stuck = f"stuck for {self._take_by.seconds:g} s, in {_own_place(stack)}"
             return _frame("lost", f"it has been {self._stuck}")
         return _frame("beat", self._period_s)
 

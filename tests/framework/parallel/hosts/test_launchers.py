@@ -12,11 +12,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from ding_like.errors import NodeError, PipelineError, RunError, UsageError
-from ding_like.framework import Parallel, Role, tag, task
+from ding_like.framework import Parallel, Role, clock, tag, task
 from ding_like.framework.parallel.greeting import launch_id, shared_token
 from ding_like.framework.parallel.hosts import joining, reception, rendezvous
 from ding_like.framework.parallel.hosts.agent import Agent
@@ -160,14 +161,16 @@ def unconnected_trunk():
         assert over.wait(30)
         raise ConnectionError
 
-    def next_kinds(count):
-        return [pickle.loads(trunk._next_frame()[8:])[0] for _ in range(count)]
+    def next_kind():
+        read.return_value += 0.01
+        return pickle.loads(trunk._next_frame()[8:])[0]
 
     over = threading.Event()
-    trunk = Trunk(never_connected, 0.1)
-    trunk._next_frame()
-    trunk.promise_to_take(0.025)
-    yield trunk, next_kinds
+    with mock.patch.object(clock._clock, "read", return_value=0.0) as read:
+        trunk = Trunk(never_connected, 0.1)
+        trunk._next_frame()
+        trunk.promise_to_take(0.025)
+        yield trunk, lambda count: [next_kind() for _ in range(count)]
     over.set()
     trunk.close()
 

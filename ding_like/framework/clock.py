@@ -1,0 +1,112 @@
+"""The clock of every time-out. It stands still while this process does, as after Ctrl-Z or `scontrol suspend`.
+
+No system clock does that, and a frozen container gets no signal. So a thread reads the system's clock ten times a
+second, and a longer gap between two readings is a pause. The thread runs only while a `Stopwatch` exists.
+"""
+
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+_TICK_S = 0.1
+_LONGEST_GAP_S = 2 * _TICK_S
+"""The most that one pause adds to the clock."""
+_LONGEST_WAIT_S = 3600.0
+"""The system's waits refuse a huge time-out."""
+
+T = TypeVar("T")
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._now = 0.0
+        self._read_at = self._resumed_at = time.monotonic()
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()
+        self.forget_thread()
+
+    def forget_thread(self) -> None:
+        self._lock, self._is_ticking = threading.RLock(), False
+
+    def read(self, moment: float | None = None) -> float:
+        """Its value now, or at an earlier `time.monotonic()`, going back no further than the last pause."""
+        with self._lock:
+            real = time.monotonic()
+            if (gap := real - self._read_at) > _LONGEST_GAP_S:
+                gap, self._resumed_at = _LONGEST_GAP_S, real
+            self._now, self._read_at = self._now + gap, real
+            return self._now if moment is None else self._now - (real - max(moment, self._resumed_at))
+
+    def run_for(self, user: object) -> None:
+        with self._lock:
+            self._users.add(user)
+            if not self._is_ticking:
+                threading.Thread(target=self._tick, name="ding_like-clock", daemon=True).start()
+                self._is_ticking = True
+
+    def _tick(self) -> None:
+        while True:
+            time.sleep(_TICK_S)
+            with self._lock:
+                self.read()
+                if not self._users:
+                    self._is_ticking = False
+                    return
+
+
+_clock = _Clock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_clock.forget_thread)
+
+
+class Stopwatch:
+    def __init__(self, since: float | None = None) -> None:
+        """It starts now, or at `since`, which is a `time.monotonic()` of any process on this host."""
+        _clock.run_for(self)
+        self._began = _clock.read(since)
+
+    @property
+    def elapsed_s(self) -> float:
+        return _clock.read() - self._began
+
+    def restart(self) -> None:
+        self._began = _clock.read()
+
+
+class Deadline(Stopwatch):
+    """A system call's own time-out runs on during a pause. So wait through `wait` or `get`, or ask `passed` after."""
+
+    def __init__(self, seconds: float, since: float | None = None) -> None:
+        super().__init__(since)
+        self.seconds = seconds
+
+    @property
+    def left_s(self) -> float:
+        """The time-out for the next wait."""
+        return min(max(self.seconds - self.elapsed_s, 0.0), _LONGEST_WAIT_S)
+
+    @property
+    def passed(self) -> bool:
+        return self.elapsed_s >= self.seconds
+
+    def wait(self, attempt: Callable[[float], T]) -> T:
+        """Call `attempt(timeout)` until its result is true, or the deadline has passed. Returns the last result."""
+        while not (result := attempt(self.left_s)) and not self.passed:
+            pass
+        return result
+
+    def get(self, attempt: Callable[[float], T]) -> T:
+        """Like `wait`, for an attempt that raises `queue.Empty` or `TimeoutError`. The last one's error is raised."""
+        while True:
+            try:
+                return attempt(self.left_s)
+            except (queue.Empty, TimeoutError) as error:
+                if self.passed or getattr(error, "errno", None):  # with an errno, the kernel has ended a connection
+                    raise
+
+    def join(self, thread: threading.Thread) -> None:
+        while thread.is_alive() and not self.passed:
+            thread.join(self.left_s)
