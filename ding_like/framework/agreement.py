@@ -3,11 +3,11 @@
 import difflib
 import os
 import socket
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ding_like.errors import PipelineError
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan
 from ding_like.framework.versions import users_modules
@@ -43,7 +43,7 @@ class Agreement:
         router.tell_members(_CHANNEL, own)
         if not plan.tagged:
             return
-        deadline = time.monotonic() + router.start_timeout
+        deadline = Deadline(router.start_timeout)
         for node in router.members:
             if node != router.node_id:
                 self.add(node, router.receive(node, _CHANNEL, "its call of task.run()", deadline))

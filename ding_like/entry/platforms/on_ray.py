@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ding_like.config.layers import merged
 from ding_like.entry.platforms.spec import Spec
 from ding_like.errors import DingLikeError, RunError, UsageError, suggest
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
 from ding_like.framework.parallel.hosts.trunk import HANDSHAKE_S, Trunk, answer, call
@@ -83,7 +84,7 @@ def _connected(address: str, package: Path, timeout: float) -> Iterator[None]:
 
     in_thread("ray", connect)
     try:
-        connecting.result(timeout)
+        Deadline(timeout).get(connecting.result)
     except Exception as error:
         reason = error if connecting.done() else f"no answer in {timeout:g} s (--start-timeout)"
         raise RunError(f"cannot start on the Ray cluster at {address} (RAY_ADDRESS): {reason}") from None

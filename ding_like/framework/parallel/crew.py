@@ -4,7 +4,6 @@ import errno
 import multiprocessing
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -15,6 +14,7 @@ from typing import Any
 
 from ding_like.errors import NodeError
 from ding_like.framework.activity import GRACE_S, Activity, read_activity
+from ding_like.framework.clock import Deadline, Stopwatch
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.greeting import generation_of
 from ding_like.framework.parallel.health import Health
@@ -76,9 +76,9 @@ class Crew:
         with ThreadPoolExecutor(1) as thread:
             starting = thread.submit(self._start, order)
             starting.add_done_callback(lambda _: self._alarm.ring())
-            deadline = time.monotonic() + self._launch.start_timeout
-            while not starting.done() and self._alarm.signum is None and (left := deadline - time.monotonic()) > 0:
-                wait([self._alarm], left)
+            deadline = Deadline(self._launch.start_timeout)
+            while not starting.done() and self._alarm.signum is None and not deadline.passed:
+                wait([self._alarm], deadline.left_s)
                 self._alarm.hush()
             if (late := not starting.done()) and not self._nodes:
                 self._starter.stop_server()
@@ -127,7 +127,7 @@ class Crew:
         nodes, alarm = list(self._nodes.values()), self._alarm
         for node_id in self._nodes:
             self.tell(node_id, "exit")
-        began = time.monotonic()
+        ending = Stopwatch()
         living = {node.pool.process.sentinel: node for node in nodes if not node.dead}
         lines: dict[Any, _Process] = {node.line: node for node in nodes if not node.dead}
         closed_at: dict[int, float] = {}
@@ -143,12 +143,12 @@ class Crew:
                     on_news(news)
                 else:
                     del lines[ready]
-            now = time.monotonic()
+            now = ending.elapsed_s
             for sentinel, node in list(living.items()):
                 activity = node.activity
-                if activity.closing and now - began < activity.grace_s:
+                if activity.closing and now < activity.grace_s:
                     closed_at[sentinel] = now
-                elif now - closed_at.get(sentinel, began) > GRACE_S:
+                elif now - closed_at.get(sentinel, 0) > GRACE_S:
                     del living[sentinel]
         for node in nodes:
             if node.pool.process.is_alive():

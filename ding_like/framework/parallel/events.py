@@ -13,6 +13,7 @@ from typing import Any
 
 from ding_like.errors import UsageError
 from ding_like.framework.activity import board
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.bus import Bus, Payload, Subscription, load
 from ding_like.framework.parallel.credits import Waiting
 from ding_like.framework.parallel.pickling import Pickled
@@ -105,7 +106,7 @@ class Events:
         payload = None
         try:
             with suppress(queue.Empty), self._waiting():
-                payload = arrived.get(timeout=None if timeout == math.inf else max(timeout, 0))
+                payload = arrived.get() if timeout == math.inf else Deadline(timeout).get(partial(arrived.get, True))
         finally:
             board.wait(None)
             self._waits.remove(arrived)

@@ -8,7 +8,6 @@ import json
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import psutil
 
 from ding_like.framework.activity import GRACE_S, read_activity
+from ding_like.framework.clock import Stopwatch
 
 MARK = "DITASK_LAUNCH"
 """Set for the nodes, so that the processes which they start can be found after they have died."""
@@ -57,14 +57,14 @@ class Janitor:
 
 
 def clean_up(told: list[dict[str, Any]]) -> None:
-    began = time.monotonic()
+    ending = Stopwatch()
     for entry in sorted((entry for entry in told if "pid" in entry), key=lambda entry: bool(entry["activity"])):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(entry["pid"])
             if process.create_time() != entry["born"]:  # the id has gone to another process
                 continue
             while entry["activity"] and process.status() != psutil.STATUS_ZOMBIE:
-                if (left := began + read_activity(Path(entry["activity"])).grace_s - time.monotonic()) <= 0:
+                if (left := read_activity(Path(entry["activity"])).grace_s - ending.elapsed_s) <= 0:
                     break
                 with suppress(psutil.TimeoutExpired):
                     process.wait(min(left, GRACE_S / 10))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ding_like.errors import DingLikeError
 from ding_like.framework.activity import CLOSING_GRACE_S, GRACE_S
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.alarm import Alarm
 from ding_like.framework.threads import in_thread
 from ding_like.run.folder import RunFolder
@@ -40,7 +41,7 @@ class Keeper:
             return
         self._flushed, waited_s = threading.Event(), 0.0
         self._waiting.put(self._flushed)
-        while not self._flushed.wait(GRACE_S):
+        while not Deadline(GRACE_S).wait(self._flushed.wait):
             if (waited_s := waited_s + GRACE_S) >= CLOSING_GRACE_S or at_once or self._alarm.at_once:
                 said = "A write into %s has hung for %g s. Its logs and status may be behind."
                 logger.warning(said, self._run_dir, waited_s)

@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import Store
 
 from ding_like.errors import PeerLost, RunError
 from ding_like.framework.activity import board
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.codec import decode
 from ding_like.framework.parallel.launch import NEVER_S
 from ding_like.framework.parallel.router import Router
@@ -41,7 +42,8 @@ class WireStore(Store):
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
         with self._changed:
-            if not self._changed.wait_for(lambda: self.check(keys), self._router.start_timeout):
+            deadline = Deadline(self._router.start_timeout)
+            if not deadline.wait(lambda left: self._changed.wait_for(lambda: self.check(keys), left)):
                 raise RunError(f"the learners did not meet in {self._router.start_timeout:g} s (--start-timeout)")
 
     def check(self, keys: list[str]) -> bool:

@@ -7,7 +7,6 @@ and target networks are sent once, and then keep step by themselves.
 
 import os
 import socket
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from torch import Tensor
 from ding_like.config.seeds import generator
 from ding_like.config.sources import plain
 from ding_like.data.table import Batch, as_tree
+from ding_like.framework.clock import Deadline
 from ding_like.framework.exchange import TICKETS
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.roles import Seat
@@ -61,7 +61,7 @@ class Leader(Member):
     def assemble(self) -> None:
         router, others, device = self._router, self._nodes[1:], self._learner.device
         self._tell(TICKETS, {"assist": self._key, "nodes": list(self._nodes)})
-        deadline = time.monotonic() + router.start_timeout
+        deadline = Deadline(router.start_timeout)
         places = [_gpus_seen(), *(router.receive(node, self._channel, "its set-up", deadline) for node in others)]
         for rank, node in enumerate(others, 1):
             router.send(node, self._channel, (device.type, places[:rank].count(places[rank])))
