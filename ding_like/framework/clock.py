@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 _TICK_S = 0.1
@@ -44,8 +45,10 @@ class _Clock:
         with self._lock:
             self._users.add(user)
             if not self._is_ticking:
-                threading.Thread(target=self._tick, name="ding_like-clock", daemon=True).start()
-                self._is_ticking = True
+                # Python 3.12 starts no thread at exit. Deadlines then pass late, but they pass.
+                with suppress(RuntimeError):
+                    threading.Thread(target=self._tick, name="ding_like-clock", daemon=True).start()
+                    self._is_ticking = True
 
     def _tick(self) -> None:
         while True:

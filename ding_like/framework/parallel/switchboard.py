@@ -1,8 +1,10 @@
 """Makes two-way links between nodes, and lets through only what comes from a holder of the token."""
 
+import atexit
 import logging
 import queue
 import secrets
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -11,6 +13,8 @@ from functools import partial
 from typing import Protocol
 
 from ding_like.errors import RunError
+from ding_like.framework.activity import GRACE_S
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.greeting import NO_NONCE, Greeting
 from ding_like.framework.parallel.links import Inlet, LinkClosed, Outlet
 from ding_like.framework.threads import in_thread
@@ -47,24 +51,31 @@ class Switchboard:
         """The others dial `host`, if it is given. A peer's host may be out of reach for `timeout` seconds."""
         self.node_id, self.launch, self._token = node_id, launch, token
         self._drops: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._inlet = Inlet(address, lambda pipe: self._drops.put(partial(self._pipe_dropped, pipe)), timeout)
+        self._refusals = 0
+        self._inlet = Inlet(
+            address,
+            token,
+            lambda pipe: self._drops.put(partial(self._pipe_dropped, pipe)),
+            self._warn_of_refusal,
+            timeout,
+        )
         self.bound = self._inlet.address
         self.address = f"tcp://{host}:{self.bound.rpartition(':')[2]}" if host else self.bound
         self._trusted: dict[int, tuple[int, bytes]] = {}
         self._awaited: dict[bytes, _Call] = {}
         self._calls: set[_Call] = set()
-        self._refusals = 0
+        self._threads: list[threading.Thread] = []
         self._closed = False
+        atexit.register(self._leave_nng)
 
     def open(self, listener: Listener) -> None:
         self._listener = listener
-        in_thread("receive", self._receive_all)
-        in_thread("drops", self._handle_drops)
+        self._threads = [in_thread("receive", self._receive_all), in_thread("drops", self._handle_drops)]
 
     def call(self, address: str, echo: bytes = NO_NONCE, id_taken: bool = False) -> Future[int]:
         """Dial until the peer listens, and greet it. The result is its node id."""
         call, nonce = _Call(address), secrets.token_bytes(len(NO_NONCE))
-        call.outlet = Outlet(address, lambda: self._drops.put(partial(self._outlet_dropped, call)))
+        call.outlet = Outlet(address, self._token, lambda: self._drops.put(partial(self._outlet_dropped, call)))
         self._calls.add(call)
         if not id_taken:
             self._awaited[nonce] = call
@@ -81,13 +92,20 @@ class Switchboard:
             call.outlet.close()
         self._inlet.close()
 
+    def _leave_nng(self) -> None:
+        """pynng's exit handler, which runs after this one, frees nng. A thread still inside it would crash."""
+        self.close()
+        deadline = Deadline(GRACE_S)  # a thread that takes longer is stuck elsewhere, such as at the console
+        for thread in self._threads:
+            deadline.join(thread)
+
     def _greet(self, call: _Call, nonce: bytes, echo: bytes, id_taken: bool = False) -> None:
         with suppress(LinkClosed):
             call.outlet.send(Greeting(self.node_id, self.launch, nonce, echo, id_taken, self.address).seal(self._token))
 
     def _receive_all(self) -> None:
         try:
-            while True:
+            while not self._closed:
                 pipe, message = self._inlet.receive()
                 if pipe in self._trusted:
                     self._listener.received(message)
@@ -102,7 +120,8 @@ class Switchboard:
     def _admit(self, pipe: int, message: memoryview) -> None:
         greeting = Greeting.open(message, self._token)
         if greeting is None or (greeting.echo != NO_NONCE and greeting.echo not in self._awaited):
-            self._refuse(pipe)
+            self._warn_of_refusal()
+            self._inlet.drop(pipe)
             return
         taken = self._listener.is_taken(greeting.node, greeting.launch)
         if greeting.echo == NO_NONCE:
@@ -120,12 +139,11 @@ class Switchboard:
         with suppress(InvalidStateError):
             call.answered.set_result(greeting.node)
 
-    def _refuse(self, pipe: int) -> None:
+    def _warn_of_refusal(self) -> None:
         self._refusals += 1
         if self._refusals <= _MAX_WARNINGS:
             more = " Further refusals are not reported." if self._refusals == _MAX_WARNINGS else ""
             logger.warning("Refused a peer that did not prove that it holds the token.%s", more)
-        self._inlet.drop(pipe)
 
     def _handle_drops(self) -> None:
         while (handle := self._drops.get()) and not self._closed:

@@ -5,17 +5,16 @@ import socket
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
-import pynng
 import pytest
 
 from ding_like.errors import RunError
 from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.greeting import NO_NONCE, Greeting, launch_id, shared_token
-from ding_like.framework.parallel.links import MAX_MESSAGE_BYTES
+from ding_like.framework.parallel.links import MAX_MESSAGE_BYTES, Outlet
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.parallel.switchboard import Switchboard
 
@@ -132,9 +131,7 @@ class Marks:
 )
 def test_junk_is_refused_unread_and_the_run_goes_on(network, junk):
     routers, dropped = network(2), threading.Event()
-    with pynng.Push0() as stranger:
-        stranger.add_post_pipe_remove_cb(lambda pipe: dropped.set())
-        stranger.dial(address_of(routers[0]), block=True)
+    with closing(Outlet(address_of(routers[0]), TOKEN, dropped.set)) as stranger:
         stranger.send(junk)
         assert dropped.wait(30)
     assert still_talk(*routers[::-1])

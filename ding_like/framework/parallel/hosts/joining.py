@@ -1,23 +1,19 @@
 """A further launcher finds the first."""
 
-import errno
 import itertools
 import socket
 import time
-from contextlib import ExitStack
-from urllib.parse import urlsplit
 
 from ding_like.errors import RunError
 from ding_like.framework.clock import Deadline
 from ding_like.framework.interrupts import Interrupted
 from ding_like.framework.parallel.alarm import wait
+from ding_like.framework.parallel.handshake import HANDSHAKE_S, LAUNCHER, Refused, dial, redial_pause_s
 from ding_like.framework.parallel.hosts.rendezvous import flags_for_all, listed, saying
-from ding_like.framework.parallel.hosts.trunk import Refused, Trunk, call
+from ding_like.framework.parallel.hosts.trunk import Trunk
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.sites import Order
 from ding_like.framework.versions import own_version
-
-_DIAL_S, _MAX_PAUSE_S = 3.0, 0.2
 
 
 def join(launch: Launch, token: bytes) -> tuple[Trunk, str, Order]:
@@ -53,21 +49,13 @@ def _dial(launch: Launch, token: bytes, deadline: Deadline, errors: dict[str, st
     for attempt, target in enumerate(itertools.cycle(launch.targets)):
         if (left := deadline.left_s) <= 0:
             break
-        address = urlsplit(target)
         try:
-            with ExitStack() as unless_through:
-                place = address.hostname, address.port or 0
-                connection = unless_through.enter_context(socket.create_connection(place, min(left, _DIAL_S)))
-                if connection.getsockname() == connection.getpeername():  # TCP's way with a free port on one host
-                    raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-                call(connection, token, min(left, _DIAL_S))
-                unless_through.pop_all()
-            return connection, target
+            return dial(target, token, LAUNCHER, min(left, HANDSHAKE_S)), target
         except Refused as reason:
             raise RunError(f"cannot join the launcher at {target}: {reason}.") from None
         except (OSError, UnicodeError) as error:
             errors[target] = getattr(error, "strerror", None) or str(error) or "it hung up"
-        time.sleep(min(0.01 * (attempt + 1), _MAX_PAUSE_S))  # nothing tells of a port that opens on another host
+        time.sleep(redial_pause_s(attempt))
     raise RunError(
         f"gave up on the first launcher after {launch.start_timeout:g} s: nobody answers at {_tried(errors)}. "
         "It needs the same --world-size, and an --address that this host can reach. Allow more with --start-timeout."

@@ -3,24 +3,26 @@
 import ipaddress
 import logging
 import socket
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ding_like.errors import RunError
 from ding_like.framework.clock import Deadline
-from ding_like.framework.parallel.alarm import wait
+from ding_like.framework.parallel.acceptor import Acceptor, listen
+from ding_like.framework.parallel.alarm import Bell, wait
+from ding_like.framework.parallel.handshake import LAUNCHER, NoLauncher, Refused
 from ding_like.framework.parallel.hosts.remote import RemoteCrew
 from ding_like.framework.parallel.hosts.rendezvous import flags_for_all, listed, saying
-from ding_like.framework.parallel.hosts.trunk import NoLauncher, Refused, Trunk, answer
+from ding_like.framework.parallel.hosts.trunk import Trunk
 from ding_like.framework.parallel.launch import EVERY_INTERFACE, Launch
 from ding_like.framework.versions import own_version
 
 logger = logging.getLogger("ding_like")
 
-_MAX_STRANGERS = 256
 _MAX_REFUSALS = 3
+_IPV4_IN_IPV6 = "::ffff:"
 
 
 @dataclass(eq=False)
@@ -40,9 +42,9 @@ class _Guest:
 def gather(launch: Launch, token: bytes, remote: list[RemoteCrew]) -> None:
     """Wait for the other launchers. Each is added to `remote` as it comes, so that it hears of a failure too."""
     with ExitStack() as cleanup:
-        servers = [cleanup.enter_context(_listen(launch.address or "127.0.0.1", port)) for port in launch.meeting_ports]
+        servers = [cleanup.enter_context(listen(launch.address or "127.0.0.1", port)) for port in launch.meeting_ports]
         reception = _Reception(launch, token, servers, remote)
-        cleanup.callback(reception.turn_strangers_away)
+        cleanup.callback(reception.close)
         cleanup.enter_context(saying(lambda: f"launchers on port {launch.meeting_ports[0]}: {reception.absence()}"))
         deadline = Deadline(launch.start_timeout)
         while len(reception.ids) < launch.size:
@@ -54,27 +56,26 @@ def gather(launch: Launch, token: bytes, remote: list[RemoteCrew]) -> None:
 
 class _Reception:
     def __init__(self, launch: Launch, token: bytes, servers: list[socket.socket], remote: list[RemoteCrew]) -> None:
-        self._launch, self._token, self._servers, self._remote = launch, token, servers, remote
+        self._launch, self._bound, self._remote = launch, servers[0].getsockname()[0], remote
         self._guests: list[_Guest] = []
         self._refusals: list[str] = []
         self._came: set[int] = set()
+        self._arrivals: deque[_Guest] = deque()
+        self._bell = Bell()
+        self._acceptor = Acceptor(servers, token, LAUNCHER, self._arrive, self._note_refusal)
 
     @property
     def ids(self) -> list[int]:
         return [*self._launch.ids, *(node for site in self._remote for node in site.ids)]
 
     def receive(self, timeout: float) -> None:
-        has_room = len(self._guests) - len(self._remote) < _MAX_STRANGERS
-        watched = [*(self._servers if has_room else ()), *(guest.trunk for guest in self._guests)]
-        ready = wait(watched, timeout)
-        for server in [server for server in self._servers if server in ready]:
-            connection, (theirs, *_) = server.accept()
-            ours = connection.getsockname()[0]
-            trunk = Trunk(partial(answer, connection, self._token), self._launch.heartbeat_timeout)
-            self._guests.append(_Guest(trunk, theirs, ours, {}))
+        ready = wait([self._bell, *(guest.trunk for guest in self._guests)], timeout)
+        self._bell.hush()
+        while self._arrivals:
+            self._guests.append(self._arrivals.popleft())
         for guest in [guest for guest in self._guests if guest.trunk in ready]:
             for kind, value in guest.trunk.take():
-                self._welcome(guest, value) if kind == "hello" else self._see_off(guest, value)
+                self._welcome(guest, value) if kind == "hello" else self._see_off(guest)
                 for other in self._guests:
                     if other.site:
                         other.trunk.send("waiting", self.absence())
@@ -88,8 +89,8 @@ class _Reception:
         if missing and present <= set(range(launch.size)):
             named = [f"{node} on {launch.hosts[node]}" if node in launch.hosts else node for node in missing]
             text += f" Missing: node{'s' * (len(missing) > 1)} {listed(named)}."
-        if _is_loopback(bound := self._servers[0].getsockname()[0]):
-            text += f" The first launcher listens on {bound}, so for other hosts it needs another --address."
+        if _is_loopback(self._bound):
+            text += f" The first launcher listens on {self._bound}, so for other hosts it needs another --address."
         return " ".join([text, *self._refusals, "Allow more time with --start-timeout."])
 
     def share_addresses(self) -> None:
@@ -108,10 +109,26 @@ class _Reception:
                     f"Give its launcher --address {host}."
                 )
 
-    def turn_strangers_away(self) -> None:
-        for guest in self._guests:
+    def close(self) -> None:
+        """Free the ports, and hang up on launchers that have not joined."""
+        self._acceptor.close()
+        self._bell.close()
+        for guest in [*self._guests, *self._arrivals]:
             if guest.site is None:
                 guest.trunk.close()
+
+    def _arrive(self, connection: socket.socket, host: str) -> None:
+        """On the acceptor's thread, like `_note_refusal`."""
+        theirs, ours = (it.removeprefix(_IPV4_IN_IPV6) for it in (host, connection.getsockname()[0]))
+        self._arrivals.append(_Guest(Trunk(lambda: connection, self._launch.heartbeat_timeout), theirs, ours, {}))
+        self._bell.ring()
+
+    def _note_refusal(self, reason: Refused, host: str) -> None:
+        why = "it needs --world-size too" if isinstance(reason, NoLauncher) else reason
+        refusal = f"Refused a peer on {host}: {why}."
+        if len(self._refusals) < _MAX_REFUSALS and refusal not in self._refusals:
+            self._refusals.append(refusal)
+            logger.warning(refusal)
 
     def _welcome(self, guest: _Guest, hello: dict[str, Any]) -> None:
         launch, before, name = self._launch, self.ids, f"the launcher on {guest.theirs}"
@@ -137,28 +154,12 @@ class _Reception:
         if len(self.ids) > launch.size:
             raise RunError(f"with {name} there are {len(self.ids)} nodes, but --world-size is {launch.size}")
 
-    def _see_off(self, guest: _Guest, reason: RunError) -> None:
+    def _see_off(self, guest: _Guest) -> None:
         """One that has left may come again."""
         guest.trunk.close()
         self._guests.remove(guest)
         if guest.site is not None:
             self._remote.remove(guest.site)
-        elif isinstance(reason, Refused) and len(self._refusals) < _MAX_REFUSALS:
-            why = "it needs --world-size too" if isinstance(reason, NoLauncher) else reason
-            if (refusal := f"Refused a peer on {guest.theirs}: {why}.") not in self._refusals:
-                self._refusals.append(refusal)
-                logger.warning(refusal)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-        return socket.create_server((host.strip("[]"), port), family=family, backlog=socket.SOMAXCONN)
-    except OSError as error:
-        reason = (error.strerror or str(error)).partition(" (while")[0]
-        raise RunError(
-            f"cannot listen on tcp://{host}:{port}: {reason}. Choose another with --ports or --address."
-        ) from None
 
 
 def _is_loopback(host: str) -> bool:

@@ -3,11 +3,9 @@
 It is a plain socket, because it shares its port with a node's: see `rendezvous.py`.
 """
 
-import hmac
 import math
 import pickle
 import queue
-import secrets
 import socket
 import struct
 import sys
@@ -23,80 +21,12 @@ from ding_like.errors import RunError
 from ding_like.framework.activity import GRACE_S
 from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.alarm import Bell
+from ding_like.framework.parallel.handshake import HANDSHAKE_S, read
 from ding_like.framework.parallel.launch import beat_period
 from ding_like.framework.threads import in_thread
 
-_MAGIC, _NNG = b"DLK1", b"\0SP\0"
-_NONCE_BYTES, _PROOF_BYTES = 16, 32
 _LENGTH = struct.Struct("<Q")
 _MAX_WAITING = 1000
-HANDSHAKE_S = 10.0
-
-
-class Refused(RunError):
-    """The other side is not a launcher of this run, and trying again would not help."""
-
-
-class NoLauncher(Refused):
-    """It is a node."""
-
-
-def call(connection: socket.socket, token: bytes, timeout: float = HANDSHAKE_S) -> socket.socket:
-    """The caller's side of the handshake. Each side signs both nonces, and the caller does first."""
-    connection.settimeout(timeout / 10)
-    own = secrets.token_bytes(_NONCE_BYTES)
-    connection.sendall(_MAGIC + own)
-    nonces = own + _read_nonce(connection)
-    connection.sendall(_proof(token, b"caller", nonces))
-    _check(_read(connection, _PROOF_BYTES), _proof(token, b"callee", nonces))
-    return connection
-
-
-def answer(connection: socket.socket, token: bytes) -> socket.socket:
-    own = secrets.token_bytes(_NONCE_BYTES)
-    try:
-        connection.settimeout(HANDSHAKE_S / 10)
-        nonces = _read_nonce(connection) + own
-        connection.sendall(_MAGIC + own)
-        given, due = _read(connection, _PROOF_BYTES), _proof(token, b"caller", nonces)
-        connection.sendall(_proof(token, b"callee", nonces) if hmac.compare_digest(given, due) else bytes(_PROOF_BYTES))
-        _check(given, due)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
-
-
-def _read_nonce(connection: socket.socket) -> bytes:
-    if (magic := _read(connection, len(_MAGIC))) == _NNG:
-        raise NoLauncher("it is a node of a launcher that has no --world-size, or whose run has begun")
-    if magic != _MAGIC:
-        raise Refused("it is another program, or another version of ding_like")
-    return _read(connection, _NONCE_BYTES)
-
-
-def _proof(token: bytes, side: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(token, _MAGIC + side + nonces, "sha256")
-
-
-def _check(given: bytes, due: bytes) -> None:
-    if not hmac.compare_digest(given, due):
-        raise Refused("it has another token. Set the same DITASK_TOKEN for every launcher")
-
-
-def _read(connection: socket.socket, size: int, silence: Deadline | None = None) -> bytes:
-    """The connection has a short time-out of its own. Each part that arrives restarts `silence`."""
-    content, silence = bytearray(), silence or Deadline(HANDSHAKE_S)
-
-    def receive(timeout: float) -> bytes:
-        return connection.recv(min(size - len(content), 2**20))
-
-    while len(content) < size:
-        if not (part := silence.get(receive)):
-            raise ConnectionError
-        content += part
-        silence.restart()
-    return bytes(content)
 
 
 class Trunk(Bell):
@@ -179,8 +109,8 @@ class Trunk(Bell):
         sender = in_thread("trunk", lambda: self._send_all(connection))
         try:
             while True:
-                (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size, silence))
-                kind, value = pickle.loads(_read(connection, size, silence))
+                (size,) = _LENGTH.unpack(read(connection, _LENGTH.size, silence))
+                kind, value = pickle.loads(read(connection, size, silence))
                 if kind == "beat":
                     self._period_s = min(self._period_s, value)  # the peer may be less patient
                 elif kind == "lost":

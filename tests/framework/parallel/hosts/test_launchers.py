@@ -49,14 +49,14 @@ def together(main, *launchers):
 @pytest.fixture
 def listening(monkeypatch):
     """Set once the first launcher's port is open."""
-    opened, listen = threading.Event(), reception._listen
+    opened, listen = threading.Event(), reception.listen
 
     def noting(*args):
         server = listen(*args)
         opened.set()
         return server
 
-    monkeypatch.setattr(reception, "_listen", noting)
+    monkeypatch.setattr(reception, "listen", noting)
     return opened
 
 
@@ -140,7 +140,7 @@ def with_a_stuck_launcher(monkeypatch, method, when):
 
     def stuck(self, *args, **kwargs):
         if when(*args) and not first_is_over.is_set():
-            assert self._trunk._stuck_s == 120
+            assert self._trunk._take_by.seconds == 120
             self._trunk.promise_to_take(0.5)
             assert first_is_over.wait(100)
         return real(self, *args, **kwargs)
