@@ -2,12 +2,13 @@
 
 import logging
 import os
+import queue
 import secrets
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ from ding_like.config.layers import merged
 from ding_like.entry.platforms.spec import Spec
 from ding_like.errors import DingLikeError, RunError, UsageError, suggest
 from ding_like.framework.clock import Deadline
+from ding_like.framework.parallel.acceptor import Acceptor
+from ding_like.framework.parallel.handshake import HANDSHAKE_S, LAUNCHER, call
 from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
-from ding_like.framework.parallel.hosts.trunk import HANDSHAKE_S, Trunk, answer, call
+from ding_like.framework.parallel.hosts.trunk import Trunk
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.launcher import pickle_job, supervise
 from ding_like.framework.roles import default_roles
@@ -163,14 +166,9 @@ class _Actor:
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
         own = replace(launch, workers=1, node_ids=node, roles=None, address=self._host, sends_console=True)
-        with self._server:
-            connection = self._accept(token)
+        callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        with closing(Acceptor([self._server], token, LAUNCHER, lambda caller, host: callers.put(caller))):
+            connection = callers.get()
         trunk = Trunk(lambda: connection, launch.heartbeat_timeout)
         with suppress(DingLikeError):  # `ditask` reports it
             Agent(own, job, token, trunk, "ditask").serve(hears_signals=False)
-
-    def _accept(self, token: bytes) -> socket.socket:
-        while True:
-            connection = self._server.accept()[0]
-            with suppress(OSError, RunError):
-                return answer(connection, token)

@@ -11,7 +11,7 @@ from ding_like.framework.finalizers import outlasting_finalizers
 from ding_like.framework.interrupts import ECHO_S, Interrupted, handling_signals
 
 
-def wait(watched: Sequence[Any], timeout: float) -> list[Any]:
+def wait(watched: Sequence[Any], timeout: float | None) -> list[Any]:
     """Those of these bells, sockets, pipes and sentinels that are ready."""
     return connection.wait(watched, timeout)
 
