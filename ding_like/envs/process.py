@@ -22,6 +22,7 @@ from ding_like import tensors
 from ding_like.envs import worker
 from ding_like.envs.job import Fault, Phase, Timeouts
 from ding_like.envs.line import Line
+from ding_like.framework.activity import board
 from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.pickling import dumps
 
@@ -138,6 +139,7 @@ class WorkerProcess:
             call = phase, began = Phase(int(self._status[worker.PHASE])), self._status[worker.BEGAN]
             if call != timed:
                 timed, grace = call, None
+                board.move()
                 deadline = Deadline(self._timeouts.of(phase), since=max(began, self._asked_at))
             if grace is None and deadline.passed:
                 self._status[worker.CONDEMNED], grace = began, Deadline(GRACE_S)

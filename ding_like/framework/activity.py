@@ -2,6 +2,7 @@
 
 import mmap
 import struct
+import weakref
 from collections import defaultdict
 from pathlib import Path
 from time import perf_counter
@@ -61,6 +62,8 @@ class _Board:
 
     def __init__(self) -> None:
         self._use(bytearray(_LAYOUT.size))
+        self._counters: list[tuple[weakref.ref[object], str]] = []
+        self._counted: list[object] = []
         self.start_timing()
 
     @property
@@ -90,6 +93,15 @@ class _Board:
 
     def beat(self) -> None:
         self._counts[_BEATS] += 1
+        counted = [getattr(owner(), name, None) for owner, name in self._counters]
+        if counted != self._counted:
+            self._counted = counted
+            self.move()
+
+    def follow(self, owner: object, counter: str) -> None:
+        """A change of that attribute counts as a move. It is read at each beat, so it costs its owner nothing."""
+        others = [(it, name) for it, name in self._counters if it() is not None and it() is not owner]
+        self._counters = [*others, (weakref.ref(owner), counter)]
 
     def move(self) -> None:
         self._counts[_MOVES] += 1

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ import psutil
 
 from ding_like.framework.activity import Activity, read_activity
 from ding_like.framework.clock import Stopwatch
-from ding_like.framework.parallel.launch import NEVER_S, beat_period
+from ding_like.framework.parallel.launch import HEARTBEAT_TIMEOUT_S, NEVER_S, beat_period
 from ding_like.run.logs import clear_line
 
 logger = logging.getLogger("ding_like")
@@ -25,7 +25,9 @@ class Vitals(NamedTuple):
     activity: Activity
     still_s: float
     """How long it has been at the same place."""
-    frozen: bool
+    idle_s: float
+    """How long it has not computed."""
+    frozen: bool = False
 
 
 @dataclass
@@ -36,6 +38,7 @@ class _Patient:
     cpu_s: float = 0.0
     silent_s: float = 0.0
     still_s: float = 0.0
+    idle_s: float = 0.0
     examined: Stopwatch = field(default_factory=Stopwatch)
 
 
@@ -73,22 +76,42 @@ class Health:
         alive = computes or activity.beats != patient.activity.beats
         patient.silent_s = 0 if alive else patient.silent_s + passed
         patient.still_s = 0 if activity.moves != patient.activity.moves else patient.still_s + passed
+        patient.idle_s = 0 if computes else patient.idle_s + passed
         patient.activity, patient.cpu_s = activity, cpu_s
-        return Vitals(activity, patient.still_s, patient.silent_s >= self._timeout)
+        return Vitals(activity, patient.still_s, patient.idle_s, patient.silent_s >= self._timeout)
 
 
 class Stalls:
-    """For the whole run."""
+    """Reports long waits, ever more rarely. A call that computes has its own report, which does not delay a stall's."""
 
-    def __init__(self, heartbeat_timeout: float) -> None:
-        self._stall_s = min(heartbeat_timeout, _STALL_S) if heartbeat_timeout < NEVER_S else NEVER_S
+    def __init__(self, heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S) -> None:
+        first_s = min(heartbeat_timeout, _STALL_S) if heartbeat_timeout < NEVER_S else NEVER_S
+        self._stall_s = self._slow_s = first_s
+        self._idle_s = first_s / 2
 
-    def report(self, running: Mapping[int, Vitals]) -> None:
-        still = [vitals for vitals in running.values() if vitals.still_s >= self._stall_s]
-        waits = [vitals.activity.waiting for vitals in still if vitals.activity.waiting]
+    @property
+    def next_s(self) -> float:
+        """No shorter wait is reported."""
+        return min(self._stall_s, self._slow_s)
+
+    def report(self, running: Mapping[int, Vitals], stack: Callable[[], str] | None = None) -> None:
+        """A process that watches itself passes `stack`, which gives the lines that end its report."""
+        nodes = running.values()
         # An evaluator waits long for its next ticket in any healthy run.
-        if waits and (len(still) == len(running) or not all(wait.endswith(": a ticket") for wait in waits)):
-            lines = "".join(f"\n  node {node} {vitals.activity}" for node, vitals in running.items())
-            clear_line()
-            logger.warning("A wait has lasted %g s. The run goes on, but may have stalled:%s", self._stall_s, lines)
+        waits = [it for it in nodes if it.activity.waiting and not it.activity.waiting.endswith(": a ticket")]
+        calls = [it for it in nodes if not it.activity.waiting and (it.activity.running or stack)]
+        blocked = [*waits, *(it for it in calls if it.idle_s >= self._idle_s)]
+        all_wait = any(it.activity.waiting for it in nodes) and all(it.still_s >= self._stall_s for it in nodes)
+        if all_wait or any(it.still_s >= self._stall_s for it in blocked):
+            _warn(f"A wait has lasted {self._stall_s:g} s. The run goes on, but may have stalled:", running, stack)
             self._stall_s *= 3
+            self._slow_s = max(self._slow_s, self._stall_s)
+        elif not blocked and any(it.still_s >= self._slow_s for it in calls):
+            _warn(f"A call has lasted {self._slow_s:g} s, and is still computing:", running, stack)
+            self._slow_s *= 3
+
+
+def _warn(heading: str, running: Mapping[int, Vitals], stack: Callable[[], str] | None) -> None:
+    lines = "".join(f"\n  node {node} {vitals.activity}" for node, vitals in running.items())
+    clear_line()
+    logger.warning("%s%s%s", heading, lines, stack() if stack else "")
