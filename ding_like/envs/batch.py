@@ -22,6 +22,7 @@ from ding_like.envs.native import Native
 from ding_like.envs.probe import Findings, probe
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
+from ding_like.framework.activity import board
 from ding_like.framework.scope import running_scope
 from ding_like.packing import clone
 from ding_like.run.options import current_options
@@ -127,6 +128,7 @@ class EnvBatch:
             seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
             self._manager = Native(job) if choice.manager == "native" else Group(job, Buffers(spaces, len(indices)))
         self._scope, self._told = running_scope.get(None), False
+        board.follow(self, "steps")  # so that a long evaluation is not taken for a hang
         self._failures: Counter[int] = Counter()
         self._buffers = buffers = self._manager.buffers
         self.seen: Tree = {"obs": spaces.stored(buffers.now)}

@@ -15,6 +15,7 @@ from ding_like.envs.buffers import Buffers
 from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
 from ding_like.envs.spaces import MASK
 from ding_like.errors import DingLikeError, RunError
+from ding_like.framework.activity import board
 
 _NUMBER = (float, int)
 Announce = Callable[[int, Phase], None]
@@ -44,6 +45,7 @@ class Group:
         faults: list[Event] = []
         for index, seed in seeds.items():
             row = index - self._job.indices.start
+            board.move()  # building many slow envs is no hang
             try:
                 if self._envs[row] is None:
                     self._build(row)

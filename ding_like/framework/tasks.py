@@ -13,6 +13,7 @@ from ding_like.errors import PipelineError, UsageError
 from ding_like.framework.compose import Joined, Wrapped, as_step, as_steps, void
 from ding_like.framework.context import Context, Field, Merge, declare, fields_of, renewed
 from ding_like.framework.execution import Execution
+from ding_like.framework.hangs import reporting_hangs
 from ding_like.framework.interrupts import Interrupts
 from ding_like.framework.parallel import Parallel
 from ding_like.framework.parallel.bus import Payload
@@ -167,7 +168,8 @@ class Task:
             self._execution = execution
             if self._stops:
                 self._stops.run_begins(limit, plan.tagged)
-            return execution.run(limit, renew_first, self._added_roles)
+            with reporting_hangs():
+                return execution.run(limit, renew_first, self._added_roles)
         finally:
             self._ctx, self._plan, self._execution = execution.ctx, execution.plan, None
             if self._stops:
