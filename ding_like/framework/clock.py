@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 
 class _Clock:
-    def __init__(self) -> None:
-        self._now = 0.0
-        self._read_at = self._resumed_at = time.monotonic()
+    def __init__(self, system: Callable[[], float] = time.monotonic) -> None:
+        self._system, self._now = system, 0.0
+        self._read_at = self._resumed_at = system()
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self.forget_thread()
 
@@ -35,7 +35,7 @@ class _Clock:
     def read(self, moment: float | None = None) -> float:
         """Its value now, or at an earlier `time.monotonic()`, going back no further than the last pause."""
         with self._lock:
-            real = time.monotonic()
+            real = self._system()
             if (gap := real - self._read_at) > _LONGEST_GAP_S:
                 gap, self._resumed_at = _LONGEST_GAP_S, real
             self._now, self._read_at = self._now + gap, real

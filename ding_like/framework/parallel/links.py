@@ -90,6 +90,7 @@ class Inlet(_Link):
                 self.address = f"tcp://{host}:{server.getsockname()[1]}"
                 self._acceptor = Acceptor([server], token, NODE, partial(self._admit, timeout), lambda *_: on_refusal())
             else:
+                self._socket.tcp_keepalive = True
                 self.address = self._socket.listen(address).url  # with the port that 0 stood for
         except pynng.NNGException as error:
             raise RunError(f"cannot listen on {address}: {error}. Choose another with --ports or --address.") from None
