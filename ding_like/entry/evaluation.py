@@ -18,6 +18,7 @@ from ding_like.config.sources import plain, read_assignment
 from ding_like.entry.loading import LoadedPolicy, load_named
 from ding_like.envs.batch import EnvBatch, make_envs
 from ding_like.errors import ConfigError, RunError, UsageError
+from ding_like.framework.hangs import reporting_hangs
 from ding_like.framework.middleware.player import count_eval_envs, evaluate, summarize
 from ding_like.framework.threads import single_threaded
 from ding_like.run.files import write_atomically
@@ -62,7 +63,7 @@ def command(
     # They are set after the env is built, so they would undo an argument that was asked for.
     asked = {name for key in ("kwargs", "eval_kwargs") for name in changes.get("env", {}).get(key, ())}
     attributes = {name: it for name, it in policy._env_attributes.items() if name not in asked}
-    with single_threaded():
+    with single_threaded(), reporting_hangs("the evaluation"):
         path = Path(run_dir).expanduser() / "video.mp4"
         recorded = {"video": str(_record(cfg, policy, attributes, path))} if video else {}
         with _opened(cfg, policy, attributes) as (envs, count):

@@ -28,6 +28,7 @@ from ding_like.envs.probe import Findings, probe
 from ding_like.envs.scores import wanted_keys
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
+from ding_like.framework.activity import board
 from ding_like.framework.scope import running_scope
 from ding_like.packing import clone, pack
 from ding_like.run.options import current_options
@@ -155,6 +156,7 @@ class EnvBatch:
                 self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
             self._manager = Native(job) if choice.manager == "native" else Group(job, Buffers(spaces, len(indices)))
         self._scope, self._told = running_scope.get(None), False
+        board.follow(self, "steps")  # so that a long evaluation is not taken for a hang
         self._failures: Counter[int] = Counter()
         self._buffers = buffers = self._manager.buffers
         self.seen: Tree = {"obs": spaces.stored(buffers.now)}
@@ -228,7 +230,13 @@ class EnvBatch:
         for index in indices:
             purpose = f"{self.name} env" + (f", rebuild {self._rebuilds[index]}" if self._rebuilds[index] else "")
             self._seeds[index] = int(generator(self._seed, purpose, index, self._run).integers(2**31))
-        return self._manager.start({index: self._seeds[index] for index in indices}, self.steps, self._cap)
+        if self._choice.manager != "base":
+            return self._manager.start({index: self._seeds[index] for index in indices}, self.steps, self._cap)
+        events = []
+        for index in indices:
+            board.move()  # building many slow envs is no hang
+            events += self._manager.start({index: self._seeds[index]}, self.steps, self._cap)
+        return events
 
     def _settle(self, events: list[Event]) -> list[Episode]:
         episodes = [event for event in events if isinstance(event, Episode)]

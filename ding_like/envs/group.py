@@ -1,5 +1,6 @@
 """Several plain envs in this process: the `base` manager, and what each worker of `subprocess` runs."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -68,10 +69,10 @@ class Group:
                     seed_own_generators(self._envs[row], seed)
                     self._scores[row], self._began[row] = 0.0, steps
                     self._reset(row, seed)
+                    if self._playing[(place := bisect_left(self._playing, row)) : place + 1] != [row]:
+                        self._playing.insert(place, row)
                 except ENV_FAILURES as error:
                     faults.append(self._lose(row, self._phase, error))
-        rows = {*self._playing, *(index - self._job.indices.start for index in seeds)}
-        self._playing = [row for row in sorted(rows) if self._envs[row] is not None]
         return faults
 
     def step(self) -> list[Event]:

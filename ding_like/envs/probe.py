@@ -28,6 +28,7 @@ from ding_like.envs.native import ask_masks
 from ding_like.envs.sharing import SharedState, compare_copies, release
 from ding_like.envs.spaces import MASK, MaskSource, Spaces
 from ding_like.errors import DingLikeError, PayloadError, RunError
+from ding_like.framework.hangs import reporting_hangs
 from ding_like.framework.parallel.pickling import dumps
 
 logger = logging.getLogger("ding_like")
@@ -46,6 +47,7 @@ class Findings(NamedTuple):
     """The name of something that all copies of the env in one process change."""
 
 
+@reporting_hangs("the env that is built to read the spaces")
 def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here: bool) -> Findings:
     """`here` lets this process build the env, unless the manager is `subprocess`."""
     in_process = manager != "subprocess" and (here or os.name != "posix")

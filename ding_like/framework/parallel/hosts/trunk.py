@@ -3,11 +3,9 @@
 It is a plain socket, because it shares its port with a node's: see `rendezvous.py`.
 """
 
-import hmac
 import math
 import pickle
 import queue
-import secrets
 import socket
 import struct
 import sys
@@ -21,83 +19,14 @@ from typing import Any
 
 from ding_like.errors import RunError
 from ding_like.framework.activity import GRACE_S
+from ding_like.framework.clock import Deadline
 from ding_like.framework.parallel.alarm import Bell
+from ding_like.framework.parallel.handshake import HANDSHAKE_S, read
 from ding_like.framework.parallel.launch import beat_period
 from ding_like.framework.threads import in_thread
 
-_MAGIC, _NNG = b"DLK1", b"\0SP\0"
-_NONCE_BYTES, _PROOF_BYTES = 16, 32
 _LENGTH = struct.Struct("<Q")
 _MAX_WAITING = 1000
-HANDSHAKE_S = 10.0
-
-
-class Refused(RunError):
-    """The other side is not a launcher of this run, and trying again would not help."""
-
-
-class NoLauncher(Refused):
-    """It is a node."""
-
-
-def call(connection: socket.socket, token: bytes, timeout: float = HANDSHAKE_S) -> socket.socket:
-    """The caller's side of the handshake. Each side signs both nonces, and the caller does first."""
-    connection.settimeout(timeout)
-    own = secrets.token_bytes(_NONCE_BYTES)
-    connection.sendall(_MAGIC + own)
-    nonces = own + _read_nonce(connection)
-    connection.sendall(_proof(token, b"caller", nonces))
-    _check(_read(connection, _PROOF_BYTES), _proof(token, b"callee", nonces))
-    return connection
-
-
-def answer(connection: socket.socket, token: bytes) -> socket.socket:
-    own = secrets.token_bytes(_NONCE_BYTES)
-    try:
-        connection.settimeout(HANDSHAKE_S)
-        nonces = _read_nonce(connection) + own
-        connection.sendall(_MAGIC + own)
-        given, due = _read(connection, _PROOF_BYTES), _proof(token, b"caller", nonces)
-        connection.sendall(_proof(token, b"callee", nonces) if hmac.compare_digest(given, due) else bytes(_PROOF_BYTES))
-        _check(given, due)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
-
-
-def _read_nonce(connection: socket.socket) -> bytes:
-    if (magic := _read(connection, len(_MAGIC))) == _NNG:
-        raise NoLauncher("it is a node of a launcher that has no --world-size, or whose run has begun")
-    if magic != _MAGIC:
-        raise Refused("it is another program, or another version of ding_like")
-    return _read(connection, _NONCE_BYTES)
-
-
-def _proof(token: bytes, side: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(token, _MAGIC + side + nonces, "sha256")
-
-
-def _check(given: bytes, due: bytes) -> None:
-    if not hmac.compare_digest(given, due):
-        raise Refused("it has another token. Set the same DITASK_TOKEN for every launcher")
-
-
-def _read(connection: socket.socket, size: int, patience: int = 1) -> bytes:
-    """It counts time-outs, so that time in which this process stood still is not held against the peer."""
-    content, silent = bytearray(), 0
-    while len(content) < size:
-        try:
-            part = connection.recv(min(size - len(content), 2**20))
-        except TimeoutError:
-            if (silent := silent + 1) >= patience:
-                raise
-            continue
-        if not part:
-            raise ConnectionError
-        content += part
-        silent = 0
-    return bytes(content)
 
 
 class Trunk(Bell):
@@ -110,7 +39,7 @@ class Trunk(Bell):
         self._inbox: deque[tuple[str, Any]] = deque()
         self._outbox: queue.Queue[bytes | None] = queue.Queue(_MAX_WAITING)
         self._lost, self.is_connected = threading.Event(), False
-        self._taker, self._unheeded_s, self._stuck_s = 0, 0.0, math.inf
+        self._taker, self._take_by = 0, Deadline(math.inf)
         self._stuck = ""
         self.send("beat", self._period_s)
         in_thread("trunk", lambda: self._receive_all(connect))
@@ -122,17 +51,17 @@ class Trunk(Bell):
     def take(self) -> Iterator[tuple[str, Any]]:
         """What is not taken stays."""
         self.hush()
-        self._unheeded_s = 0
+        self._take_by.restart()
         while self._inbox:
             item = self._inbox.popleft()
             if self._inbox:
                 self.ring()
             yield item
-            self._unheeded_s = 0
+            self._take_by.restart()
 
     def promise_to_take(self, within_s: float) -> None:
         """The heartbeat has its own thread, and would go on for a caller that is stuck. Now it gives up instead."""
-        self._taker, self._unheeded_s, self._stuck_s = threading.get_ident(), 0, within_s
+        self._taker, self._take_by = threading.get_ident(), Deadline(within_s)
 
     def give_up(self, reason: str) -> None:
         """The peer takes this side for lost, for that reason."""
@@ -146,7 +75,7 @@ class Trunk(Bell):
     def close(self) -> None:
         self.hang_up()
         if self.is_connected:  # the peer hangs up in turn, once it has read everything
-            self._lost.wait(GRACE_S)
+            Deadline(GRACE_S).wait(self._lost.wait)
         super().close()
 
     def _receive_all(self, connect: Callable[[], socket.socket]) -> None:
@@ -174,14 +103,14 @@ class Trunk(Bell):
         self.ring()
 
     def _converse(self, connection: socket.socket) -> None:
-        self.is_connected, patience = True, round(self._timeout / self._period_s)
+        self.is_connected, silence = True, Deadline(self._timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(self._period_s)
         sender = in_thread("trunk", lambda: self._send_all(connection))
         try:
             while True:
-                (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size, patience))
-                kind, value = pickle.loads(_read(connection, size, patience))
+                (size,) = _LENGTH.unpack(read(connection, _LENGTH.size, silence))
+                kind, value = pickle.loads(read(connection, size, silence))
                 if kind == "beat":
                     self._period_s = min(self._period_s, value)  # the peer may be less patient
                 elif kind == "lost":
@@ -205,12 +134,10 @@ class Trunk(Bell):
             connection.shutdown(socket.SHUT_WR)
 
     def _next_frame(self) -> bytes | None:
-        try:
+        with suppress(queue.Empty):
             return self._outbox.get(timeout=self._period_s)
-        except queue.Empty:
-            self._unheeded_s += self._period_s  # not the clock's time, in which the whole process may have stood still
-        if self._unheeded_s > self._stuck_s and (stack := sys._current_frames().get(self._taker)):
-            self._stuck = f"stuck for {self._stuck_s:g} s, in {_own_place(stack)}"
+        if self._take_by.passed and (stack := sys._current_frames().get(self._taker)):
+            self._stuck = f"stuck for {self._take_by.seconds:g} s, in {_own_place(stack)}"
             return _frame("lost", f"it has been {self._stuck}")
         return _frame("beat", self._period_s)
 

@@ -12,11 +12,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from ding_like.errors import NodeError, PipelineError, RunError, UsageError
-from ding_like.framework import Parallel, Role, tag, task
+from ding_like.framework import Parallel, Role, clock, tag, task
 from ding_like.framework.parallel.greeting import launch_id, shared_token
 from ding_like.framework.parallel.hosts import joining, reception, rendezvous
 from ding_like.framework.parallel.hosts.agent import Agent
@@ -48,14 +49,14 @@ def together(main, *launchers):
 @pytest.fixture
 def listening(monkeypatch):
     """Set once the first launcher's port is open."""
-    opened, listen = threading.Event(), reception._listen
+    opened, listen = threading.Event(), reception.listen
 
     def noting(*args):
         server = listen(*args)
         opened.set()
         return server
 
-    monkeypatch.setattr(reception, "_listen", noting)
+    monkeypatch.setattr(reception, "listen", noting)
     return opened
 
 
@@ -139,7 +140,7 @@ def with_a_stuck_launcher(monkeypatch, method, when):
 
     def stuck(self, *args, **kwargs):
         if when(*args) and not first_is_over.is_set():
-            assert self._trunk._stuck_s == 120
+            assert self._trunk._take_by.seconds == 120
             self._trunk.promise_to_take(0.5)
             assert first_is_over.wait(100)
         return real(self, *args, **kwargs)
@@ -160,14 +161,16 @@ def unconnected_trunk():
         assert over.wait(30)
         raise ConnectionError
 
-    def next_kinds(count):
-        return [pickle.loads(trunk._next_frame()[8:])[0] for _ in range(count)]
+    def next_kind():
+        read.return_value += 0.01
+        return pickle.loads(trunk._next_frame()[8:])[0]
 
     over = threading.Event()
-    trunk = Trunk(never_connected, 0.1)
-    trunk._next_frame()
-    trunk.promise_to_take(0.025)
-    yield trunk, next_kinds
+    with mock.patch.object(clock._clock, "read", return_value=0.0) as read:
+        trunk = Trunk(never_connected, 0.1)
+        trunk._next_frame()
+        trunk.promise_to_take(0.025)
+        yield trunk, lambda count: [next_kind() for _ in range(count)]
     over.set()
     trunk.close()
 
