@@ -16,8 +16,10 @@ from ding_like.entry.launching import Flags, launch_of, ray_runner
 from ding_like.entry.platforms.spec import read_spec
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
+from ding_like.framework.console import console
 from ding_like.framework.parallel.recovery import run_with_retries
 from ding_like.framework.parallel.reports import explain
+from ding_like.framework.programs import ending_programs, marking
 from ding_like.framework.tasks import PlanShown
 from ding_like.names import find_callable
 from ding_like.run.logs import logging_node
@@ -82,11 +84,13 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
         else:
             _run_here(main, launch.options)
 
+    console.keep_until_exit()
     return exit_code(command)
 
 
 def _run_here(main: Callable[[], object], options: RunOptions) -> None:
-    with using_options(options), logging_node() as log:
+    marking.keep_until_exit()
+    with ending_programs(), using_options(options), logging_node() as log:
         try:
             run_with_retries(main)
         except Exception as error:

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Callable
 
 from ding_like.errors import UsageError
-from ding_like.framework.interrupts import Interrupted, asked_to_stop, handling_signals, raise_interrupted
+from ding_like.framework.interrupts import Interrupted, asked_to_stop, raise_interrupted
 from ding_like.framework.parallel.reports import explain
+from ding_like.framework.signals import handling_signals
 
 
 def exit_code(command: Callable[[], object]) -> int:
-    faulthandler.enable()
+    if sys.stderr is not None:
+        faulthandler.enable()
     try:
         with handling_signals(raise_interrupted):
             command()

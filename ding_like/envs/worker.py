@@ -6,10 +6,13 @@ import mmap
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from multiprocessing import resource_tracker, util
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -19,6 +22,8 @@ from ding_like.envs.group import Group
 from ding_like.envs.job import ENV_FAILURES, Episode, Fault, Job, Overdue, Phase, Timeouts, seed_globals
 from ding_like.envs.line import Line
 from ding_like.errors import DingLikeError, PayloadError, RunError
+from ding_like.framework.console import fill_closed_streams
+from ding_like.framework.signals import STOP_SIGNALS
 
 INTERRUPT = signal.SIGUSR2
 STEP = NOTHING = b""
@@ -96,6 +101,10 @@ class Host:
 def serve(files: list[int], first: Callable[[Host], Any] | None = None) -> None:
     """`first` stands in for the first request, in a forked worker."""
     requests, replies, lifeline, status_file = files
+    for signum in STOP_SIGNALS:  # in a fork, the node's handlers would act on the node's run
+        if signum != signal.SIGINT and callable(signal.getsignal(signum)):
+            signal.signal(signum, signal.SIG_DFL)
+    _keep_tracker_apart()
     # When the parent dies the kernel sends SIGIO, which ends this process and its children wherever they are stuck.
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
@@ -112,6 +121,19 @@ def serve(files: list[int], first: Callable[[Host], Any] | None = None) -> None:
             connection.send(host.answer(Host.step) if request == STEP else host.answer(Host.obey, request))
 
 
+def _keep_tracker_apart() -> None:
+    """If an env makes shared memory, the tracker that frees it must not be killed with this process's group."""
+    trackers = []
+
+    def spawn(python: Any, command: list[Any], files: list[int]) -> int:
+        trackers.append(subprocess.Popen(command, executable=python, pass_fds=files, process_group=0))
+        return trackers[-1].pid
+
+    vars(resource_tracker)["util"] = SimpleNamespace(**vars(util) | {"spawnv_passfds": spawn})
+
+
 def main() -> None:
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    serve(list(map(int, sys.argv[2:6])))
+    with ExitStack() as undo:
+        fill_closed_streams(undo)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        serve(list(map(int, sys.argv[2:6])))

@@ -9,6 +9,7 @@ from typing import Any
 from ding_like.errors import UsageError
 from ding_like.framework.activity import board
 from ding_like.framework.agreement import Agreement
+from ding_like.framework.console import console
 from ding_like.framework.context import Context, Field, clock_of
 from ding_like.framework.follower import dismiss_followers, follow
 from ding_like.framework.heap import keeping_freed_memory
@@ -18,6 +19,7 @@ from ding_like.framework.parallel.line import Joined, tell_launcher
 from ding_like.framework.parallel.reports import name_node
 from ding_like.framework.parallel.router import Router, current_router
 from ding_like.framework.plan import Plan
+from ding_like.framework.programs import ending_programs
 from ding_like.framework.pulse import profile, pulsing
 from ding_like.framework.replacements import Replacements
 from ding_like.framework.scope import Scope, running_scope
@@ -58,7 +60,11 @@ class Execution:
         with self._interrupts.deferring(), ExitStack() as cleanup:
             cleanup.callback(self._scope.release)
             cleanup.callback(running_scope.reset, running_scope.set(self._scope))
-            log = cleanup.enter_context(logging_node()) if options.run_dir or config else None
+            log = None
+            if options.run_dir or config:
+                cleanup.enter_context(console.held())
+                cleanup.enter_context(ending_programs())
+                log = cleanup.enter_context(logging_node())
             if self.plan.tagged or router is not None:
                 cleanup.enter_context(single_threaded())
             if config:

@@ -1,18 +1,16 @@
-"""SIGINT and SIGTERM: the first stops a run where its state is whole, a second stops it at once."""
+"""The first stop signal ends a run where its state is whole, a second stops it at once."""
 
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from ding_like.framework.finalizers import outlasting_finalizers
+from ding_like.framework.shared_state import end_all
+from ding_like.framework.signals import SignalHistory, handling_signals
 from ding_like.run.logs import clear_line
 
-# `timeout` and `make` pass on a signal that the process group has had already.
-ECHO_S = 0.2
 STOPPING = "Stopping. Interrupt again to stop at once, without saving."
 
 
@@ -24,19 +22,11 @@ class Interrupted(KeyboardInterrupt):
         """False if it may have cut an update in two, so that nothing may be saved."""
 
 
-@contextmanager
-def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Route SIGINT and SIGTERM to `handler`, except where they are ignored or this thread may not."""
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        for signum in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(signum) not in (signal.SIG_IGN, None):
-                before[signum] = signal.signal(signum, handler)
-    try:
-        yield
-    finally:
-        for signum, previous in before.items():
-            signal.signal(signum, previous)
+def signal_again(signum: int) -> None:
+    """After an orderly stop, pass the signal to whoever handled it before. By default that ends this process."""
+    if signal.getsignal(signum) == signal.SIG_DFL:
+        end_all()
+    signal.raise_signal(signum)
 
 
 _asked: list[int] = []
@@ -45,8 +35,9 @@ _asked: list[int] = []
 @outlasting_finalizers
 def raise_interrupted(signum: int, frame: object) -> None:
     """For a process that is to end. It remembers, since an import may swallow the exception."""
-    _asked.append(signum)
-    raise Interrupted(signum)
+    if not _asked or signum in (signal.SIGINT, signal.SIGTERM):  # the others repeat without anyone's wish
+        _asked.append(signum)
+        raise Interrupted(signum)
 
 
 def asked_to_stop() -> int | None:
@@ -61,7 +52,7 @@ class Interrupts:
         self.signum: int | None = None
         self._cause = cause
         self._error: BaseException | None = None
-        self._first_at = 0.0
+        self._history = SignalHistory()
         self._open = False
 
     @contextmanager
@@ -76,9 +67,9 @@ class Interrupts:
             if self.signum is None:  # it happened on another node
                 raise
         finally:
-            signum, self.signum = self.signum, None
+            signum, self.signum, self._history = self.signum, None, SignalHistory()
         if signum is not None:
-            signal.raise_signal(signum)
+            signal_again(signum)
 
     def fail(self, error: BaseException) -> None:
         self._error = self._error or error
@@ -102,12 +93,14 @@ class Interrupts:
 
     @outlasting_finalizers
     def _handle(self, signum: int | None, frame: object) -> None:
+        is_second = signum is not None and self._history.is_second(signum)
         if self.signum is None:
-            self.signum, self._first_at = signum, time.monotonic()
+            self.signum = signum
             if self._cause is None:  # not through sys.stderr, whose lock the interrupted code may hold
                 clear_line()
-                os.write(2, f"{STOPPING}\n".encode())
-        elif signum and self._cause is None and time.monotonic() - self._first_at > ECHO_S:
+                with suppress(OSError):
+                    os.write(2, f"{STOPPING}\n".encode())
+        elif signum and is_second and self._cause is None:
             raise Interrupted(signum, orderly=False)
         if self._open:
             self._open = False

@@ -23,7 +23,8 @@ _CLEAR = "\r\x1b[K"
 def clear_line() -> None:
     """For a launcher or a signal handler. Not through sys.stderr, whose lock interrupted code may hold."""
     if os.isatty(2):
-        os.write(2, _CLEAR.encode())
+        with suppress(OSError):
+            os.write(2, _CLEAR.encode())
 
 
 class NodeLog:
@@ -115,8 +116,9 @@ class _Tee:
         if text and not self._shown and text[0] != "\r":
             prefix = f"[node {self._log.node_id}] " if self._is_stderr and self._log.prefixed else ""
             text = _CLEAR * self._stream.isatty() + prefix + text
-        self._stream.write(text + end)
-        self._stream.flush()
+        with suppress(OSError):  # a stream that does not go through the relay; the log still gets the line
+            self._stream.write(text + end)
+            self._stream.flush()
 
 
 _current: list[NodeLog] = []

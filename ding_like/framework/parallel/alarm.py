@@ -1,14 +1,14 @@
 """The signals that reach a launcher, as something that it can wait on beside its nodes."""
 
 import socket
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import connection
 from typing import Any
 
 from ding_like.framework.finalizers import outlasting_finalizers
-from ding_like.framework.interrupts import ECHO_S, Interrupted, handling_signals
+from ding_like.framework.interrupts import Interrupted
+from ding_like.framework.signals import SignalHistory, handling_signals
 
 
 def wait(watched: Sequence[Any], timeout: float) -> list[Any]:
@@ -45,7 +45,7 @@ class Alarm(Bell):
         self.at_once = False
         self.started = False
         """Until a `main` has begun there is nothing to save, so the first signal stops at once."""
-        self._first_at: float | None = None
+        self._history = SignalHistory()
         self._open = False
 
     @contextmanager
@@ -76,9 +76,8 @@ class Alarm(Bell):
 
     @outlasting_finalizers
     def _on_signal(self, signum: int, frame: object) -> None:
-        self._first_at = self._first_at or time.monotonic()
         self.note(signum)
-        if time.monotonic() - self._first_at > ECHO_S:
+        if self._history.is_second(signum):
             self.at_once = True
             if self._open:
                 self._open = False

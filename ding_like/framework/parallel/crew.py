@@ -3,6 +3,8 @@
 import errno
 import multiprocessing
 import os
+import secrets
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +17,11 @@ from typing import Any
 
 from ding_like.errors import NodeError
 from ding_like.framework.activity import GRACE_S, Activity, read_activity
+from ding_like.framework.marks import new_mark
 from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.greeting import generation_of
 from ding_like.framework.parallel.health import Health
-from ding_like.framework.parallel.janitor import Janitor, kill_strays
+from ding_like.framework.parallel.janitor import Janitor
 from ding_like.framework.parallel.keeper import Keeper
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import LauncherLine
@@ -37,7 +40,6 @@ class _Process:
     line: Connection
     pool: NodeProcess
     listens: bool = False
-    returned: bool = False
     dead: bool = False
 
     @property
@@ -55,15 +57,17 @@ class Crew:
         self.ids, self.host = launch.ids, launch.outward_host
         self._nodes: dict[int, _Process] = {}
         self._launch, self._job, self._token, self._environ = launch, job, token, dict(os.environ)
-        self._alarm, self._has_replaced = alarm, False
+        self._alarm = alarm
         self._health = Health(launch.heartbeat_timeout)
-        self._janitor = Janitor()
+        self._janitor = Janitor(new_mark())
         cleanup.callback(self._janitor.dismiss)
         usual = tempfile.gettempdir()
         parent = usual if len(usual.encode()) <= _MAX_TEMP_DIR_BYTES else "/tmp"
-        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ditask-", dir=parent)))
-        self._janitor.mind_folder(self._folder)
-        self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._janitor.mind_process)
+        self._folder = Path(parent, f"ditask-{secrets.token_urlsafe(6)}")
+        self._janitor.mind_folder(self._folder)  # before it exists, so that no kill can come between
+        self._folder.mkdir(0o700)
+        cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._janitor)
         cleanup.callback(self._starter.close)
         self._keeper = cleanup.enter_context(closing(Keeper(alarm)))
 
@@ -155,23 +159,20 @@ class Crew:
                 node.pool.process.kill()
         for node in nodes:
             _release(node)
-        if self._has_replaced or not all(node.returned for node in nodes):
-            kill_strays(self._folder)
 
     def _start(self, order: Order) -> None:
         """Off the main thread."""
-        launch = self._launch
+        launch, mark = self._launch, self._janitor.mark.run
         for node_id in order.options:
             if self._alarm.signum is not None:
                 return
             own = order._replace(options={node_id: order.options[node_id]})
-            spec = NodeSpec(launch, node_id, own, self._folder, self._token, self._job, self._environ)
+            spec = NodeSpec(launch, node_id, own, self._folder, mark, self._token, self._job, self._environ)
             ours, theirs = multiprocessing.Pipe()
             with theirs:
                 pool = self._starter.start(LauncherLine(theirs, launch.heartbeat_timeout), run_node, spec)
             lost, self._nodes[node_id] = self._nodes.get(node_id), _Process(spec, ours, pool)
             if lost is not None:
-                self._has_replaced = True
                 _release(lost)
             self._janitor.mind_process(pool.process.pid, spec.activity_file)
 
@@ -180,7 +181,6 @@ class Crew:
             kind, value = node.line.recv()
         except (EOFError, OSError):
             return None
-        node.returned |= kind == "returned"
         if kind == "listening":
             node.listens = True
             self._health.watch(node.spec.node_id, node.pool.process.pid, node.spec.activity_file)
@@ -189,7 +189,7 @@ class Crew:
         return node.news(kind, value)
 
     def _bury(self, node: _Process) -> News:
-        node.dead, node.returned = True, False
+        node.dead = True
         self._health.forget(node.spec.node_id)
         node.pool.process.join(GRACE_S)
         crash = node.spec.crash_file

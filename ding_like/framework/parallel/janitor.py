@@ -1,10 +1,12 @@
-"""A tiny process that outlives a killed launcher, just long enough to remove what that left.
+"""A tiny process that outlives a killed run, just long enough to remove what that left.
 
-Nodes notice the launcher's death by themselves. The janitor is for those that cannot act on it, and for the time
-before there are any.
+Nodes notice the launcher's death by themselves. The janitor is for those that cannot act on it, for the time before
+there are any, and for the programs that the run has started.
 """
 
+import _multiprocessing
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -16,15 +18,23 @@ from typing import Any
 import psutil
 
 from ding_like.framework.activity import GRACE_S, read_activity
+from ding_like.framework.marks import Mark, kill_marked, start_helper
 
-MARK = "DITASK_LAUNCH"
-"""Set for the nodes, so that the processes which they start can be found after they have died."""
-
-# It imports nothing of ours unless the launcher dies, and so takes a few MB.
+# It imports next to nothing unless its parent dies, and so takes a few MB.
+# A fork of the parent may hold the pipe open, so it also looks whether it has another parent.
 _PROGRAM = f"""
-import json, sys
-told = [json.loads(line) for line in sys.stdin]
-if told:
+import os, select, sys
+told = b""
+while True:
+    if os.name != "posix" or select.select([0], [], [], 0.25)[0]:
+        if not (more := os.read(0, 65536)):
+            break
+        told += more
+    elif os.getppid() != int(sys.argv[1]):
+        break
+import json, site
+site.main()
+if told := [json.loads(line) for line in told.split(b"\\n")[:-1]]:
     sys.path[:] = told[0]
     from {__name__} import clean_up
     clean_up(told[1:])
@@ -32,13 +42,18 @@ if told:
 
 
 class Janitor:
-    def __init__(self) -> None:
-        command = [sys.executable, "-P", "-c", _PROGRAM]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    def __init__(self, mark: Mark) -> None:
+        """It kills the processes that have this mark."""
+        self.mark = mark
+        self._process = start_helper(["-c", _PROGRAM, str(os.getpid())], stdin=subprocess.PIPE, bufsize=0)
         self._tell(list(map(str, sys.path)))
+        self._tell({"mark": mark})
 
     def mind_folder(self, folder: Path) -> None:
         self._tell({"folder": str(folder)})
+
+    def mind_semaphore(self, name: str) -> None:
+        self._tell({"semaphore": name})
 
     def mind_process(self, pid: int, activity_file: Path | None = None) -> None:
         """A node, which has an activity file, gets time to stop. A helper process gets none."""
@@ -70,14 +85,14 @@ def clean_up(told: list[dict[str, Any]]) -> None:
                     process.wait(min(left, GRACE_S / 10))
             process.kill()
     for entry in told:
-        if "folder" in entry:
-            kill_strays(Path(entry["folder"]))
+        if "mark" in entry:
+            kill_marked(Mark(*entry["mark"]))
+        elif "folder" in entry:
             shutil.rmtree(entry["folder"], ignore_errors=True)
+        elif "semaphore" in entry:
+            unlink_semaphore(entry["semaphore"])
 
 
-def kill_strays(folder: Path) -> None:
-    """End what the nodes of the launch with this private folder have started."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get(MARK) == folder.name:
-                process.kill()
+def unlink_semaphore(name: str) -> None:
+    with suppress(FileNotFoundError):
+        _multiprocessing.sem_unlink(name)

@@ -1,7 +1,6 @@
 """Runs a function on nodes: as the run's only launcher, as the first of several, or as one that joins."""
 
 import pickle
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,6 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ding_like.errors import PayloadError
+from ding_like.framework.console import console
+from ding_like.framework.interrupts import signal_again
 from ding_like.framework.parallel.alarm import Alarm
 from ding_like.framework.parallel.crew import Crew
 from ding_like.framework.parallel.hosts.agent import Agent
@@ -31,6 +32,7 @@ class _Job(NamedTuple):
     kwargs: dict[str, Any]
 
 
+@console.held()
 def run_nodes(
     launch: Launch,
     main: Callable[..., Any],
@@ -71,7 +73,7 @@ def supervise(
             for site in remote:
                 site.signum = alarm.signum
             conclude(remote)  # now, since the signal's default is to end this process
-            signal.raise_signal(alarm.signum)  # to whoever handled it before
+            signal_again(alarm.signum)
         if done or alarm.signum is not None:
             return supervisor.results
 

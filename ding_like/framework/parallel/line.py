@@ -22,6 +22,7 @@ from ding_like.framework.finalizers import outlasting_finalizers
 from ding_like.framework.interrupts import raise_interrupted
 from ding_like.framework.parallel.launch import beat_period
 from ding_like.framework.parallel.router import Router
+from ding_like.framework.signals import STOP_SIGNALS, take_signals
 from ding_like.framework.threads import in_thread
 
 
@@ -38,13 +39,14 @@ class LauncherLine:
     def __init__(self, connection: Connection, heartbeat_timeout: float) -> None:
         self.router: Router | None = None
         self.dismissed = threading.Event()
-        self.on_folder: Callable[[str | None], None] = lambda path: None
+        self.on_folder: Callable[[str | None], object] = lambda path: None
         self._connection, self._heartbeat_timeout = connection, heartbeat_timeout
         self._in_main = self._signalled = False
         self._outside_main = threading.Event()
         self._outside_main.set()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._send_lock = threading.Lock()
+        self._inherited = {signum: signal.getsignal(signum) for signum in STOP_SIGNALS}
 
     def __getstate__(self) -> tuple[Connection, float]:
         return self._connection, self._heartbeat_timeout
@@ -70,8 +72,10 @@ class LauncherLine:
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Inside, one signal, or one word from the launcher, raises an exception."""
-        for signum in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(signum, self._on_signal)
+        for signum, handler in self._inherited.items():  # mpire has replaced them, even SIGHUP under `nohup`
+            is_needed = signum in (signal.SIGINT, signal.SIGTERM)
+            signal.signal(signum, self._on_signal if is_needed else handler or signal.SIG_DFL)
+        take_signals(self._on_signal)
         self._outside_main.clear()
         try:
             self._in_main = True

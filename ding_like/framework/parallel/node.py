@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,13 @@ import numpy as np
 from ding_like import tensors
 from ding_like.errors import PeerLost
 from ding_like.framework.activity import board
+from ding_like.framework.console import console, fill_closed_streams
 from ding_like.framework.interrupts import Interrupted, asked_to_stop
+from ding_like.framework.marks import set_mark
 from ding_like.framework.parallel.bus import Bus
 from ding_like.framework.parallel.courier import CarriedStream, Courier
 from ding_like.framework.parallel.events import install_bus
 from ding_like.framework.parallel.greeting import generation_of
-from ding_like.framework.parallel.janitor import MARK
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import Dismissed, LauncherLine, run_ended
 from ding_like.framework.parallel.pickling import dumps
@@ -29,10 +31,14 @@ from ding_like.framework.parallel.reports import Failure, explain
 from ding_like.framework.parallel.router import Router, using_router
 from ding_like.framework.parallel.sites import Order
 from ding_like.framework.parallel.switchboard import Switchboard
+from ding_like.framework.programs import marking
+from ding_like.framework.signals import STOP_SIGNALS
 from ding_like.framework.tags import Role
 from ding_like.framework.threads import cap_node
 from ding_like.run.logs import NodeLog, logging_node
 from ding_like.run.options import RunOptions, using_options
+
+_for_good = ExitStack()
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class NodeSpec:
     node_id: int
     order: Order
     folder: Path
+    mark: int
     token: bytes = field(repr=False)
     main: bytes = field(repr=False)
     environ: dict[str, str] = field(repr=False)
@@ -70,6 +77,7 @@ class NodeSpec:
 
 def run_node(line: LauncherLine, spec: NodeSpec) -> None:
     """mpire's task. It never raises: mpire hangs on an exception that it cannot pickle."""
+    fill_closed_streams(_for_good)
     courier = Courier(line.send)
     if spec.launch.sends_console:
         sys.stdout, sys.stderr = (CarriedStream(courier, name, getattr(sys, name)) for name in ("stdout", "stderr"))
@@ -125,8 +133,11 @@ def _run_main(line: LauncherLine, spec: NodeSpec, log: NodeLog) -> tuple[str, An
 
 def _prepare_process(spec: NodeSpec) -> None:
     if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
-    os.environ.update({**spec.environ, MARK: spec.folder.name})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    os.environ.update(spec.environ)
+    set_mark(spec.mark)
+    marking.inherit()
+    console.inherit()
     board.publish(spec.activity_file)
     faulthandler.enable(os.open(spec.crash_file, os.O_WRONLY | os.O_CREAT), all_threads=True)
     # Beside a busy main thread, each message would wait for the default 5 ms.

@@ -14,13 +14,18 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import psutil
 from mpire.pool import WorkerPool
 
 from ding_like.errors import UsageError
+from ding_like.framework.marks import kill_marked, set_mark
+from ding_like.framework.parallel.janitor import Janitor, unlink_semaphore
+from ding_like.framework.signals import STOP_SIGNALS
 
 _SERVER: Any = forkserver._forkserver
 _TRACKER: Any = resource_tracker._resource_tracker
 _FINALIZERS: dict[Any, Any] = util._finalizer_registry  # type: ignore[attr-defined]
+_TRACKER_EXIT_S = 1.0
 _owning_server = threading.Lock()
 _using_tracker: list[bool] = []
 """For each launch in progress, whether the resource tracker was started by one of ours."""
@@ -65,12 +70,10 @@ class NodeProcess(WorkerPool):
 class Starter:
     """Starts nodes from a fork server that has imported `preload`, where that is possible, and else afresh."""
 
-    def __init__(
-        self, folder: Path, preload: Sequence[str], import_script: bool, on_server: Callable[[int], None]
-    ) -> None:
-        self._folder, self._preload, self._on_server = folder, [*preload, f"{__package__}.preloaded"], on_server
+    def __init__(self, folder: Path, preload: Sequence[str], import_script: bool, janitor: Janitor) -> None:
+        self._folder, self._preload, self._janitor = folder, [*preload, f"{__package__}.preloaded"], janitor
         self._import_script = import_script and script_is_a_file()
-        self._semaphores: list[Any] = []
+        self._semaphores: list[str] = []
         with _starting:
             _using_tracker.append(_using_tracker[0] if _using_tracker else _TRACKER._fd is None)
         # The server is one for the whole process. One that runs already has a stale environment, and is not ours.
@@ -81,13 +84,13 @@ class Starter:
     def start(self, shared: object, fn: Callable[..., None], *args: Any) -> NodeProcess:
         """Call it off the main thread, where mpire would ignore SIGINT meanwhile."""
         with _starting, ExitStack() as stack:
-            known = set(_FINALIZERS)
-            stack.callback(self._note_semaphores, known)
             if sys.platform != "win32":
-                with _on_our_path(resource_tracker):
-                    resource_tracker.ensure_running()  # first, because it unblocks signals
                 # Children inherit this, so a signal during their imports waits until a node has its own handlers.
-                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+                with _on_our_path(resource_tracker):
+                    resource_tracker.ensure_running()
+                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # that has unblocked some
+                stack.enter_context(self._owning_semaphores())
             if not self._import_script:
                 # A script under this name is not imported again by the children.
                 stack.enter_context(_replaced(vars(sys.modules["__main__"]), "__spec__", ModuleSpec("__main__", None)))
@@ -97,7 +100,8 @@ class Starter:
                 config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
                 with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
                     forkserver.ensure_running()
-                self._on_server(_SERVER._forkserver_pid)
+                set_mark(self._janitor.mark.run, _SERVER._forkserver_pid)
+                self._janitor.mind_process(_SERVER._forkserver_pid)
             node = NodeProcess(self._method, shared)
             node.start(fn, *args)
             # Any thread's start of a process polls those that are listed, and might take this one's exit code.
@@ -107,7 +111,7 @@ class Starter:
     def unlink_semaphores(self) -> None:
         """Once every node has opened mpire's semaphores, their names can go, so that no kind of death leaks them."""
         while self._semaphores:
-            self._semaphores.pop()()
+            unlink_semaphore(self._semaphores.pop())
 
     def stop_server(self) -> None:
         """Also ends a `start()` that is waiting for the server's imports."""
@@ -116,24 +120,54 @@ class Starter:
                 os.kill(_SERVER._forkserver_pid, signal.SIGKILL)
 
     def close(self) -> None:
-        """multiprocessing would keep its helper processes until this one exits."""
+        """End what the nodes have started, and the helpers that multiprocessing would keep until this process exits."""
         self.unlink_semaphores()
         if self._method == "forkserver":
             self.stop_server()
             with suppress(FileNotFoundError):
                 _SERVER._stop()
             _owning_server.release()
+        kill_marked(self._janitor.mark)
         with _starting:
             if _using_tracker.pop() and not _using_tracker and _TRACKER._pid is not None:
-                # Killed, since left to end by itself it would wait for any process that a node has left behind.
-                os.kill(_TRACKER._pid, signal.SIGKILL)
+                # It frees the shared memory that dead nodes have left, but only once no process can still use it.
+                late = threading.Timer(_TRACKER_EXIT_S, _kill, [psutil.Process(_TRACKER._pid)])
+                late.start()
                 _TRACKER._stop()
+                late.cancel()
 
-    def _note_semaphores(self, known: set[Any]) -> None:
-        cleanup = SemLock._cleanup  # type: ignore[attr-defined]
-        self._semaphores += [
-            it for key, it in list(_FINALIZERS.items()) if key not in known and it._callback is cleanup
-        ]
+    @contextmanager
+    def _owning_semaphores(self) -> Iterator[None]:
+        """The janitor tracks those that this thread makes. The resource tracker can be killed with the launcher."""
+        thread, known = threading.get_ident(), set(_FINALIZERS)
+        make_name, register = vars(SemLock)["_make_name"], resource_tracker.register
+
+        def make_known_name() -> str:
+            name: str = make_name()
+            if threading.get_ident() == thread:
+                self._janitor.mind_semaphore(name)
+                self._semaphores.append(name)
+            return name
+
+        def register_others(name: str, kind: str) -> None:
+            if threading.get_ident() != thread:
+                register(name, kind)
+
+        SemLock._make_name = staticmethod(make_known_name)  # type: ignore[attr-defined]
+        try:
+            with _replaced(vars(resource_tracker), "register", register_others):
+                yield
+        finally:
+            SemLock._make_name = make_name  # type: ignore[attr-defined]
+            for key, finalizer in list(_FINALIZERS.items()):
+                is_semaphore = finalizer._callback is SemLock._cleanup  # type: ignore[attr-defined]
+                if key not in known and is_semaphore and finalizer._args[0] in self._semaphores:
+                    finalizer.cancel()
+
+
+def _kill(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        process.kill()
 
 
 def _on_our_path(helper: ModuleType, prelude: str = "") -> AbstractContextManager[None]:
