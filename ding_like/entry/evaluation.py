@@ -16,6 +16,7 @@ from ding_like.entry.loading import LoadedPolicy, load_named
 from ding_like.envs.batch import EnvBatch, make_envs
 from ding_like.errors import ConfigError, RunError, UsageError
 from ding_like.framework.middleware.player import count_eval_envs, evaluate
+from ding_like.framework.programs import ending_programs
 from ding_like.framework.threads import single_threaded
 from ding_like.run.files import write_atomically
 
@@ -32,7 +33,7 @@ def command(
     cfg = EasyDict(resolve(policy.config, [{key: value for key, value in changes.items() if value is not None}]))
     if env is None and (policy._own_env or not cfg.env.id):
         raise UsageError("the run's env came from a function in its script. Name one with --env MODULE:CALLABLE.")
-    with single_threaded():
+    with single_threaded(), ending_programs():
         recorded = {"video": str(_record(cfg, policy, Path(run_dir).expanduser() / "video.mp4"))} if video else {}
         with _opened(cfg, policy) as (envs, count):
             played = evaluate(cfg, policy._actor, envs, count)

@@ -12,14 +12,17 @@ from ding_like.config.resuming import refuse_changes, stored_config
 from ding_like.config.sources import Source, read_layer
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
+from ding_like.framework.console import console
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import call_launcher
+from ding_like.framework.programs import ending_programs
 from ding_like.run.options import current_options, using_options
 
 PRELOAD = ("ding_like.entry.preloading", __name__)
 OnEval = Callable[[dict[str, Any]], object]
 
 
+@console.held()
 def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, resume: bool = False) -> dict[str, Any]:
     """Train with the stock pipeline for `config`'s algorithm, and return the run's summary with its `run_dir`.
 
@@ -51,6 +54,7 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
     return summary or {"status": "interrupted"}
 
 
+@ending_programs()
 def run_stock_pipeline(
     config: Mapping[str, Any], on_eval: OnEval | None = None, env_spec: Any = None
 ) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ from ding_like.envs.native import Native
 from ding_like.envs.probe import Findings, probe
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
+from ding_like.framework.programs import runs_env_code
 from ding_like.framework.scope import running_scope
 from ding_like.packing import clone
 from ding_like.run.options import current_options
@@ -81,6 +82,7 @@ class EnvBatch:
         """How many envs there must be, if their function decides that."""
         return self._find().fixed_count
 
+    @runs_env_code
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each env on this node, or read an attribute."""
         self._check_role("call")
@@ -91,6 +93,7 @@ class EnvBatch:
             )
         return self._manager.call(name, args, kwargs)
 
+    @runs_env_code
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute of each env on this node, and of any that is built later."""
         self._check_role("set_attr")
@@ -104,6 +107,7 @@ class EnvBatch:
             if self._manager is not None:  # otherwise `main` sets it, and will again
                 self._warn_once(f"A resume will not set the {self.name}'s envs' attribute {name!r} again: {error}")
 
+    @runs_env_code
     def open(self, indices: range, nodes: int = 1) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""
         settings, spaces = self._settings, self.spaces
@@ -137,11 +141,13 @@ class EnvBatch:
         if spaces.mask:
             self.seen[MASK], self.outcome[f"next_{MASK}"] = buffers.now[-1], buffers.next[-1]
 
+    @runs_env_code
     def close(self) -> None:
         manager, self._manager = self._manager, None
         if manager is not None:
             manager.close()
 
+    @runs_env_code
     def reset(self, run: int = 0, cap: int | None = None) -> None:
         """Start each env from its seed, which depends on the run's seed, `run` and its index alone.
 

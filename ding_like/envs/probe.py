@@ -26,6 +26,8 @@ from ding_like.envs.job import ENV_FAILURES, Fault, Job, Phase, Timeouts
 from ding_like.envs.native import ask_masks
 from ding_like.envs.spaces import MASK, MaskSource, Spaces
 from ding_like.errors import DingLikeError, RunError
+from ding_like.framework.console import console
+from ding_like.framework.programs import runs_env_code, watching_probe
 
 logger = logging.getLogger("ding_like")
 
@@ -43,6 +45,9 @@ class Findings(NamedTuple):
     ignores_seed: bool = False
 
 
+@console.held()
+@watching_probe()
+@runs_env_code
 def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here: bool) -> Findings:
     """`here` lets this process build the env, unless the manager is `subprocess`."""
     in_process = manager != "subprocess" and (here or os.name != "posix")

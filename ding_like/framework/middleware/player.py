@@ -10,6 +10,7 @@ from ding_like.config.seeds import generator
 from ding_like.data.rollout import Rollout
 from ding_like.envs.batch import EnvBatch
 from ding_like.envs.job import Episode
+from ding_like.framework.programs import runs_env_code
 from ding_like.model.layers import Array
 from ding_like.policy.actor import Actor, Shard
 
@@ -32,6 +33,7 @@ class Player:
         if "first" in self._inputs:
             self._inputs["first"].fill(True)
 
+    @runs_env_code
     def play(self, decide: Decide, is_enough: Callable[[list[Episode]], bool] | None = None) -> list[Episode]:
         """Fill the rollout, check it, and return the episodes that ended."""
         envs, rollout, inputs, forward = self._envs, self.rollout, self._inputs, self._actor.forward
