@@ -15,7 +15,7 @@ from ding_like.data.replay import ReplayBuffer, ring_of
 from ding_like.data.ring import unpacked
 from ding_like.errors import UsageError, WriteError
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
-from ding_like.run.files import sync_folder
+from ding_like.run.files import owner_of, sync_folder
 
 PART_BYTES = 8 * 2**20
 Part = tuple[int, int]
@@ -39,6 +39,7 @@ class ReplayFiles:
         """What the checkpoint holds. The rows stay as they are until `write` has stored them, or until `release`."""
         held = self._buffer.held
         rows = max(PART_BYTES // max(self._buffer.row_bytes, 1), 1)
+        self._forget_deleted()
         # The oldest part stays, though its first rows are gone.
         kept = {stop: start for start, stop in self._on_disk if start <= held.start}
         cells = range(held.start // rows * rows, held.stop, rows)
@@ -82,6 +83,13 @@ class ReplayFiles:
         for part in self._parts:
             self._buffer.put_back(part[0], unpacked(read_checkpoint(self._path(part))))
         self._on_disk = set(self._parts)
+
+    def _forget_deleted(self) -> None:
+        """So that those parts are written again."""
+        if owner := owner_of(self._folder):
+            owner.replace_if_lost()
+        names = {path.name for path in self._folder.glob("*")}
+        self._on_disk = {part for part in self._on_disk if self._path(part).name in names}
 
     def _path(self, part: Part) -> Path:
         return self._folder / f"{part[0]}-{part[1]}.safetensors"

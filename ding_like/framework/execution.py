@@ -121,7 +121,13 @@ class Execution:
         if log is not None and (self._router is None or self._router.node_id == plan.lead_node):
             folder = options.folder = record.folder = record.folder or self._new_folder(config)
             folder.lock()
-            tell_launcher("folder", str(folder.path))
+
+            def announce() -> None:
+                tell_launcher("folder", folder.ref)
+                log.move_to(folder.ref)
+
+            folder.on_replaced = announce
+            tell_launcher("folder", folder.ref)
             if resume:
                 folder.reopen()
             if is_new and config is not None:
@@ -129,7 +135,7 @@ class Execution:
                 told = hooks(plan.steps, "_before_script")
                 folder.write_config({**config, "run_dir": None}, told[0]() if told else None)
             write_nodes()
-            log.move_to(folder.path)
+            log.move_to(folder.ref)
             log.prefixed = False
         record.tensorboard = config is None or config["log"]["tensorboard"]
         return lead

@@ -109,7 +109,7 @@ def find_marked(mark: Mark) -> list[psutil.Process]:
 
 def kill_marked(mark: Mark) -> None:
     """Until none is left, since one may start another meanwhile."""
-    deadline, killed = time.monotonic() + GRACE_S, set()
+    deadline, killed = time.monotonic() + GRACE_S, set[psutil.Process]()
     while (living := {*find_marked(mark), *filter(_lives, killed)}) and time.monotonic() < deadline:
         for process in living - killed:
             with suppress(psutil.Error):

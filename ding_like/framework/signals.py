@@ -65,5 +65,5 @@ class SignalHistory:
     def is_second(self, signum: int) -> bool:
         now = time.monotonic()
         self._first_at.setdefault(signum, now)
-        earlier = {signal.SIGINT: STOP_SIGNALS, signal.SIGTERM: [signal.SIGINT, signal.SIGTERM]}
-        return any(now - self._first_at.get(first, now) > ECHO_S for first in earlier.get(signal.Signals(signum), ()))
+        earlier: dict[int, list[int]] = {signal.SIGINT: STOP_SIGNALS, signal.SIGTERM: [signal.SIGINT, signal.SIGTERM]}
+        return any(now - self._first_at.get(first, now) > ECHO_S for first in earlier.get(signum, []))

@@ -1,20 +1,25 @@
 """The run folder. The lead node writes it, under a lock, and each node its own log and status."""
 
+import errno
 import itertools
 import json
 import logging
 import math
+import os
 import re
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 
 from ding_like.errors import UsageError
-from ding_like.run.files import write_atomically, writing
+from ding_like.run.files import open_appending, owners, write_atomically, writing
+from ding_like.run.handle import FolderHandle, FolderRef
+from ding_like.run.rescue import OpenFiles
 from ding_like.run.yaml_text import Dumper
 
 logger = logging.getLogger("ding_like")
@@ -22,16 +27,41 @@ logger = logging.getLogger("ding_like")
 CONFIG, METRICS, NODES, SUMMARY = "config.yaml", "metrics.jsonl", "nodes.json", "summary.json"
 BEFORE_SCRIPT = "before-script.yaml"
 _ENTRIES = (CONFIG, METRICS, NODES, SUMMARY, "ckpt", "logs", "tensorboard")
-_LOCK_WAIT_S = 3.0
+_LOCK, _LOCK_WAIT_S = ".lock", 3.0
 """Long enough for the nodes of a killed launcher to notice, and to end."""
+_CHECK_EVERY_S = 1.0
+_REPLACED = "The run folder %s is gone, so the run goes on in %s."
 _encode_row = json.JSONEncoder(allow_nan=False).encode
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._metrics: Any = None
-        self._lock: Any = None
+    """From `lock` to `close` it stays this run's own: it follows a rename, and a deleted folder is replaced."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.on_replaced: Callable[[], object] = lambda: None
+        self._where = path
+        self._handle: FolderHandle | None = None
+        self._metrics: BinaryIO | None = None
+        self._claim, self._changing = ExitStack(), threading.RLock()
+        self._check_at = 0.0
+        self._left_as: tuple[int, ...] | None = None
+        """The state of the metrics at `close`, by which a later `task.run()` knows the folder."""
+
+    @property
+    def path(self) -> Path:
+        """Its present name. To write, `inside` is safer, since a name may go to another folder at any moment."""
+        self.replace_if_lost()
+        return self._handle.path if self._handle else Path(self._where)
+
+    @property
+    def ref(self) -> str:
+        """For another process."""
+        return self._handle.ref if self._handle else str(self._where)
+
+    def inside(self, name: str) -> Path:
+        """A path that leads into this folder until `close`. For a message, pass it through `readable`."""
+        self.replace_if_lost()
+        return (self._handle.root if self._handle else Path(self._where)) / name
 
     @classmethod
     def create(cls, path: str | None, label: str, home: str | None = None) -> "RunFolder":
@@ -57,6 +87,8 @@ class RunFolder:
 
     @classmethod
     def find(cls, path: str | Path) -> "RunFolder":
+        if isinstance(path, FolderRef):  # a restart, whose folder may have another name by now
+            return cls(path)
         folder = Path(path).expanduser().absolute()
         if not cls.holds_run(folder):
             inside = sorted(found.parent for found in folder.glob(f"*/{METRICS}"))
@@ -67,28 +99,52 @@ class RunFolder:
 
     def lock(self) -> None:
         """Until `close`, or this process's end."""
-        from filelock import FileLock, Timeout
-
-        if self._lock is not None:
+        if self._handle is not None:
             return
-        lock = FileLock(self.path / ".lock", thread_local=False)
         try:
-            lock.acquire(_LOCK_WAIT_S)
-        except Timeout:
-            raise UsageError(f"another launcher is writing {self.path}. `ditask status` shows its nodes.") from None
+            with ExitStack() as undo:
+                handle = undo.enter_context(self._open())
+                self._take(handle)
+                undo.pop_all()
         except OSError as error:
-            raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
-        self._lock = lock
+            raise UsageError(f"cannot write the run folder {self._where}: {error.strerror}") from None
+        self._handle, self._open_files, owners[handle.root] = handle, OpenFiles(handle.root), self
+        self._open_files.refresh()
+
+    def replace_if_lost(self) -> bool:
+        """If the folder has been deleted, go on in a new one beside it, and return True."""
+        with self._changing:
+            if (handle := self._handle) is None or any(_is_file(handle.root / it, self._own[it]) for it in self._own):
+                return False
+            lost = handle.path
+            with writing(lost):
+                new = _folder_beside(lost)
+                self._claim.close()
+                handle.switch_to(new)
+                self._open_files.copy_back()
+                self._take(handle)
+            self._open_files.refresh()
+        self.on_replaced()
+        logger.warning(_REPLACED, lost, new)
+        return True
+
+    def note_file(self, path: Path, appended: BinaryIO | None = None) -> None:
+        with self._changing:
+            if self._handle is not None:
+                if appended is not None:
+                    self._open_files.follow(path, appended)
+                if len(path.relative_to(self._handle.root).parts) <= 2:  # no part of a replay
+                    self._open_files.refresh()
 
     def reopen(self) -> None:
         """For a resume. A kill may have left half a row, which the next must not be joined to."""
-        with writing(self.path / METRICS), (self.path / METRICS).open("a+b") as file:
+        with writing(metrics := self.inside(METRICS)), metrics.open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-            (self.path / SUMMARY).unlink(missing_ok=True)
+            self.inside(SUMMARY).unlink(missing_ok=True)
 
     def checkpoint(self, which: str) -> Path:
-        return self.path / "ckpt" / f"{which}.safetensors"
+        return self.inside(f"ckpt/{which}.safetensors")
 
     def write_config(self, config: Mapping[str, Any], before_script: Mapping[str, Any] | None = None) -> None:
         for name, content in {BEFORE_SCRIPT: before_script or {}, CONFIG: config}.items():
@@ -107,10 +163,17 @@ class RunFolder:
             lines = [_encode_row(row) for row in rows]
         except ValueError:
             lines = [_encode_row(_finite(row)) for row in rows]
-        with writing(self.path / METRICS):
-            self._metrics = self._metrics or (self.path / METRICS).open("ab")
-            self._metrics.write("\n".join([*lines, ""]).encode())
-            self._metrics.flush()
+        if (now := time.monotonic()) >= self._check_at:
+            self._check_at = now + _CHECK_EVERY_S
+            self.replace_if_lost()
+        self._metrics = file = self._metrics or open_appending(self.inside(METRICS))
+        try:
+            with self._changing:
+                file.write("\n".join([*lines, ""]).encode())
+                file.flush()
+        except OSError:
+            with writing(self.inside(METRICS)):
+                raise
 
     def read_json(self, name: str) -> Any:
         """None if the file is not there."""
@@ -134,19 +197,66 @@ class RunFolder:
             raise UsageError(f"cannot read {self.path / METRICS}: {error.strerror}") from None
 
     def close(self) -> None:
-        metrics, lock, self._metrics, self._lock = self._metrics, self._lock, None, None
-        if metrics is not None:
-            with suppress(OSError):  # `append_metrics` has reported it
-                metrics.close()
-        if lock is not None:
-            lock.release()
+        with self._changing:
+            metrics, handle, self._metrics, self._handle = self._metrics, self._handle, None, None
+            if metrics is not None:
+                with suppress(OSError):  # `append_metrics` has reported it
+                    metrics.close()
+            if handle is not None:
+                with handle:
+                    self._where, self._left_as = handle.ref, _state_of(handle.root / METRICS)
+                    owners.pop(handle.root, None)
+                    self._open_files.close()
+                    self._claim.close()
 
     def mark(self, status: str) -> None:
         """Set the summary's status from outside, once the lead is gone: it may have died without writing one."""
         self.write_summary({**(self.read_json(SUMMARY) or {}), "status": status})
 
     def _write_json(self, name: str, value: object) -> None:
-        write_atomically(self.path / name, json.dumps(value, indent=2).encode() + b"\n")
+        write_atomically(self.inside(name), json.dumps(value, indent=2).encode() + b"\n")
+
+    def _open(self) -> FolderHandle:
+        if self._left_as is None:
+            return FolderHandle(self._where)
+        with suppress(OSError):
+            if _state_of((handle := FolderHandle(self._where)).root / METRICS) == self._left_as:
+                return handle
+            handle.close()
+        logger.warning(_REPLACED, self._where, new := _folder_beside(Path(self._where)))
+        return FolderHandle(new)
+
+    def _take(self, handle: FolderHandle) -> None:
+        """The folder is this run's while it has this lock file or these metrics. An emptied one may go to another."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(handle.root / _LOCK, thread_local=False)
+        try:
+            lock.acquire(_LOCK_WAIT_S)
+        except Timeout:
+            raise UsageError(f"another launcher is writing {handle.path}. `ditask status` shows its nodes.") from None
+        with ExitStack() as claim:
+            claim.callback(lock.release)
+            self._own = {name: claim.enter_context((handle.root / name).open("ab")) for name in (_LOCK, METRICS)}
+            self._claim = claim.pop_all()
+
+
+def _is_file(path: Path, file: BinaryIO) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except OSError as error:  # any other error is for the write to report
+        return error.errno not in (errno.ENOENT, errno.ESTALE)
+
+
+def _state_of(path: Path) -> tuple[int, ...]:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return ()
+
+
+def _folder_beside(lost: Path) -> Path:
+    return _fresh_folder(lost.parent, f"{lost.name}-rescued")
 
 
 def _fresh_folder(runs: Path, label: str) -> Path:

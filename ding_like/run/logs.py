@@ -2,18 +2,20 @@
 
 import json
 import os
+import shutil
 import socket
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from ding_like.errors import RunError
 from ding_like.run.files import write_atomically
+from ding_like.run.handle import FolderHandle
 
 _EARLY_LINES = 1000
 _CLEAR = "\r\x1b[K"
@@ -32,11 +34,11 @@ class NodeLog:
 
     def __init__(self, node_id: int, prefixed: bool) -> None:
         self.node_id, self.prefixed = node_id, prefixed
-        self.run_dir: Path | None = None
+        self._folder: FolderHandle | None = None
         self._early: deque[str] = deque(maxlen=_EARLY_LINES)
         self._file: TextIO | None = None
         self._forward: Callable[[str, Any], None] | None = None
-        self._lock = threading.RLock()
+        self._lock, self._moving = threading.RLock(), threading.RLock()
         self.stdout, self.stderr = _Tee(sys.stdout, self, False), _Tee(sys.stderr, self, True)
 
     def note(self, text: str) -> None:
@@ -50,23 +52,28 @@ class NodeLog:
     def note_status(self, status: Mapping[str, Any]) -> None:
         if self._forward is not None:
             self._forward("status", status)
-        elif self.run_dir is not None:
-            with suppress(RunError):
-                write_status(self.run_dir, self.node_id, status)
+        elif (folder := self._folder) is not None:
+            with self._moving, suppress(RunError):
+                if folder is self._folder:
+                    write_status(folder.root, self.node_id, status)
 
     def forward_to(self, forward: Callable[[str, Any], None]) -> None:
         """For a node whose run folder is on another host."""
-        with self._lock:
+        with self._moving, self._lock:
             self.close()
-            self.run_dir, self._forward = None, forward
+            self._forward = forward
             forward("log", "".join(self._early))
             self._early.clear()
 
-    def move_to(self, run_dir: Path) -> None:
-        with self._lock, suppress(OSError):
+    def move_to(self, run_dir: str) -> None:
+        with self._moving, self._lock, suppress(OSError, ValueError), ExitStack() as old:
+            before, self._file = self._file and old.enter_context(self._file), None
             self.close()
-            self.run_dir, self._forward = run_dir, None
-            self._file = open_log(run_dir, self.node_id)
+            self._folder, self._forward = FolderHandle(run_dir), None
+            self._file = open_log(self._folder.root, self.node_id)
+            if before and not os.fstat(before.fileno()).st_nlink:  # it was deleted with its folder
+                before.seek(0)
+                shutil.copyfileobj(before, self._file)
             self._file.writelines(self._early)
             self._early.clear()
 
@@ -76,8 +83,10 @@ class NodeLog:
                 stream.flush()
 
     def close(self) -> None:
-        with self._lock, suppress(OSError):
-            file, self._file = self._file, None
+        with self._moving, self._lock, suppress(OSError):
+            file, folder, self._file, self._folder = self._file, self._folder, None, None
+            if folder is not None:
+                folder.close()
             if file is not None:
                 file.close()
 
@@ -155,7 +164,7 @@ def write_status(run_dir: Path, node_id: int, status: Mapping[str, Any]) -> None
 
 def open_log(run_dir: Path, node_id: int) -> TextIO:
     (run_dir / "logs").mkdir(exist_ok=True)
-    return (run_dir / "logs" / f"node-{node_id}.log").open("a", buffering=1, encoding="utf-8", errors="replace")
+    return (run_dir / "logs" / f"node-{node_id}.log").open("a+", buffering=1, encoding="utf-8", errors="replace")
 
 
 def stamped(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -49,7 +50,7 @@ class Saves:
 
 def _save(path: Path, state: dict[str, Any], bulks: Sequence[Bulk]) -> None:
     try:
-        with writing(path):
+        with suppress(OSError):  # the writes report it
             path.parent.mkdir(exist_ok=True)
         for bulk in bulks:
             bulk.write()

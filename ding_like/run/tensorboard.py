@@ -11,18 +11,16 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ding_like.run.files import writing
+from ding_like.run.files import open_appending, writing
 from ding_like.run.rows import STAMPS, step_of
 
 
 class EventFile:
     def __init__(self, folder: Path, resumed_at: int | None) -> None:
         """TensorBoard hides what earlier files hold after the step `resumed_at`."""
-        with writing(folder):
-            folder.mkdir(exist_ok=True)
-            # TensorBoard reads a folder's files in the order of their names.
-            self._path = folder / f"events.out.tfevents.{time.time():.6f}"
-            self._file = self._path.open("xb")
+        # TensorBoard reads a folder's files in the order of their names.
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._file = open_appending(self._path)
         self._records: Any = RecordWriter(self._file)
         self._write([Event(file_version="brain.Event:2")])
         if resumed_at is not None:

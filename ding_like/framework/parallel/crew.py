@@ -22,7 +22,7 @@ from ding_like.framework.parallel.alarm import Alarm, wait
 from ding_like.framework.parallel.greeting import generation_of
 from ding_like.framework.parallel.health import Health
 from ding_like.framework.parallel.janitor import Janitor
-from ding_like.framework.parallel.keeper import Keeper
+from ding_like.framework.parallel.keeper import Keeper, hold_folder
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.line import LauncherLine
 from ding_like.framework.parallel.node import NodeSpec, run_node
@@ -181,7 +181,9 @@ class Crew:
             kind, value = node.line.recv()
         except (EOFError, OSError):
             return None
-        if kind == "listening":
+        if kind == "folder":
+            value = hold_folder(value)
+        elif kind == "listening":
             node.listens = True
             self._health.watch(node.spec.node_id, node.pool.process.pid, node.spec.activity_file)
             if all(other.listens for other in self._nodes.values()):

@@ -4,7 +4,7 @@ Nodes notice the launcher's death by themselves. The janitor is for those that c
 there are any, and for the programs that the run has started.
 """
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import json
 import os
 import shutil

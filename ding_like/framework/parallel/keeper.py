@@ -4,8 +4,9 @@ import logging
 import queue
 import threading
 from collections import defaultdict
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from ding_like.errors import DingLikeError
@@ -13,9 +14,28 @@ from ding_like.framework.activity import CLOSING_GRACE_S, GRACE_S
 from ding_like.framework.parallel.alarm import Alarm
 from ding_like.framework.threads import in_thread
 from ding_like.run.folder import RunFolder
+from ding_like.run.handle import FolderHandle
 from ding_like.run.logs import open_log, write_status
 
 logger = logging.getLogger("ding_like")
+
+_held: ContextVar[ExitStack] = ContextVar("held")
+_held_until_exit = ExitStack()
+
+
+@contextmanager
+def holding_folders() -> Iterator[None]:
+    """For a whole launch, with all its restarts."""
+    with ExitStack() as held:
+        held.callback(_held.reset, _held.set(held))
+        yield
+
+
+def hold_folder(ref: str) -> str:
+    """Open the lead's folder in the launcher too, so that it can be found under any name once the lead is gone."""
+    with suppress(OSError):
+        return _held.get(_held_until_exit).enter_context(FolderHandle(ref)).ref
+    return ref
 
 
 class Keeper:
@@ -69,12 +89,12 @@ class Keeper:
 
 def _write(run_dir: str, node: int, kind: str, values: list[Any]) -> None:
     """A full disk is reported by the files that matter more."""
-    with suppress(OSError, DingLikeError):
+    with suppress(OSError, DingLikeError), FolderHandle(run_dir) as folder:
         match kind:
             case "log":
-                with open_log(Path(run_dir), node) as file:
+                with open_log(folder.root, node) as file:
                     file.write("".join(values))
             case "status":
-                write_status(Path(run_dir), node, values[-1])
+                write_status(folder.root, node, values[-1])
             case "mark":
-                RunFolder(Path(run_dir)).mark(values[-1])
+                RunFolder(folder.root).mark(values[-1])

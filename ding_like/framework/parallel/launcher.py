@@ -17,6 +17,7 @@ from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.joining import join
 from ding_like.framework.parallel.hosts.reception import gather
 from ding_like.framework.parallel.hosts.remote import RemoteCrew, conclude, concluding
+from ding_like.framework.parallel.keeper import holding_folders
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.pickling import dumps
 from ding_like.framework.parallel.processes import refuse_launch_on_import, script_is_a_file
@@ -33,6 +34,7 @@ class _Job(NamedTuple):
 
 
 @console.held()
+@holding_folders()
 def run_nodes(
     launch: Launch,
     main: Callable[..., Any],

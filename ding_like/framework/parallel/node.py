@@ -82,7 +82,7 @@ def run_node(line: LauncherLine, spec: NodeSpec) -> None:
     if spec.launch.sends_console:
         sys.stdout, sys.stderr = (CarriedStream(courier, name, getattr(sys, name)) for name in ("stdout", "stderr"))
     with logging_node(spec.node_id, prefixed=spec.rank > 0) as log:
-        line.on_folder = lambda path: log.move_to(Path(path)) if path else log.forward_to(courier.take)
+        line.on_folder = lambda path: log.move_to(path) if path else log.forward_to(courier.take)
         kind, value = _run_main(line, spec, log)
         log.note(value.message if kind == "failed" else f"main {kind}")
         log.flush()
