@@ -13,6 +13,7 @@ import safetensors.numpy
 from ding_like.errors import UsageError
 from ding_like.packing import Arrays, pack, unpack
 from ding_like.run.files import write_atomically
+from ding_like.run.handle import readable
 
 FORMAT_VERSION = 3
 _VERSION_KEY = "ding_like_format"
@@ -40,9 +41,11 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise ValueError("it is damaged: its content does not match its checksum")
         state: dict[str, Any] = unpack(json.loads(metadata["structure"]), arrays)
     except safetensors.SafetensorError as error:
-        raise UsageError(f"cannot read the checkpoint {path}: it is cut short or damaged ({error})") from error
+        raise UsageError(
+            f"cannot read the checkpoint {readable(path)}: it is cut short or damaged ({error})"
+        ) from error
     except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"cannot read the checkpoint {path}: {error}") from error
+        raise UsageError(readable(f"cannot read the checkpoint {path}: {error}")) from error
     return state
 
 

@@ -36,7 +36,7 @@ class Record:
             if self.tensorboard:
                 from ding_like.run.tensorboard import EventFile  # it takes 0.1 s
 
-                self._events = EventFile(self.folder.path / "tensorboard", step_of(resumed) if resumed else None)
+                self._events = EventFile(self.folder.inside("tensorboard"), step_of(resumed) if resumed else None)
         self._started = self._started or time.perf_counter()
         self._pass_on(early)
 
