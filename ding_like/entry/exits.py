@@ -1,13 +1,14 @@
 """The exit code that comes of a command."""
 
 import faulthandler
+import signal
 import sys
 from collections.abc import Callable
 
 from ding_like.errors import UsageError
 from ding_like.framework.interrupts import Interrupted, asked_to_stop, raise_interrupted
 from ding_like.framework.parallel.reports import explain
-from ding_like.framework.signals import handling_signals
+from ding_like.framework.signals import REPEATING, handling_signals
 
 
 def exit_code(command: Callable[[], object]) -> int:
@@ -23,4 +24,7 @@ def exit_code(command: Callable[[], object]) -> int:
             return 128 + signum
         print(f"ditask: {explain(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    finally:
+        for signum in REPEATING:  # the outcome stands, though Python takes a while to exit
+            signal.signal(signum, signal.SIG_IGN)
     return 0

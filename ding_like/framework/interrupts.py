@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 
 from ding_like.framework.finalizers import outlasting_finalizers
 from ding_like.framework.shared_state import end_all
-from ding_like.framework.signals import SignalHistory, handling_signals
+from ding_like.framework.signals import REPEATING, SignalHistory, handling_signals
 from ding_like.run.logs import clear_line
 
 STOPPING = "Stopping. Interrupt again to stop at once, without saving."
@@ -35,7 +35,7 @@ _asked: list[int] = []
 @outlasting_finalizers
 def raise_interrupted(signum: int, frame: object) -> None:
     """For a process that is to end. It remembers, since an import may swallow the exception."""
-    if not _asked or signum in (signal.SIGINT, signal.SIGTERM):  # the others repeat without anyone's wish
+    if not _asked or signum not in REPEATING:
         _asked.append(signum)
         raise Interrupted(signum)
 

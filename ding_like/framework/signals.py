@@ -20,7 +20,9 @@ def _named(*names: str) -> list[int]:
 
 _WARNINGS = _named("SIGUSR1", "SIGUSR2", "SIGXCPU")
 """Schedulers send these before a time limit. A program may have a use of its own for them, which then wins."""
-STOP_SIGNALS = [*_named("SIGINT", "SIGTERM", "SIGHUP"), *_WARNINGS]
+REPEATING = [*_named("SIGHUP"), *_WARNINGS]
+"""These may come again without anyone's wish."""
+STOP_SIGNALS = [*_named("SIGINT", "SIGTERM"), *REPEATING]
 
 _c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 """Unlike `signal.getsignal`, it also sees what `faulthandler.register` or a C library has installed."""

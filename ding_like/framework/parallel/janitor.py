@@ -32,10 +32,12 @@ while True:
         told += more
     elif os.getppid() != int(sys.argv[1]):
         break
-import json, site
+import importlib.util, json, site
 site.main()
 if told := [json.loads(line) for line in told.split(b"\\n")[:-1]]:
     sys.path[:] = told[0]
+    for name in ["ding_like.framework", "{__package__}"]:  # without their own imports, which take half a second
+        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
     from {__name__} import clean_up
     clean_up(told[1:])
 """
