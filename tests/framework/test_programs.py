@@ -1,6 +1,7 @@
 """No program that a run has started outlives it, and no other program is touched."""
 
 import os
+import secrets
 import signal
 import sys
 from contextlib import suppress
@@ -129,6 +130,26 @@ def test_a_kill_while_the_nodes_start_leaves_no_semaphore(kill):
         said = process.communicate(timeout=30)[1]
     assert names
     assert ([name for name in names if name.exists()], said) == ([], b"")
+
+
+DIES_IN_SEM_OPEN = """
+import _multiprocessing, os, sys, light
+
+def die(*args):
+    open(sys.argv[1], "x")  # what glibc has made by then
+    os.kill(os.getpid(), 9)
+
+_multiprocessing.SemLock = die
+light.Parallel.runner(2)(light.main)
+"""
+
+
+def test_a_kill_inside_the_making_of_a_semaphore_leaves_no_draft():
+    light(2)
+    draft = Path(f"/dev/shm/sem.{secrets.token_hex(3)}")
+    with launched([sys.executable, "-c", "import multiprocessing.synchronize" + DIES_IN_SEM_OPEN, draft]) as process:
+        assert process.wait(30) == -9
+    assert not draft.exists()
 
 
 SHARES = """

@@ -20,6 +20,8 @@ import psutil
 from ding_like.framework.activity import GRACE_S, read_activity
 from ding_like.framework.marks import Mark, kill_marked, start_helper
 
+_FILE_CLOCK_S = 0.01
+"""How far a file's time may lag behind the clock."""
 # It imports next to nothing unless its parent dies, and so takes a few MB.
 # A fork of the parent may hold the pipe open, so it also looks whether it has another parent.
 _PROGRAM = f"""
@@ -55,7 +57,11 @@ class Janitor:
         self._tell({"folder": str(folder)})
 
     def mind_semaphore(self, name: str) -> None:
-        self._tell({"semaphore": name})
+        """Before it is made."""
+        self._tell({"semaphore": name, "making_since": time.time()})
+
+    def semaphores_are_made(self) -> None:
+        self._tell({"making_since": None})
 
     def mind_process(self, pid: int, activity_file: Path | None = None) -> None:
         """A node, which has an activity file, gets time to stop. A helper process gets none."""
@@ -74,7 +80,7 @@ class Janitor:
 
 
 def clean_up(told: list[dict[str, Any]]) -> None:
-    began = time.monotonic()
+    began, died_at = time.monotonic(), time.time()
     for entry in sorted((entry for entry in told if "pid" in entry), key=lambda entry: bool(entry["activity"])):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(entry["pid"])
@@ -93,6 +99,16 @@ def clean_up(told: list[dict[str, Any]]) -> None:
             shutil.rmtree(entry["folder"], ignore_errors=True)
         elif "semaphore" in entry:
             unlink_semaphore(entry["semaphore"])
+    if since := next((entry["making_since"] for entry in told[::-1] if "making_since" in entry), None):
+        _remove_semaphore_draft(since, until=died_at)
+
+
+def _remove_semaphore_draft(since: float, until: float) -> None:
+    """glibc makes a semaphore under a random name first, which stays if the process is killed at that moment."""
+    for path in Path("/dev/shm").glob("sem.??????"):
+        with suppress(OSError):
+            if (status := path.stat()).st_uid == os.getuid() and since - _FILE_CLOCK_S <= status.st_mtime <= until:
+                path.unlink()
 
 
 def unlink_semaphore(name: str) -> None:

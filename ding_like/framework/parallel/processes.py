@@ -158,6 +158,7 @@ class Starter:
             with _replaced(vars(resource_tracker), "register", register_others):
                 yield
         finally:
+            self._janitor.semaphores_are_made()
             SemLock._make_name = make_name  # type: ignore[attr-defined]
             for key, finalizer in list(_FINALIZERS.items()):
                 is_semaphore = finalizer._callback is SemLock._cleanup  # type: ignore[attr-defined]
