@@ -180,7 +180,7 @@ class Native:
         spaces = self._job.spaces
         contract.write_observation(arrays, _ALL, spaces, obs)
         if spaces.mask:
-            masks = ask_masks(self._env) if spaces.mask == "method" else contract.find_mask(spaces, obs, info)
+            masks = _ask_masks(self._env) if spaces.mask == "method" else contract.find_mask(spaces, obs, info)
             if isinstance(masks, np.ndarray) and masks.dtype != object:
                 contract.write_mask(arrays[-1], masks, spaces)
                 return
@@ -233,7 +233,7 @@ class _SeedsOnArrival(int):
         return seed_globals, (int(self),)
 
 
-def ask_masks(env: Any) -> Any:
+def _ask_masks(env: Any) -> Any:
     """`action_masks()` of the vector env itself, or of each env in it."""
     if has_attribute(env, "action_masks"):
         return get_attribute(env, "action_masks")()

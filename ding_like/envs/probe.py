@@ -18,18 +18,19 @@ from gymnasium.vector import VectorEnv
 
 from ding_like import tensors
 from ding_like.envs import contract
-from ding_like.envs.attributes import has_attribute
+from ding_like.envs.attributes import get_attribute, has_attribute
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.factory import Recipe
 from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.group import Announce, Group
 from ding_like.envs.job import ENV_FAILURES, Fault, Job, Phase, Timeouts
-from ding_like.envs.native import ask_masks
 from ding_like.envs.sharing import SharedState, compare_copies, release
 from ding_like.envs.spaces import MASK, MaskSource, Spaces
 from ding_like.errors import DingLikeError, PayloadError, RunError
+from ding_like.framework.console import console
 from ding_like.framework.hangs import reporting_hangs
 from ding_like.framework.parallel.pickling import dumps
+from ding_like.framework.programs import runs_env_code, watching_probe
 
 logger = logging.getLogger("ding_like")
 
@@ -48,6 +49,9 @@ class Findings(NamedTuple):
 
 
 @reporting_hangs("the env that is built to read the spaces")
+@console.held()
+@watching_probe()
+@runs_env_code
 def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here: bool) -> Findings:
     """`here` lets this process build the env, unless the manager is `subprocess`."""
     in_process = manager != "subprocess" and (here or os.name != "posix")
@@ -151,9 +155,10 @@ def _mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
     if MASK in info:
         return "info"
     if isinstance(env, VectorEnv) and has_attribute(env, "call"):
+        # An AsyncVectorEnv would not survive the call of a method that its envs lack.
         with suppress(AttributeError):
-            ask_masks(env)
-            return "method"
+            if all(get_attribute(env, "call")("has_wrapper_attr", "action_masks")):
+                return "method"
     return "method" if has_attribute(env, "action_masks") else None
 
 

@@ -14,6 +14,7 @@ import safetensors.numpy
 from ding_like.errors import UsageError
 from ding_like.packing import Arrays, pack, unpack
 from ding_like.run.files import write_atomically
+from ding_like.run.handle import readable
 
 FORMAT_VERSION = 4
 _VERSION_KEY = "ding_like_format"
@@ -50,9 +51,11 @@ def read_parts(path: str | os.PathLike[str], keys: Container[str] | None) -> dic
             skeleton = ["dict", list(wanted), list(wanted.values())]
         state: dict[str, Any] = unpack(skeleton, arrays)
     except safetensors.SafetensorError as error:
-        raise UsageError(f"cannot read the checkpoint {path}: it is cut short or damaged ({error})") from error
+        raise UsageError(
+            f"cannot read the checkpoint {readable(path)}: it is cut short or damaged ({error})"
+        ) from error
     except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"cannot read the checkpoint {path}: {error}") from error
+        raise UsageError(readable(f"cannot read the checkpoint {path}: {error}")) from error
     return state
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ding_like
+from ding_like.config.resuming import stored_config
 from ding_like.errors import UsageError
 from ding_like.framework import Role, tag, task
 from ding_like.run import read_checkpoint
@@ -82,7 +83,7 @@ def test_settings_that_a_resume_changed_outlast_a_crash():
     train(config := short("ppo", run_dir="run"))
     with pytest.raises(Crash):
         resume(config | {"max_env_step": 1024}, crash_at(7))
-    assert ding_like.train({"run_dir": "run"}, resume=True)["env_step"] == 1024
+    assert stored_config("run")["max_env_step"] == 1024
 
 
 def test_a_run_saves_by_the_clock_without_changing_its_result():

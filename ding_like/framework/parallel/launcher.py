@@ -1,7 +1,6 @@
 """Runs a function on nodes: as the run's only launcher, as the first of several, or as one that joins."""
 
 import pickle
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,12 +9,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ding_like.errors import PayloadError
+from ding_like.framework.console import console
+from ding_like.framework.interrupts import signal_again
 from ding_like.framework.parallel.alarm import Alarm
 from ding_like.framework.parallel.crew import Crew
 from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.joining import join
 from ding_like.framework.parallel.hosts.reception import gather
 from ding_like.framework.parallel.hosts.remote import RemoteCrew, conclude, concluding
+from ding_like.framework.parallel.keeper import holding_folders
 from ding_like.framework.parallel.launch import Launch
 from ding_like.framework.parallel.pickling import dumps
 from ding_like.framework.parallel.processes import refuse_launch_on_import, script_is_a_file
@@ -31,6 +33,8 @@ class _Job(NamedTuple):
     kwargs: dict[str, Any]
 
 
+@console.held()
+@holding_folders()
 def run_nodes(
     launch: Launch,
     main: Callable[..., Any],
@@ -71,7 +75,7 @@ def supervise(
             for site in remote:
                 site.signum = alarm.signum
             conclude(remote)  # now, since the signal's default is to end this process
-            signal.raise_signal(alarm.signum)  # to whoever handled it before
+            signal_again(alarm.signum)
         if done or alarm.signum is not None:
             return supervisor.results
 
