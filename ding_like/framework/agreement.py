@@ -8,8 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ding_like.errors import PipelineError
+from ding_like.framework.cores import read_core_limits
+from ding_like.framework.exchange import TICKETS
+from ding_like.framework.packages import package_versions
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan
+from ding_like.framework.scope import running_scope
 from ding_like.framework.versions import users_modules
 from ding_like.run.options import current_options
 from ding_like.tree import leaves
@@ -23,19 +27,23 @@ class Agreement:
     ) -> None:
         """Compare plan and config with every other node's. `self.plan` is under the roles that they have `claimed`."""
         self.plan, self._node = plan, router.node_id if router else 0
-        own = {
+        self._router, self._limits = router, running_scope.get().node_limits
+        is_spread = current_options().spread and plan.tagged
+        own: dict[str, Any] = {
             "outline": _outline(plan, config),
             "claimed": list(claimed),
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "restarts": current_options().restarts,
-            "code": users_modules() if current_options().spread and plan.tagged else {},
+            "code": users_modules() if is_spread else {},
+            "packages": package_versions(config) if is_spread else {},
         }
         self._told: dict[int, Any] = {self._node: own}
         if router is None:
             return
         if plan.tagged:
             _check_launch(router)
+            own["core_limits"] = self._limits[self._node] = read_core_limits()
         if router.replaces:  # the launcher has given it the roles, and the lead compares
             router.knock(plan.lead_node, own)
             return
@@ -46,7 +54,7 @@ class Agreement:
         deadline = time.monotonic() + router.start_timeout
         for node in router.members:
             if node != router.node_id:
-                self.add(node, router.receive(node, _CHANNEL, "its call of task.run()", deadline))
+                self._compare(node, router.receive(node, _CHANNEL, "its call of task.run()", deadline))
         if current_options().roles is None and any(entry["claimed"] for entry in self._told.values()):
             named = dict.fromkeys(step.role for step in plan.steps)
             roles = [[role for role in named if role and role in self._told[node]["claimed"]] for node in plan.nodes]
@@ -63,6 +71,12 @@ class Agreement:
         ]
 
     def add(self, node: int, told: dict[str, Any]) -> None:
+        """On the lead, for a replacement. The other nodes have told it nothing, so the lead passes their limits on."""
+        assert self._router is not None
+        self._compare(node, told)
+        self._router.send(node, TICKETS, {"core_limits": list(self._limits.items())})
+
+    def _compare(self, node: int, told: dict[str, Any]) -> None:
         own, theirs = self._told[self._node]["outline"], told["outline"]
         if own != theirs:
             changes = "".join(f"\n  {line}" for line in [it for it in difflib.ndiff(own, theirs) if it[0] in "+-"][:8])
@@ -76,7 +90,14 @@ class Agreement:
                 f"node {self._node} and node {node}, on {told['host']}, have different versions of the module "
                 f"{', '.join(sorted(differing)[:8])}. Copy the same code to every host."
             )
-        self._told[node] = told
+        for name, version in self._told[self._node]["packages"].items():
+            if told["packages"].get(name, version) != version:
+                raise PipelineError(
+                    f"node {self._node} has {name} {version}, but node {node}, on {told['host']}, has "
+                    f"{told['packages'][name]}. The result would depend on which host runs what. "
+                    "Install the same version on every host."
+                )
+        self._told[node], self._limits[node] = told, told["core_limits"]
 
 
 def _outline(plan: Plan, config: Mapping[str, Any] | None) -> list[str]:

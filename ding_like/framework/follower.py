@@ -11,6 +11,7 @@ from ding_like.framework.interrupts import Interrupts
 from ding_like.framework.parallel.line import pass_signal_on
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.plan import Plan
+from ding_like.framework.scope import Scope, running_scope
 from ding_like.framework.section import SectionWorker
 from ding_like.framework.walk import call
 from ding_like.run.options import current_options
@@ -20,14 +21,13 @@ def follow(
     plan: Plan, ctx: Context, router: Router, interrupts: Interrupts, cleanup: ExitStack, joined: Callable[[], None]
 ) -> None:
     sections = {section.role: section for section in plan.sections if router.node_id in section.nodes}
-    workers = {role: SectionWorker(plan, section, router.node_id, ctx) for role, section in sections.items()}
+    scope = running_scope.get()
+    cleanup.enter_context(scope.lifetimes)  # a further learner leaves its team through this
     with interrupts.abandonable():
-        while router.replaces and (ticket := router.receive(plan.lead_node, TICKETS, "a ticket")) != {
-            "welcome": os.getpid()
-        }:
-            if ticket is None:
-                return
+        if router.replaces and not _await_welcome(plan, router, scope):
+            return
         joined()
+        workers = {role: SectionWorker(plan, section, router.node_id, ctx) for role, section in sections.items()}
         for worker in workers.values():
             worker.set_up(cleanup)
     board.start_timing(current_options().profile)
@@ -50,6 +50,15 @@ def follow(
             reply = workers[ticket["role"]].serve(ticket)
         section = sections[ticket["role"]]
         carry(section, "reply", router.send, plan.lead_node, replies(section), reply)
+
+
+def _await_welcome(plan: Plan, router: Router, scope: Scope) -> bool:
+    """A replacement skips the tickets that were meant for the lost node. False if the run ends first."""
+    while (ticket := router.receive(plan.lead_node, TICKETS, "a ticket")) != {"welcome": os.getpid()}:
+        if ticket is None:
+            return False
+        scope.node_limits.update(ticket.get("core_limits", ()))
+    return True
 
 
 def dismiss_followers(router: Router) -> None:

@@ -6,7 +6,7 @@ A section has a scope of its own in one process too, so what it does reaches the
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from ding_like.errors import PipelineError, UsageError
 from ding_like.framework.plan import Plan
@@ -16,6 +16,16 @@ from ding_like.run.record import Record
 
 Measurements = dict[str, int | float]
 _ALONE = Seat()
+
+
+class CoreLimits(TypedDict):
+    """What bounds a node's use of the processor."""
+
+    host: str
+    cores: list[int]
+    """Its affinity."""
+    quotas: dict[str, float]
+    """In cores, for each cgroup that it is in and that has a quota."""
 
 
 class Lead(Protocol):
@@ -49,6 +59,10 @@ class Scope:
     """The walk in progress, with its context. `task.forward` and `task.wrap` add to it."""
     ctx: Any = None
     lifetimes: Lifetimes = field(default_factory=Lifetimes)
+    node_limits: dict[int, CoreLimits] = field(default_factory=dict)
+    """In the task's scope: the limits of the run's nodes, by id."""
+    role_limits: list[CoreLimits] = field(default_factory=list)
+    """In a section's scope: the limits of the section's other nodes."""
 
     def release(self) -> None:
         """After a run."""

@@ -25,6 +25,8 @@ class SectionWorker:
     def __init__(self, plan: Plan, section: Section, node: int, ctx: Context) -> None:
         self._scope = Scope(self._log, seat=Seat(section.nodes.index(node), len(section.nodes)), section=section.role)
         self._scope.on_lead = node == plan.lead_node
+        limits = running_scope.get(Scope()).node_limits
+        self._scope.role_limits = [limits[other] for other in section.nodes if other != node and other in limits]
         self._section = section
         self._view = section_view(ctx, plan.fields, section.writes)
         self._initial = read_fields(ctx, ["total_step", *plan.ticket_fields(section.steps)])
