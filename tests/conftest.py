@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 
 import pytest
@@ -32,10 +33,16 @@ def light_nodes(monkeypatch):
     monkeypatch.setattr(runner, "_WORTH_SHARING", ())
 
 
+def pytest_configure(config):
+    """CUDA reads the variable once in a process, so a session has either the GPU's tests or the others."""
+    if not re.fullmatch(r"gpu( and (not )?\w+)*", config.getoption("markexpr").strip()):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("it needs a CUDA device, and `pytest -m gpu`")

@@ -20,9 +20,9 @@ from ding_like.framework.middleware import (
     gae_estimator,
     multistep_trainer,
 )
+from ding_like.policy import device as choice
 from ding_like.policy import learner
 from ding_like.policy.capture import cuda_graph
-from ding_like.policy.device import choose_device
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
@@ -210,23 +210,17 @@ def test_a_missing_gpu_is_a_clear_error_and_leaves_no_folder(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("count", "name", "chosen"), [(0, "auto", "cpu"), (2, "auto", "cuda:0"), (2, "cuda:1", "cuda:1")]
-)
-def test_auto_takes_cuda_when_it_is_there(count, name, chosen, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    assert str(choose_device(name)) == chosen
-
-
-def test_only_the_learners_node_asks_for_cuda():
+def test_only_the_learners_node_asks_for_cuda_and_only_for_a_large_model():
     def main():
         asked, is_available = [], torch.cuda.is_available
         torch.cuda.is_available = lambda: (asked.append(1), is_available())[1]
-        train(short("dqn"), model=NormedNet)
-        return bool(asked), torch.cuda.is_initialized()
+        train(short("dqn", max_env_step=192), model=NormedNet)
+        for_small = bool(asked)
+        choice.WORTH_A_GPU = 0
+        train(short("dqn", max_env_step=192), model=NormedNet)
+        return for_small, bool(asked)
 
-    assert Parallel.runner(3)(main) == [(True, torch.cuda.is_available()), (False, False), (False, False)]
+    assert Parallel.runner(3)(main) == [(False, True), (False, False), (False, False)]
 
 
 @pytest.mark.gpu

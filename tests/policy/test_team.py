@@ -4,20 +4,25 @@ import json
 import os
 import shutil
 import signal
+import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
 
 from ding_like.errors import ConfigError, NodeError, PipelineError
-from ding_like.framework import Parallel, Role, tag, task
+from ding_like.framework import Parallel, Role, scope, tag, task
 from ding_like.framework.parallel.greeting import launch_id
-from ding_like.framework.parallel.router import Router
+from ding_like.framework.parallel.router import Router, current_router
 from ding_like.framework.parallel.switchboard import Switchboard
 from ding_like.framework.roles import Seat
-from ding_like.policy.device import choose_device
+from ding_like.policy import device as devices
+from ding_like.policy.device import allowed_gpus, assign_gpus
+from ding_like.policy.team import members
 from ding_like.policy.team.group import Group, WireStore
 from ding_like.policy.team.shares import share_of
 from tests.framework.parallel.test_recovery import ENDS, first_time
@@ -191,12 +196,104 @@ def test_a_recurrent_minibatch_is_dealt_out_in_whole_sequences():
     )
 
 
-def test_each_learner_on_a_host_takes_the_next_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert [choose_device("auto", 2).index, choose_device("cuda:1", 1).index] == [2, 2]
-    with pytest.raises(ConfigError, match="a GPU of its own, but 3 share 2"):
-        choose_device("cuda:1", 2)
+def show_gpus(patch, uuids):
+    """Stand-ins for the GPUs that a process sees. Each letter is a UUID."""
+    patch.setattr(torch.cuda, "is_available", lambda: bool(uuids))
+    patch.setattr(torch.cuda, "device_count", lambda: len(uuids))
+    patch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid=uuids[index]))
+    patch.setattr(devices, "_multiply_on", lambda gpu: None)
+
+
+@pytest.mark.parametrize(
+    ("name", "leads", "seen", "due"),
+    [
+        pytest.param("auto", "a", ["abc", "abc"], [1, 2], id="one launcher"),
+        pytest.param("cuda:1", "b", ["abc", "def"], [2, 1], id="from learn.device, on two hosts"),
+        pytest.param("auto", "a", ["b", "c"], [0, 0], id="one for each task"),
+        pytest.param("auto", "a", ["ba", "abc"], [0, 2], id="in another order"),
+        pytest.param("auto", "a", ["abc", "b"], [2, 0], id="one has no choice"),
+        pytest.param("cuda:1", "b", ["abc", "abc"], "learner 2 .* the 2 that it sees are taken", id="too few"),
+        pytest.param("auto", "a", ["a"], "learner 1 .* are taken", id="two containers with one GPU"),
+        pytest.param("auto", "a", ["b", ""], "learner 2 .* it sees none", id="none"),
+    ],
+)
+def test_each_learner_gets_a_gpu_of_its_own(name, leads, seen, due, monkeypatch):
+    allowed = []
+    for uuids in seen:
+        show_gpus(monkeypatch, uuids)
+        allowed.append(allowed_gpus(name))
+    if isinstance(due, str):
+        with pytest.raises(ConfigError, match=due):
+            assign_gpus(leads, allowed)
+    else:
+        assert assign_gpus(leads, allowed) == due
+
+
+def test_learners_that_each_see_their_own_gpu_as_number_0_take_it():
+    def main():
+        router, patch = current_router(), pytest.MonkeyPatch()
+        show_gpus(patch, ["a", "b", "bc"][router.node_id])
+        patch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        patch.setattr(members, "Group", lambda store, seat, host, device: str(device))
+        policy = SimpleNamespace(cfg=SimpleNamespace(learn=SimpleNamespace(device="cuda")))
+        learner = SimpleNamespace(policy=policy, device=torch.device("cuda:0"), join=None)
+        scope.running_scope.set(scope.Scope())
+        member = (members.Assistant if router.node_id else members.Leader)(learner, router, [0, 1, 2], 0)
+        member.assemble()
+        return member.group
+
+    assert Parallel.runner(3)(main) == ["cuda:0", "cuda:0", "cuda:1"]
+
+
+@pytest.mark.parametrize(
+    ("host", "given", "due"),
+    [
+        ("127.0.0.1", None, "=lo"),
+        ("127.0.1.1", None, "=lo"),
+        ("localhost", None, "=lo"),
+        ("10.0.1.5", None, "=eth1"),
+        ("10.0.1.5", "ib", "ib"),
+        ("10.9.9.9", None, None),
+    ],
+)
+def test_nccl_is_told_the_runs_interface_unless_the_user_has_named_one(host, given, due, monkeypatch):
+    addresses = {"eth0": "10.0.0.5", "eth1": "10.0.1.5", "lo": "127.0.0.1"}
+    interfaces = {name: [SimpleNamespace(family=socket.AF_INET, address=it)] for name, it in addresses.items()}
+    told = []
+
+    class Nccl:
+        Options = SimpleNamespace
+
+        def __init__(self, *args):
+            told.append(os.environ.get("NCCL_SOCKET_IFNAME"))
+
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": given} if given else {})
+    Group(None, Seat(), host, torch.device("cuda:0"))
+    assert told == [due]
+
+
+def test_every_learner_shuts_its_group_down_at_the_end_and_aborts_it_after_an_error():
+    def main():
+        calls, gloo = [], torch.distributed.ProcessGroupGloo
+        gloo.shutdown, gloo.abort = lambda _: calls.append("shutdown"), lambda _: calls.append("abort")
+
+        def sockets():
+            return {it.laddr for it in psutil.Process().net_connections("tcp")}
+
+        def fail(steps, policy):
+            policy.before_updates = lambda env_step: 1 / 0
+
+        before, kept = sockets(), []
+        train(short("ppo", max_env_step=128), lambda steps, policy: kept.append(policy))
+        left_open = sockets() - before
+        with pytest.raises(ZeroDivisionError):
+            train(short("ppo", max_env_step=128), fail)
+        return calls, left_open
+
+    assert Parallel.runner(2, roles="learner+evaluator+collector,learner")(main) == [(["shutdown", "abort"], set())] * 2
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -215,6 +312,7 @@ def test_a_group_carries_tensors_of_any_type(device):
             assert torch.equal(got.cpu(), given)
         group.add_up(vector := torch.ones(2, device=device))
         assert vector.tolist() == [1, 1]
+        group.close(orderly=True)
     finally:
         router.close(NodeError("the test is over"))
 

@@ -1,5 +1,6 @@
 """The learners' process group: gloo on CPUs, and NCCL on GPUs. torch's default group stays free for the user."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -16,6 +17,7 @@ from ding_like.framework.parallel.codec import decode
 from ding_like.framework.parallel.launch import NEVER_S
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.roles import Seat
+from ding_like.policy.team.interfaces import interface_of
 
 
 class WireStore(Store):
@@ -63,6 +65,8 @@ class Group:
         patience, backends = timedelta(seconds=NEVER_S), vars(dist)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            if interface := interface_of(host):  # else NCCL listens on an outward interface of its own choice
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without "=", eth1 would match eth10
             kind = backends["ProcessGroupNCCL"]
             options = kind.Options()
         else:
@@ -71,6 +75,14 @@ class Group:
             options._devices = [kind.create_device(hostname=host)]  # else whatever the host's name resolves to
         options._timeout = patience
         self._backend = kind(store, seat.rank, seat.size, options)
+
+    def close(self, orderly: bool) -> None:
+        """An orderly close may wait for the other members to close too, so it is for when they are known to."""
+        if orderly:
+            self._backend.shutdown()
+        else:
+            self._backend.abort()
+        del self._backend  # gloo closes its sockets only now
 
     def add_up(self, vector: Tensor) -> None:
         """In place. Every member gets the same bits."""

@@ -5,8 +5,7 @@ normaliser and the config. It sends the model again after `before_updates`, whic
 and target networks are sent once, and then keep step by themselves.
 """
 
-import os
-import socket
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,8 @@ from ding_like.data.table import Batch, as_tree
 from ding_like.framework.exchange import TICKETS
 from ding_like.framework.parallel.router import Router
 from ding_like.framework.roles import Seat
-from ding_like.policy.device import device_beside_lead
+from ding_like.framework.scope import running_scope
+from ding_like.policy.device import allowed_gpus, assign_gpus, checked_gpu, gpu_uuid
 from ding_like.policy.team.group import Group, WireStore
 from ding_like.policy.team.shares import Share, share_of
 from ding_like.tree import Tree, map_leaves
@@ -43,6 +43,10 @@ class Member:
         self._store = WireStore(router, nodes, f"{self._channel}/store")
         self._seat = Seat(nodes.index(router.node_id), len(nodes))
 
+    def close(self) -> None:
+        """Shut the process group down. If an error or a signal ends the run, the other learners are not waited for."""
+        self.group.close(orderly=sys.exception() is None)
+
     def _form_group(self) -> None:
         self.group = Group(self._store, self._seat, self._router.host, self._learner.device)
 
@@ -61,10 +65,12 @@ class Leader(Member):
     def assemble(self) -> None:
         router, others, device = self._router, self._nodes[1:], self._learner.device
         self._tell(TICKETS, {"assist": self._key, "nodes": list(self._nodes)})
+        self._tell(self._channel, on_gpus := device.type == "cuda")
         deadline = time.monotonic() + router.start_timeout
-        places = [_gpus_seen(), *(router.receive(node, self._channel, "its set-up", deadline) for node in others)]
-        for rank, node in enumerate(others, 1):
-            router.send(node, self._channel, (device.type, places[:rank].count(places[rank])))
+        allowed = [router.receive(node, self._channel, "its set-up", deadline) for node in others]
+        numbers = assign_gpus(gpu_uuid(device.index), allowed) if on_gpus else [None] * len(others)
+        for node, number in zip(others, numbers, strict=True):
+            router.send(node, self._channel, number)
         self._form_group()
         self._sent: dict[str, Any] = {}
 
@@ -96,11 +102,14 @@ class Leader(Member):
 
 class Assistant(Member):
     def assemble(self) -> None:
-        router, learner = self._router, self._learner
-        router.send(self._nodes[0], self._channel, _gpus_seen())
-        kind, earlier = router.receive(self._nodes[0], self._channel, "the other learners")
-        learner.device = device_beside_lead(learner.policy, kind, earlier)
+        router, learner, lead = self._router, self._learner, self._nodes[0]
+        name, on_gpus = learner.policy.cfg.learn.device, router.receive(lead, self._channel, "its device")
+        router.send(lead, self._channel, allowed_gpus(name) if on_gpus else [])
+        number = router.receive(lead, self._channel, "the other learners")
+        learner.device = checked_gpu(name, number) if on_gpus else torch.device("cpu")
         self._form_group()
+        # The trainer's setup() and close() run on the lead alone.
+        running_scope.get().lifetimes.callback(learner.join, None)
 
     def follow(self, ticket: dict[str, Any]) -> None:
         learner, cfg = self._learner, self._learner.policy.cfg
@@ -132,8 +141,3 @@ def _tensors_in(batch: Tree) -> list[Tensor]:
     found: list[Tensor] = []
     map_leaves(found.append, batch)
     return found
-
-
-def _gpus_seen() -> list[str | None]:
-    """Learners for which this is equal must each take another of them."""
-    return [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
