@@ -57,6 +57,8 @@ class Learner:
         if team is not None:
             team.assemble()
         if team is not self.team:
+            if self.team is not None:
+                self.team.close()
             self.team = team
             for step in self._steps:
                 step.share_through(team.group.add_up if team else None)
