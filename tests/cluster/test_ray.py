@@ -1,5 +1,6 @@
 """`--platform ray`, on a cluster of n1, n2 and at times n3."""
 
+import os
 import secrets
 import shutil
 import signal
@@ -29,6 +30,7 @@ def ray_node(host, *flags):
     (log := host.disk.parent / f"{host.name}.log").write_text("")
     command = [RAY, "start", "--block", f"--node-ip-address={host.address}", "--object-store-memory=100000000", *flags]
     env = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1", **TOKEN}
+    env["CUDA_VISIBLE_DEVICES"] = "0,1" if "--num-gpus=2" in flags else ""
     with host.daemon(*command, env=env) as process:
         until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
@@ -151,3 +153,53 @@ def test_a_cluster_that_does_not_answer_is_named(hosts):
     flags = ["train", "ppo", "--env=CartPole-v1", "--platform=ray", "--start-timeout=2"]
     with hosts[2].ditask(*flags, env={"RAY_ADDRESS": f"{hosts[2].address}:6379"}) as launcher:
         assert f"cannot start on the Ray cluster at {hosts[2].address}:6379" in finish(launcher, code=1)[0]
+
+
+SHOW_GPUS = """
+import os
+from ding_like.framework import task
+
+def main():
+    print("sees", task.router.node_id, repr(os.environ.get("CUDA_VISIBLE_DEVICES")), os.uname()[1])
+"""
+NO_GPU = '{"resources": {"learner": {"GPU": 0}}}'
+HOLD_THE_HEAD = """
+import sys, ray
+
+ray.init()
+held = ray.util.placement_group([{"CPU": 2, "node:__internal_head__": 0.01}])
+ray.get(held.ready())
+print("held", flush=True)
+sys.stdin.read()
+ray.shutdown()
+"""
+
+
+@pytest.fixture(scope="class")
+def second_with_gpus(head, network):
+    """Ray takes the count on trust. These tests come last, since it lists a dead host's GPUs for a while."""
+    with worker(network[1], "--num-gpus=2"):
+        yield
+
+
+@pytest.mark.usefixtures("second_with_gpus")
+class TestPlacement:
+    @pytest.mark.parametrize(("flags", "learners"), [([], "'0'"), (["--platform-spec", NO_GPU], "''")])
+    def test_a_node_sees_only_the_gpus_that_it_has_reserved(self, head, hosts, flags, learners):
+        head.put("own/mine.py", SHOW_GPUS)
+        with on_ray(head, "--package=own", "--main=mine.main", "--parallel-workers=4", *flags) as launcher:
+            stdout, stderr = launcher.communicate(timeout=100)
+        assert launcher.returncode == 0, stderr
+        seen = [line.split()[1:] for line in sorted(stdout.splitlines()) if line.startswith("sees ")]
+        assert [gpus.replace("1", "0") for _, gpus, _ in seen] == [learners, "''", "''", "''"]
+        assert sorted(host for *_, host in seen) == ["n1", "n1", "n2", "n2"]
+
+    def test_the_learner_goes_elsewhere_if_this_host_is_busy(self, head, hosts, alone):
+        head.put("short.json", short("ppo", learn={"device": "cpu"}))
+        command, env = head.command(sys.executable, "-c", HOLD_THE_HEAD), {**os.environ, **ADDRESS}
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+            assert "held\n" in holder.stdout
+            with on_ray(head, "train", "--config=short.json", "--parallel-workers=2") as launcher:
+                (console,) = finish(launcher)
+        assert f"the run folder is on {hosts[1].address}" in console
+        assert read_json(hosts[1].disk / "run" / "summary.json")["weights_sha256"] == alone("ppo")

@@ -1,13 +1,15 @@
 """Ray places an actor for each node. The actor is a launcher of that one node, and `ditask` supervises them all."""
 
 import logging
+import math
 import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,7 +52,7 @@ def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package
         has_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
         placer = _Placer(launch, pickle_job(launch, main), roles, [requests(own, spec, has_gpu) for own in roles])
         remote = [RemoteCrew([node], None, placer.hire, launch.heartbeat_timeout) for node in launch.ids]
-        with concluding(remote):
+        with closing(placer), concluding(remote):
             supervise(launch, remote, None)
 
 
@@ -99,8 +101,19 @@ class _Placer:
         self._wanted = dict(zip(launch.ids, wanted, strict=True))
         self._lead = launch.ids[next((rank for rank, own in enumerate(roles) if Role.LEARNER in own), 0)]
         self._kind, self._here = ray.remote(_Actor), ray.get_runtime_context().get_node_id()
+        self._leads_host = self._here
+        """The lead writes the run folder, so it should start on this host, and later where it has been."""
         self._actors: dict[int, Any] = {}
         self._is_placed = {node: threading.Event() for node in launch.ids}
+        self._in_ray = {node: threading.Lock() for node in launch.ids}
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Before Ray is shut down. A call into Ray after that would end the process, and the run's error with it."""
+        self._is_closed = True
+        for lock in self._in_ray.values():
+            if lock.acquire(timeout=_NOTICE_S):
+                lock.release()
 
     def hire(self, site: RemoteCrew) -> socket.socket:
         """On a thread of its own. It waits as long as Ray does, since the supervisor has the deadline."""
@@ -110,17 +123,40 @@ class _Placer:
                 site.where = f", which waits until Ray has {self._request(other)} for node {other},"
                 is_placed.wait()
         site.where = f", which asks Ray for {self._request(node)},"
-        version, host, port, place = self._start_actor(node)
+        with self._calling_ray(node):
+            version, host, port, place = self._start_actor(node)
         site.where = f" on {host}"
         if version != own_version():
             raise RunError(
                 f"it has ding_like {version}, and this launcher {own_version()}. Install the same on every host"
             )
         self._is_placed[node].set()
-        if node == self._lead and place != self._here:
-            logger.warning("This host has no room for the learner, so the run folder is on %s.", host)
-        self._actors[node].serve.remote(self._launch, node, self._job, self._token, os.environ.get("OMP_NUM_THREADS"))
+        if node == self._lead:
+            self._leads_host = place
+            if place != self._here:
+                logger.warning("This host has no room for the learner, so the run folder is on %s.", host)
+        with self._calling_ray(node):
+            threads = os.environ.get("OMP_NUM_THREADS")
+            self._actors[node].serve.remote(self._launch, node, self._job, self._token, threads)
         return call(socket.create_connection((host, port), HANDSHAKE_S), self._token)
+
+    @contextmanager
+    def _calling_ray(self, node: int) -> Iterator[None]:
+        with self._in_ray[node]:
+            self._check_open()
+            yield
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise RunError("the run has ended")
+
+    def _answers(self, listening: Any, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not ray.wait([listening], timeout=0.2)[0]:
+            self._check_open()
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def _request(self, node: int) -> str:
         return ", ".join(f"{amount:g} {name}" for name, amount in self._wanted[node].items())
@@ -131,20 +167,26 @@ class _Placer:
 
     def _start_actor(self, node: int, tries: int = _TRIES) -> Any:
         try:
-            listening = self._place(node).listen.remote()
-            if not ray.wait([listening], timeout=_NOTICE_S)[0]:
+            listening = self._place(node, may_move=False).listen.remote()
+            # Not at once: the host may only be busy with an actor that has just been ended.
+            patience = min(_NOTICE_S, self._launch.start_timeout / 3)
+            if node == self._lead and not self._answers(listening, patience):
+                listening = self._place(node, may_move=True).listen.remote()
+            if not self._answers(listening, _NOTICE_S):
                 logger.warning("Node %d still waits for Ray to find it %s.", node, self._request(node))
+                self._answers(listening, math.inf)
             return ray.get(listening)
         except (RayError, ValueError) as error:
             if isinstance(error, RayActorError) and tries > 1:
                 return self._start_actor(node, tries - 1)
             raise RunError(f"Ray cannot start it: {error}") from None
 
-    def _place(self, node: int) -> Any:
+    def _place(self, node: int, may_move: bool) -> Any:
         if node in self._actors:
             ray.kill(self._actors.pop(node))
-        # The lead writes the run folder.
-        strategy = NodeAffinitySchedulingStrategy(self._here, soft=True) if node == self._lead else "DEFAULT"
+        # `soft` alone passes over a host that is dead or too small, but waits for a busy one for ever.
+        preferred = NodeAffinitySchedulingStrategy(self._leads_host, soft=True, _spill_on_unavailable=may_move)
+        strategy = preferred if node == self._lead else "DEFAULT"
         rest = dict(self._wanted[node])
         named = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
         self._actors[node] = self._kind.options(**named, resources=rest, scheduling_strategy=strategy).remote()
@@ -161,6 +203,8 @@ class _Actor:
         # Ray sets it to the CPUs that were asked for, and the result depends on it.
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
+        if not ray.get_gpu_ids():  # Ray lets an actor that reserved no GPU see all of its host's
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         own = replace(launch, workers=1, node_ids=node, roles=None, address=self._host, sends_console=True)
         with self._server:
             connection = self._accept(token)
