@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+LOWEST := build/lowest
 
-.PHONY: run test test-cluster test-spawn lint learn bench bench-gpu soak fuzz
+.PHONY: run test test-cluster test-spawn test-lowest lint learn bench bench-gpu soak fuzz
 
 run: .venv/installed
 	cd ding_like/example && $(BIN)/ditask --package . --main ppo.main --parallel-workers 4 --topology mesh
@@ -17,6 +18,13 @@ test-cluster: .venv/installed-all
 
 test-spawn: .venv/installed-all
 	DITASK_START_METHOD=spawn $(BIN)/pytest --numprocesses 2 tests/framework tests/entry
+
+# The tests that lean most on the dependencies. torch is not lowered: see tests/lowest.py.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest --numprocesses 2 -W ignore::DeprecationWarning \
+		tests/config tests/data tests/run tests/test_packing.py \
+		tests/envs/test_families.py tests/envs/test_native.py tests/entry/test_cli.py tests/entry/test_loading.py \
+		tests/entry/test_watching.py tests/framework/parallel/test_runner.py tests/compat/test_scripts.py
 
 lint: .venv/installed-all
 	$(BIN)/ruff check .
@@ -57,4 +65,12 @@ fuzz: .venv/installed
 
 .venv/installed-all: .venv/installed
 	$(PIP) --editable '.[all]'
+	touch $@
+
+# Box2D by its own name, since an old Gymnasium's extra would build it with swig.
+$(LOWEST)/installed: pyproject.toml constraints.txt tests/lowest.py setup.py ding_like/policy/capture/kernels.c
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --constraint constraints.txt --constraint $(LOWEST)/constraints.txt \
+		--editable '.[atari,gym,mujoco,ray,video]' Box2D hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
