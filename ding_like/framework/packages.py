@@ -8,7 +8,7 @@ from typing import Any
 
 def package_versions(config: Mapping[str, Any] | None) -> dict[str, str]:
     """The build is left out, so torch's CPU and CUDA builds of one release agree."""
-    names = [name for name in ("numpy", "torch", "gymnasium") if name in sys.modules]
+    names: list[str] = [name for name in ("numpy", "torch", "gymnasium") if name in sys.modules]
     names += _env_packages((config["env"]["id"] if config else None) or "")
     return {name: version.partition("+")[0] for name in names if name and (version := _version_of(name))}
 
