@@ -27,15 +27,7 @@ from ding_like.tree import leaves, nested
 
 _USUAL_FPS = 30
 _EVALUATION_KEYS = ("seed", "env.", "eval.")
-_TRAINING_KEYS = (
-    "env.num",
-    "env.shards",
-    "env.normalize",
-    "env.clip_reward",
-    "eval.every",
-    "eval.stop_value",
-    "eval.lag",
-)
+_TRAINING_KEYS = {"env.num", "env.normalize", "env.clip_reward", "eval.every", "eval.stop_value", "eval.lag"}
 
 
 def command(
@@ -43,10 +35,10 @@ def command(
     episodes: int | None,
     seed: int | None,
     env: str | None,
-    sample: bool | None,
-    assignments: Sequence[str],
     video: bool,
     as_json: bool,
+    sample: bool | None = None,
+    assignments: Sequence[str] = (),
     **names: Any,
 ) -> str:
     if video and find_spec("imageio_ffmpeg") is None:

@@ -29,6 +29,8 @@ def bounded_components(space: Box) -> NDArray[np.bool_]:
 def scale_of(space: Box) -> tuple[NDArray[np.float64], ...]:
     """For each component: what the policy's 0 stands for, what its 1 adds to that, and the two bounds."""
     low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+    if space.dtype.kind != "f":  # a huge integer may have been rounded outwards, where the dtype overflows
+        low, high = (np.where(abs(bound) > 2**53, np.nextafter(bound, 0), bound) for bound in (low, high))
     bounded = bounded_components(space)
     first, last = np.where(bounded, low, -1), np.where(bounded, high, 1)
     return (first + last) / 2, (last - first) / 2, low, high

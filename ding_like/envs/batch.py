@@ -140,7 +140,7 @@ class EnvBatch:
                 self._warn_once(f"A resume will not set the {self.name}'s envs' attribute {name!r} again: {error}")
 
     @runs_env_code
-    def open(self, indices: range, nodes: int = 1) -> None:
+    def open(self, indices: range) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""
         settings, spaces = self._settings, self.spaces
         keys, timeouts = wanted_keys(settings), timeouts_of(settings)
@@ -150,7 +150,7 @@ class EnvBatch:
         # For a user's middleware. On the lead torch's generator is the learner's, which must not depend on the layout.
         seed = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
         seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
-        self._choice = choice = choose(settings, job, self._find(), nodes)
+        self._choice = choice = choose(settings, job, self._find())
         if choice.manager == "subprocess":
             from ding_like.envs.pool import Pool  # its imports exist only on POSIX
 

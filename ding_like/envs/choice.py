@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 from ding_like.envs.job import Job, Timeouts
 from ding_like.envs.probe import Findings
 from ding_like.errors import PayloadError
+from ding_like.framework.cores import own_cores
+from ding_like.framework.memory import require_memory
 from ding_like.framework.parallel.pickling import dumps
 from ding_like.run.options import current_options
 
 WORTH_WORKERS_S = 500e-6
 """From this time for a step of all a node's envs, two workers save more than the round trip to them costs."""
+_WORKER_BYTES = 20e6
+"""An interpreter with numpy and Gymnasium."""
 _TIMEOUTS = {"start_timeout": 300.0, "reset_timeout": 120.0, "step_timeout": 60.0}
 """What `auto` stands for."""
 
@@ -32,10 +36,10 @@ def asking_for_workers(settings: Any) -> str | None:
     return next((f"env.{key}" for key in (*_TIMEOUTS, "per_worker") if settings[key] not in (None, "auto")), None)
 
 
-def choose(settings: Any, job: Job, found: Findings, nodes: int) -> Choice:
-    """`settings` is the config's `env`. The machine's cores are shared among `nodes` that step such envs."""
-    count, cores = len(job.indices), max(count_cores() // nodes, 1)
-    workers = -(-count // settings.per_worker) if settings.per_worker else min(count, cores)
+def choose(settings: Any, job: Job, found: Findings) -> Choice:
+    """`settings` is the config's `env`."""
+    count = len(job.indices)
+    workers = -(-count // settings.per_worker) if settings.per_worker else min(count, own_cores())
     manager, reason = settings.manager, "as env.manager says"
     if manager == "auto" or (manager == "native" and not found.vector):
         manager, reason = _choose_by(settings, found, count, workers)
@@ -46,11 +50,9 @@ def choose(settings: Any, job: Job, found: Findings, nodes: int) -> Choice:
                 manager, reason = "base", f"because {error}"
         if settings.manager == "native":
             reason = f"since the id has no vector form of the same task, and {reason}"
+    if manager == "subprocess":
+        require_memory(workers * _WORKER_BYTES, f"env.per_worker {settings.per_worker}, with {workers:,} workers,")
     return Choice(manager, workers, reason)
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _choose_by(settings: Any, found: Findings, count: int, workers: int) -> tuple[str, str]:

@@ -5,8 +5,9 @@ import math
 
 from torch import nn
 
-from ding_like.model.layers import Mlp
+from ding_like.model.layers import Mlp, layers_of
 from ding_like.model.networks import ActorCritic, ActorWithQ, RecurrentActorCritic, TwinCritic
+from ding_like.model.scaler import Scaler
 from ding_like.policy.base import Policy
 
 
@@ -15,7 +16,11 @@ def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) ->
     for_actor, features = policy.encoder_with_size(encoder, gain=math.sqrt(2))
     for_critic = None if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]
     kind = RecurrentActorCritic if model.rnn else ActorCritic
-    return kind(for_actor, for_critic, features, actions, not policy.spaces.choices, model)
+    network = kind(for_actor, for_critic, features, actions, not policy.spaces.choices, model)
+    if any(isinstance(module, Scaler) for module in for_actor.modules()):
+        # The scalers get their statistics between the first rollout and its update, which must not change the policy.
+        nn.init.zeros_(layers_of(network.actor)[-1].dense.weight)
+    return network
 
 
 def actor_with_q(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:

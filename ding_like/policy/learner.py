@@ -69,6 +69,8 @@ class Learner:
         if team is not None:
             team.assemble()
         if team is not self.team:
+            if self.team is not None:
+                self.team.close()
             self.team = team
             for step in self._steps:
                 step.share_through(team.group.add_up if team else None)
@@ -142,8 +144,9 @@ class Learner:
         # A loss that compares with the actors must see the model as they do.
         as_acting = self._may_have_modes and not (self.policy.off_policy or learn.train_mode)
         last: deque[Any] = deque(maxlen=_BATCHES_FOR_STATISTICS * as_acting)
-        with torch_threads(learn.threads), precision.tf32() if learn.precision == "tf32" else _AS_IT_IS:
-            with as_when_acting(model) if as_acting else _AS_IT_IS:
+        tf32 = precision.tf32() if learn.precision == "tf32" else _AS_IT_IS
+        with torch_threads(learn.threads):
+            with tf32, as_when_acting(model) if as_acting else _AS_IT_IS:
                 for step in steps:
                     rate = step.objective.learning_rate
                     step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))

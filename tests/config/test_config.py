@@ -52,7 +52,7 @@ def test_it_seeds_torch_and_writes_nothing(tmp_path):
         ({"learn": {"lerning_rate": 1}}, "'learn.lerning_rate'. Did you mean 'learn.learning_rate'"),
         ({"learn": {"lr": 1}}, "The keys there are device, .*learning_rate"),
         ({"batch_size": 1}, "Did you mean 'learn.batch_size'"),
-        ({"algo": "PPO"}, "Did you mean 'ppo'"),
+        ({"algo": "PPo2"}, "Did you mean 'ppo'"),
         ({"algo": None}, "algo should be a valid string"),
         ({"replay": {"size": 1.5}}, "replay.size should be a valid integer"),
         ({"seed": True}, "seed should be a number"),

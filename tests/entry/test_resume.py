@@ -326,13 +326,12 @@ def test_a_run_without_a_checkpoint_refuses_changes_too():
 
 def test_a_full_disk_is_one_clear_error_and_the_last_checkpoint_stays():
     train(config := stored("dqn", max_env_step=128, checkpoint={"every": 1024}, model={"hidden": [2]}))
-    before = Path("run/ckpt/latest.safetensors").read_bytes()
     limited = ["sh", "-c", 'ulimit -f 80; exec "$@"', "-", DITASK]
     done = run(*limited, "train", "--resume", "--run-dir=run", "--set=max_env_step=2000", "--auto-recover", code=1)
     assert done.stderr.splitlines()[-1].startswith("ditask: cannot write ")
     assert "Traceback" not in done.stderr
     assert "retry" not in done.stderr
-    assert Path("run/ckpt/latest.safetensors").read_bytes() == before
+    assert read_checkpoint("run/ckpt/latest.safetensors")["env_step"] == 192  # the save of the changed settings
     assert resume({**config, "max_env_step": 256})["env_step"] == 256
 
 

@@ -219,5 +219,5 @@ def test_a_score_from_the_info_takes_the_place_of_the_return(caplog):
             return *super().step(action)[:4], {"points": 70}
 
     assert train(short("ppo", env={"score_key": "points"}), env_fn=Scored)["eval_return"] == 70
-    assert train(short("ppo", env={"score_key": "pints"}), env_fn=Scored)["eval_return"] == 3
-    assert "env.score_key names 'pints'" in caplog.text
+    assert train(short("ppo", env={"score_key": "pints"}), env_fn=Scored)["eval_return"] is None
+    assert "No evaluation episode ended with 'pints'" in caplog.text

@@ -1,7 +1,5 @@
 """Habits of users' envs that must not end in wrong data."""
 
-import logging
-
 import psutil
 import pytest
 
@@ -40,15 +38,12 @@ def test_torchs_generator_differs_between_collectors():
     assert len(set(Parallel.runner(4)(main)[0])) == 8
 
 
-def test_torchs_generator_repeats_in_workers_and_keeps_auto_on_base(caplog):
+def test_torchs_generator_gives_the_same_in_workers_as_in_one_process():
     def starts(**settings):
         with opened(2, **TORCHY, **settings) as envs:
             return envs.seen["obs"]["luck"].ravel().tolist()
 
-    assert starts(per_worker=2) == starts(per_worker=2)
-    with caplog.at_level(logging.INFO, "ding_like"):
-        starts()
-    assert "because it draws from a global generator" in caplog.text
+    assert starts(per_worker=2) == starts(manager="base")
 
 
 def test_no_mask_is_asked_of_an_env_that_has_terminated():

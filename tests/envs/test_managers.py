@@ -270,7 +270,7 @@ LOCK = threading.Lock()
         (specimen("Steps"), "base manager, because a step takes"),
         (specimen("Slow", step_s=0.002), "subprocess manager, because a step takes"),
         ({"env_fn": lambda lock=LOCK: Slow(step_s=0.002)}, "base manager, because the env's function cannot be sent"),
-        ({**specimen("Parent"), "kwargs": {}}, "base manager, because it draws from a global generator"),
+        ({"id": "CartPole-v1", "manager": "base"}, "base manager, as env.manager says"),
         ({**specimen("Steps"), "step_timeout": 5}, "subprocess manager, because env.step_timeout is set"),
         (specimen("vector", mode="Disabled"), "native manager, because it is a vector env"),
     ],
@@ -290,7 +290,7 @@ def test_info_keys_reach_the_metrics(caplog):
     for role in ("collect", "eval"):
         rows = read_metrics(summary["run_dir"], f"{role}/return")
         assert {row[f"{role}/info/level"] for row in rows} == {0}
-    assert caplog.text.count("env.info_keys names 'absent'") == 2
+    assert caplog.text.count("No evaluation episode ended with 'absent'") == 1
 
 
 @pytest.mark.parametrize("key", [{"step_timeout": 60}, {"start_timeout": 300.0}])

@@ -101,7 +101,7 @@ def test_an_env_that_hangs_as_it_is_built_is_reported_before_the_run_and_in_it(r
     envs = collector_envs(lambda: Hooked(on_build=reports.hang), manager="base")
     assert envs.spaces
     play(envs, 1, 0)
-    before, within = reports.texts
+    before, _, within = reports.texts  # a function is called twice, to see that it gives two envs
     assert before.startswith(FIRST + "is in the env that is built to read the spaces")
     assert within.startswith(FIRST + "is in the middleware collect")
     assert all("in __init__\n        on_build()" in report for report in reports.texts)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import through_one_buffer
+from ding_like.data.replay import ring_of
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Parallel, task
@@ -20,9 +21,9 @@ from ding_like.framework.middleware import (
     gae_estimator,
     multistep_trainer,
 )
+from ding_like.policy import device as choice
 from ding_like.policy import learner
 from ding_like.policy.capture import cuda_graph
-from ding_like.policy.device import choose_device
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
@@ -99,7 +100,13 @@ def training_batches(policy):
             buffer = ReplayBuffer(1000)
             for push in [data_pusher(cfg, buffer)] * 2:
                 push(ctx)
-            return list(OffPolicyLearner(cfg, mode, buffer)._batches(ctx))
+            trainer = OffPolicyLearner(cfg, mode, buffer)
+            if cfg.replay.prioritized:
+                drawn = trainer._priorities.draw(
+                    ring_of(buffer), cfg.learn.batch_size, cfg.learn.updates, 1, trainer._rng
+                )
+                return list(trainer._sampler.weighted(*drawn))
+            return list(trainer._batches(ctx))
         gae_estimator(cfg, mode)(ctx)
         return list(multistep_trainer(cfg, mode)._batches(ctx))
 
@@ -117,7 +124,7 @@ def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
     with Crossings() as updating:
         measured = policy.learn_mode.update(batches, env_step=1000)
     # The new rows; the minibatches' row numbers; a shift and a scale for observations and for rewards.
-    assert (preparing.transfers, preparing.mixed) == (2 + 4 * policy.cfg.env.normalize, [])
+    assert (preparing.transfers, preparing.mixed) == (2 + 4 * (policy.cfg.env.normalize is True), [])
     assert (updating.transfers, updating.mixed) == (0, [])
     assert measured["loss"].is_meta
     assert measured["loss"].shape == (len(batches),)
@@ -210,23 +217,17 @@ def test_a_missing_gpu_is_a_clear_error_and_leaves_no_folder(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("count", "name", "chosen"), [(0, "auto", "cpu"), (2, "auto", "cuda:0"), (2, "cuda:1", "cuda:1")]
-)
-def test_auto_takes_cuda_when_it_is_there(count, name, chosen, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    assert str(choose_device(name)) == chosen
-
-
-def test_only_the_learners_node_asks_for_cuda():
+def test_only_the_learners_node_asks_for_cuda_and_only_for_a_large_model():
     def main():
         asked, is_available = [], torch.cuda.is_available
         torch.cuda.is_available = lambda: (asked.append(1), is_available())[1]
-        train(short("dqn"), model=NormedNet)
-        return bool(asked), torch.cuda.is_initialized()
+        train(short("dqn", max_env_step=192), model=NormedNet)
+        for_small = bool(asked)
+        choice.WORTH_A_GPU = 0
+        train(short("dqn", max_env_step=192), model=NormedNet)
+        return for_small, bool(asked)
 
-    assert Parallel.runner(3)(main) == [(True, torch.cuda.is_available()), (False, False), (False, False)]
+    assert Parallel.runner(3)(main) == [(False, True), (False, False), (False, False)]
 
 
 @pytest.mark.gpu

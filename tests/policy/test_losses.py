@@ -28,13 +28,27 @@ REPLAYED = {
 }
 
 
+PULL_BACK = (2 - 1 - math.log(2) - 0.2) / 3
+"""Only the ratio of 2 is beyond `learn.max_kl`."""
+
+
 @pytest.mark.parametrize(
-    ("algo", "policy_loss"), [("ppo", -(1.2 - 1.5) / 3), ("a2c", 5 * math.log(2)), ("impala", 5 * math.log(2))]
+    ("algo", "policy_loss"),
+    [("ppo", -(1.2 - 1.5) / 3 + PULL_BACK), ("a2c", 5 * math.log(2)), ("impala", 5 * math.log(2))],
 )
 def test_the_policy_gradients(algo, policy_loss):
     policy = build_policy(short(algo, learn={"clip_ratio": 0.2, "entropy_weight": 0.1}))
     policy.model = lambda obs: {"logits": torch.zeros(3, 2), "value": tensor([1.0, 2.0, 3.0])}
     assert policy.loss(ROLLOUT, START)[0].item() == pytest.approx(policy_loss + 0.5 * 3 - 0.1 * math.log(2))
+
+
+@pytest.mark.parametrize(("max_kl", "pulls"), [(0.2, True), (None, False)])
+def test_ppo_pulls_an_action_back_that_has_lost_nearly_all_its_probability(max_kl, pulls):
+    policy = build_policy(short("ppo", learn={"max_kl": max_kl}))
+    logits = tensor([[-12.0, 0.0]] * 3, requires_grad=True)
+    policy.model = lambda obs: {"logits": logits, "value": ROLLOUT["ret"]}
+    (grad,) = torch.autograd.grad(policy.loss(ROLLOUT, START)[0], logits)
+    assert grad[:, 0].tolist() == pytest.approx([-pulls / 3] * 3, abs=1e-4)
 
 
 def test_impala_weights_each_step_by_the_learners_probability_over_the_collectors():

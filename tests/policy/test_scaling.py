@@ -107,13 +107,20 @@ def test_a_trainer_of_ones_own_starts_the_statistics_with_observe():
     assert outputs[-1][0].tolist() == pytest.approx([-0.9, 0], abs=0.1)
 
 
-def test_after_the_first_rollout_the_loss_sees_what_the_actors_saw():
+def test_the_loss_sees_what_the_actors_saw():
     config = short("ppo", run_dir="run", env=quiz("Guess", unit=50), learn={"learning_rate": 1e-12}, log={"every": 1})
-    train(config)
-    resume(config | {"max_env_step": 1024})
-    first, *later = [row["learn/approx_kl"] for row in read_metrics("run", "learn/approx_kl")]
-    assert first < 1e-4
-    assert later == pytest.approx([0] * 7, abs=2e-7)
+
+    def give_it_an_opinion(steps, policy):
+        nudge = tag(Role.LEARNER)(lambda ctx: ctx.total_step == 1 and policy.model.actor.weight.data[0].fill_(0.3))
+        publish = tag(Role.LEARNER, writes=["weights"])(
+            lambda ctx: setattr(ctx, "weights", policy.learn_mode.snapshot())
+        )
+        steps[3:3] = [nudge, publish]
+
+    train(config, give_it_an_opinion)
+    resume(config | {"max_env_step": 1024}, give_it_an_opinion)
+    divergences = [row["learn/approx_kl"] for row in read_metrics("run", "learn/approx_kl")]
+    assert divergences == pytest.approx([0] * 8, abs=2e-7)
 
 
 def test_presets_and_false_leave_the_inputs_as_they_are():

@@ -11,7 +11,8 @@ from ding_like.data import ReplayBuffer
 from ding_like.data.batches import epochs
 from ding_like.data.sampler import Sampler
 from ding_like.errors import ConfigError
-from ding_like.policy import learner, sizes
+from ding_like.framework import memory
+from ding_like.policy import learner
 from tests.support import short
 
 CPU = torch.device("cpu")
@@ -30,7 +31,7 @@ CPU = torch.device("cpu")
     ],
 )
 def test_the_refusal_has_the_key_the_need_and_what_there_is(algo, section, key, value, monkeypatch):
-    monkeypatch.setattr(sizes, "memory_limit", lambda: 8e9)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 8e9)
     with pytest.raises(ConfigError, match=rf"{section}\.{key} .* needs at least [\d,.]+ GB .* there are 8\.0 GB"):
         ding_like.train(short(algo, **{section: {key: value}}))
 
@@ -42,7 +43,7 @@ def test_an_iteration_has_a_stated_limit_of_steps(key, value, limit):
 
 
 def test_a_default_replay_that_a_short_run_never_fills_is_no_obstacle(monkeypatch):
-    monkeypatch.setattr(sizes, "memory_limit", lambda: 2e7)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2e7)
     assert ding_like.train(short("sac", replay={"size": 10**6}))["status"] == "finished"
 
 
@@ -67,3 +68,9 @@ def test_joining_the_results_in_rounds_changes_nothing(algo, monkeypatch):
     whole = result()
     monkeypatch.setattr(learner, "_RESULTS_APART", 4)
     assert result() == whole
+
+
+def test_more_env_workers_than_fit_are_refused(monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 8e9)
+    with pytest.raises(ConfigError, match=r"env\.per_worker 1, with 1,000 workers, needs at least"):
+        ding_like.train(short("ppo", env={"num": 1000, "per_worker": 1}))

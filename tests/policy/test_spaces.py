@@ -170,7 +170,10 @@ def test_each_leaf_gets_its_own_encoder(space, encoder, part):
 
 def test_an_image_is_the_same_to_the_cnn_with_its_channels_first_or_last():
     image = torch.randint(256, (2, 3, 9, 12), dtype=torch.uint8)
-    first, last = Image(Box(0, 255, (3, 9, 12), np.uint8), 1.0), Image(Box(0, 255, (9, 12, 3), np.uint8), 1.0)
+    first, last = (
+        Image(Box(0, 255, (3, 9, 12), np.uint8), 1.0, True),
+        Image(Box(0, 255, (9, 12, 3), np.uint8), 1.0, True),
+    )
     last.load_state_dict(first.state_dict())
     torch.testing.assert_close(first(image), last(image.permute(0, 2, 3, 1)))
 

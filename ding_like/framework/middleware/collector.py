@@ -67,7 +67,7 @@ class StepCollector(Acting):
             return
         self._shards, self._indices = shards, range(shards[0].start, shards[-1].stop)
         self._wanted, self._scores = wanted_keys(self.cfg.env), {env: Scores(self.cfg.env) for env in self._indices}
-        self._envs.open(self._indices, seat.size)
+        self._envs.open(self._indices)
         self._start()
 
     def load_state_dict(self, state: Snapshot) -> None:

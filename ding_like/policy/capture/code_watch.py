@@ -21,6 +21,10 @@ class CodeWatch:
         self._policy = policy
         self._note()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy looks at its own policy anew."""
+        return {"_policy": self._policy, "_modules": [], "_holders": [], "_seen": None}
+
     def has_changed(self) -> bool:
         """Since the last call."""
         if changed := self._marks() != self._seen:
