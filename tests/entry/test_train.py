@@ -46,11 +46,11 @@ print(ding_like.train({short("ppo", env={"id": "Own-v0"})}, workers=2)["eval_ret
 @pytest.mark.parametrize(
     ("env", "normalize", "shared"),
     [
-        ({"id": "tests.toys:Echo"}, False, False),
+        ({"id": "tests.toys:Echo"}, "auto", False),
         ({"id": "tests.toys:Aim"}, True, False),
         ({"id": "tests.toys:Aim", "normalize": False}, False, False),
-        ({"id": "Pendulum-v1"}, False, False),
-        ({"id": "tests.toys:Screen"}, False, True),
+        ({"id": "Pendulum-v1"}, "auto", False),
+        ({"id": "tests.toys:Screen"}, "auto", True),
     ],
 )
 def test_an_env_without_a_preset_gets_the_defaults_of_its_kind_and_the_config_wins(env, normalize, shared):

@@ -25,7 +25,7 @@ from tests.support import DITASK, ditask, read_json, read_metrics, run, short, s
 
 @pytest.fixture(autouse=True)
 def no_worker_is_left(monkeypatch):
-    monkeypatch.setattr(choice, "count_cores", lambda: 2)
+    monkeypatch.setattr(choice, "own_cores", lambda: 2)
     before = set(psutil.Process().children(recursive=True))
     yield
     assert set(psutil.Process().children(recursive=True)) <= before

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ding_like.framework import Parallel, Role, cores, tag, task
+from ding_like.framework import Parallel, Role, cgroups, tag, task
 from ding_like.framework.cores import own_cores, share_of_cores
 from tests.framework.parallel.test_recovery import ENDS, first_time
 
@@ -50,7 +50,7 @@ V1_PERIOD = {"cpu.cfs_period_us": "100000\n"}
 )
 def test_outside_a_task_it_is_the_affinity_capped_by_the_lowest_quota(mount, group, files, due, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
-    monkeypatch.setattr(cores, "_PROC", tmp_path)
+    monkeypatch.setattr(cgroups, "_PROC", tmp_path)
     Path("cgroup").write_text(group + "\n")
     Path("mountinfo").write_text(f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:2 {mount.format(tmp_path)}\n")
     for name, text in files.items():
@@ -86,7 +86,7 @@ def test_one_process_has_all_its_cores_in_every_role():
 def test_nodes_of_one_role_and_host_share_their_cores_and_so_does_a_replacement():
     def main():
         host = "b" if task.router.node_id == 1 else "a"
-        socket.gethostname, os.sched_getaffinity, cores._PROC = lambda: host, lambda pid: set(range(12)), Path("none")
+        socket.gethostname, os.sched_getaffinity, cgroups._PROC = lambda: host, lambda pid: set(range(12)), Path("none")
         return cores_by_role()
 
     runner = Parallel.runner(3, roles="learner+collector,collector,collector+evaluator", auto_recover=True)

@@ -66,7 +66,7 @@ def test_the_ratio_is_one_before_the_first_update(model, own):
 
 
 def test_only_the_ended_envs_state_resets_in_collection_evaluation_and_bootstrap():
-    lengths, mismatches, kept = iter([9, 2, 3, 2, 5]), [], []
+    lengths, mismatches, kept = iter([9, 9, 2, 3, 2, 5]), [], []
 
     class Watching(Counter):
         def forward(self, obs, state, first):

@@ -1,8 +1,8 @@
 """What the lead and the further learners say to each other. The router carries the words, and the group the tensors.
 
 Before each iteration's steps the lead sends all that its middleware may have changed: weights, buffers, frozen
-parts, the normaliser and the config. It sends the model again after `before_updates`, which may draw random numbers. Optimisers
-and target networks are sent once, and then keep step by themselves.
+parts, the normaliser and the config. It sends the model again after `before_updates`, which may draw random numbers.
+Optimisers and target networks are sent once, and then keep step by themselves.
 """
 
 import sys

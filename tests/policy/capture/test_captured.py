@@ -1,6 +1,7 @@
 """Training under `learn.compile`, against the eager update."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -95,6 +96,9 @@ def test_auto_captures_long_runs_of_small_known_networks(changes, parts, capture
     assert plan_capture(policy, torch.device("cpu"))[0] is captured
 
 
+IN_TRAIN_MODE = {"learn": {"train_mode": True}}
+
+
 def counts(self):
     self.calls += self.training
     return 1 + self.calls / 100
@@ -130,7 +134,7 @@ def test_a_model_that_depends_on_python_trains_eagerly_with_one_notice(factor, r
         def forward(self, obs):
             return super().forward(obs * factor(self))
 
-    assert len({trained(mode, model=Stateful)["weights_sha256"] for mode in (True, False)}) == 1
+    assert len({trained(mode, model=Stateful, changes=IN_TRAIN_MODE)["weights_sha256"] for mode in (True, False)}) == 1
     assert caplog.text.count("cannot be captured") == caplog.text.count(reason) == 1
 
 
@@ -151,8 +155,9 @@ def test_what_a_middleware_changes_takes_effect_and_is_recorded_anew(change, no_
         if ctx.total_step == 1:
             change(policy)
 
-    eager, captured = (trained(mode, model=NormedNet, each_iteration=once) for mode in (False, True))
-    assert captured["weights_sha256"] == eager["weights_sha256"] != trained(False, model=NormedNet)["weights_sha256"]
+    run = partial(trained, model=NormedNet, changes=IN_TRAIN_MODE)
+    eager, captured = (run(mode, each_iteration=once) for mode in (False, True))
+    assert captured["weights_sha256"] == eager["weights_sha256"] != run(False)["weights_sha256"]
     assert captured["replays"] > 8  # which is what the first two iterations have
 
 
