@@ -12,8 +12,16 @@ from ding_like.errors import UsageError, suggest
 def layers(env: Any) -> Iterator[Any]:
     """`env`, and whatever it wraps."""
     yield env
-    while hasattr(inner := getattr(env, "__dict__", {}).get("env"), "step"):
+    while hasattr(inner := own_attribute(env, "env"), "step"):
         yield (env := inner)
+
+
+def own_attribute(layer: Any, name: str, default: Any = None) -> Any:
+    """Not one that a wrapper forwards. Reading `__dict__` instead would make every later step of the env slower."""
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return default
 
 
 def has_attribute(env: Any, name: str) -> bool:

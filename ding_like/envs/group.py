@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from ding_like.envs import contract
 from ding_like.envs.actions import action_adapter
 from ding_like.envs.atari import GAME_GOES_ON
-from ding_like.envs.attributes import call_attribute, get_attribute, set_attribute
+from ding_like.envs.attributes import call_attribute, get_attribute, layers, own_attribute, set_attribute
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.job import ENV_FAILURES, Episode, Event, Fault, Job, Phase
+from ding_like.envs.reachable import can_reach_global_generators
 from ding_like.envs.scores import chosen_info, recorded_score
 from ding_like.envs.sharing import claim, release, seed_own_generators
 from ding_like.envs.spaces import MASK
@@ -34,6 +35,9 @@ class _Ending(NamedTuple):
     """Whether only a life has ended, and the score goes on. None if the next reset will show that."""
 
 
+_PLAIN_ENDING = _Ending({})
+
+
 class Group:
     """An env whose episode ends is reset within the same step, so no transition joins two episodes."""
 
@@ -42,6 +46,8 @@ class Group:
         count = len(job.indices)
         job.recipe.import_modules()
         self._generators = OwnGenerators(count)
+        self._may_draw, self._examined = False, set[Any]()
+        """Whether a step may use a global generator, and the kinds of env that this is known of."""
         self._recorders: list[Any] = [None] * count
         self._envs: list[Any] = [None] * count
         self._playing: list[int] = []
@@ -76,10 +82,16 @@ class Group:
         return faults
 
     def step(self) -> list[Event]:
-        with self._generators as generators:
-            return self._step(generators.switch)
+        generators = self._generators
+        if self._may_draw:
+            with generators:
+                return self._step(generators.switch)
+        before, events = generators.position(), self._step(None)
+        self._may_draw = generators.position() != before  # in case the env's code has hidden it
+        return events
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        self._may_draw = self._may_draw or can_reach_global_generators((args, kwargs))
         return self._each(lambda env: call_attribute(env, name, args, kwargs), name)
 
     def read(self, fn: Callable[[Any], Any]) -> list[Any]:
@@ -87,6 +99,7 @@ class Group:
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
         self._job.attributes[name] = value
+        self._may_draw = self._may_draw or can_reach_global_generators(value)
         return self._each(lambda env: set_attribute(env, name, value), name)
 
     def close(self) -> None:
@@ -94,7 +107,7 @@ class Group:
             for row in reversed(range(len(self._envs))):
                 stack.callback(self._close, row)
 
-    def _step(self, switch_generators: Callable[[int], None]) -> list[Event]:
+    def _step(self, switch_generators: Callable[[int], None] | None) -> list[Event]:
         self._steps += 1
         buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce
         first, rewards, (shape, dtype) = buffers.next[0], buffers.reward, self._plain
@@ -108,7 +121,8 @@ class Group:
             try:
                 if announce:
                     announce(offset + row, stepping)
-                switch_generators(row)
+                if switch_generators:
+                    switch_generators(row)
                 result = envs[row].step(actions[row])
                 if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
                     result = contract.step_result(result)
@@ -132,19 +146,23 @@ class Group:
             now[:] = following
         if self._cap is not None and self._steps >= self._cap:
             cut = [row for row in self._playing if self._steps - self._began[row] >= self._cap]
-            ended |= {row: ended.get(row, _Ending({}))._replace(goes_on=False) for row in cut}
+            ended |= {row: ended.get(row, _PLAIN_ENDING)._replace(goes_on=False) for row in cut}
         for row, ending in ended.items():
             events += self._end(row, ending)
         return events
 
     def _build(self, row: int) -> None:
         self._enter(row, Phase.BUILD)
-        claim(env := self._job.recipe.for_env(self._job.indices[row]).make())
+        recipe = self._job.recipe.for_env(self._job.indices[row])
+        claim(env := recipe.make())
         self._envs[row], self._recorders[row] = env, find_recorder(env)
-        self._job.recipe.take_over_wrappers(env)
+        recipe.take_over_wrappers(env)
         contract.check_spaces(env, self._job.spaces, self._job.name)
         for name, value in self._job.attributes.items():
             set_attribute(env, name, value)
+        if (kind := (id(recipe.source), *map(type, layers(env)))) not in self._examined:
+            self._examined.add(kind)
+            self._may_draw = self._may_draw or can_reach_global_generators(env)
 
     def _reset(self, row: int, seed: int | None = None) -> None:
         self._enter(row, Phase.RESET)
@@ -156,7 +174,9 @@ class Group:
 
     def _ending(self, row: int, info: Mapping[str, Any]) -> _Ending:
         recorder = self._recorders[row]
-        score = recorded_score(info, vars(recorder).get("_stats_key", "episode")) if recorder else recorded_score(info)
+        if not (info or recorder):
+            return _PLAIN_ENDING
+        score = recorded_score(info, own_attribute(recorder, "_stats_key", "episode") if recorder else "episode")
         goes_on = GAME_GOES_ON in info or (None if recorder and score is None else False)
         return _Ending(chosen_info(info, self._job.info_keys), score, goes_on)
 
@@ -240,7 +260,8 @@ class Group:
 
     def _enter(self, row: int, phase: Phase) -> None:
         self._phase = phase
-        self._generators.switch(row)
+        if self._generators.is_entered:
+            self._generators.switch(row)
         if self._announce:
             self._announce(self._job.indices[row], phase)
 

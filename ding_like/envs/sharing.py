@@ -1,7 +1,6 @@
 """Keeps the copies of an env apart, and finds what they still have in common."""
 
 import copy
-import inspect
 import itertools
 import random
 import sys
@@ -12,20 +11,25 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ding_like.envs.attributes import layers
+from ding_like.envs.attributes import layers, own_attribute
 from ding_like.errors import ConfigError
 
 _LIBRARIES = ("abc", "builtins", "ding_like", "gym", "gymnasium", "typing")
 _SPACES = ("observation_space", "action_space")
 _in_use: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_owned_spaces: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def give_own_spaces(env: Any) -> None:
     """A space has a generator, and is often one object for all copies of an env."""
     core = env.unwrapped
     for name in _SPACES:
-        if isinstance(inspect.getattr_static(core, name, None), gym.Space):
-            setattr(core, name, copy.deepcopy(getattr(core, name)))
+        space = own_attribute(core, name)
+        if isinstance(space, gym.Space) and not isinstance(getattr(type(core), name, None), property):
+            # Only one that has an owner already, since a copy is slower to use.
+            if space is getattr(type(core), name, None) or _owned_spaces.get(id(space)) is space:
+                setattr(core, name, copy.deepcopy(space))
+            _owned_spaces[id(space)] = space
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
@@ -110,7 +114,7 @@ def _mark(value: Any) -> Any:
 def _cores(env: Any) -> list[Any]:
     """The innermost env, and those that it holds if it is a vector env."""
     *_, core = layers(env)
-    inner = getattr(core, "__dict__", {}).get("envs", ()) if isinstance(core, gym.vector.VectorEnv) else ()
+    inner = own_attribute(core, "envs", ()) if isinstance(core, gym.vector.VectorEnv) else ()
     return [core, *(it for each in inner for it in _cores(each))]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_like.envs.attributes import layers
+from ding_like.envs.attributes import layers, own_attribute
 from ding_like.errors import ConfigError
 
 _NORMALIZING = {"NormalizeObservation": "obs", "NormalizeReward": "reward"}
@@ -44,17 +44,17 @@ def find_recorder(env: Any) -> Any:
 
 def recorded_steps(recorder: Any) -> int:
     """The length so far of the episode that it is recording."""
-    own = vars(recorder)
-    return len(own["rewards"]) if "rewards" in own else int(np.max(own.get("episode_lengths", 0)))
+    rewards = own_attribute(recorder, "rewards")
+    return int(np.max(own_attribute(recorder, "episode_lengths", 0))) if rewards is None else len(rewards)
 
 
 def _chains(env: Any) -> Iterator[list[Any]]:
     """The layers from the outside in. A vector env of plain envs has such a list for each."""
     outer = list(layers(env))
     yield outer
-    for inner in vars(outer[-1]).get("envs", ()) if hasattr(env, "num_envs") else ():
+    for inner in own_attribute(outer[-1], "envs", ()) if hasattr(env, "num_envs") else ():
         yield [*outer, *layers(inner)]
-    if hasattr(outer[-1], "parent_pipes"):
+    if own_attribute(outer[-1], "parent_pipes"):
         for name, statistics in (("NormalizeObservation", "obs_rms"), ("NormalizeReward", "return_rms")):
             if any(outer[-1].call("has_wrapper_attr", statistics)):
                 raise ConfigError(

@@ -1,5 +1,7 @@
 """An env's randomness is its own, whichever generator it draws from."""
 
+import functools
+import math
 import random
 from contextlib import closing
 
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 import ding_like
 from ding_like.envs import global_generators
 from ding_like.envs.global_generators import OwnGenerators, seed_globals
+from ding_like.envs.reachable import can_reach_global_generators
 from ding_like.errors import ConfigError
 from ding_like.framework import Role, tag
 from tests.envs.driving import collector_envs, drive, opened, seeds_of
@@ -54,7 +57,57 @@ def test_each_state_gives_what_it_would_alone_in_a_process(calls):
 
 def test_the_memory_of_this_torch_is_found():
     """Or every step of every env is a microsecond slower."""
-    assert global_generators._memory_of_torch(torch) is not None
+    assert global_generators._address_in_torch(torch) is not None
+
+
+def calling(function):
+    class Env(Guess):
+        def draw(self):
+            return function() if self.calls > 1000 else 0
+
+    return Env()
+
+
+def through_a_helper():
+    return sum(np.random.randint(2) for _ in "a")
+
+
+def through_a_module(source=np):
+    return source.random.rand()
+
+
+class Holder:
+    draw = staticmethod(lambda: random.random())
+
+
+RARELY = [
+    through_a_helper,
+    through_a_module,
+    lambda: np.random.seed(1),
+    lambda: torch.rand(()),
+    lambda: Holder().draw(),
+    lambda: __import__("random").random(),
+    functools.partial(random.choice, [0, 1]),
+    functools.cache(through_a_helper),
+    random.random,
+    np.random.randn,
+    SOURCES["torch"],
+]
+
+
+@pytest.mark.parametrize("function", RARELY)
+def test_every_way_to_a_global_generator_is_seen_before_it_is_taken(function):
+    assert can_reach_global_generators(calling(function))
+    assert can_reach_global_generators(gym.wrappers.TransformReward(gym.make("CartPole-v1"), function))
+
+
+def test_an_env_that_cannot_reach_them_is_spared_the_swap():
+    own = [lambda: np.random.default_rng(0).random(), random.Random(0).random, lambda: np.tanh(math.pi)]
+    assert not any(map(can_reach_global_generators, [gym.make("CartPole-v1"), Guess(), *map(calling, own)]))
+    with opened(env_fn=Guess) as envs:
+        assert not envs._manager._may_draw
+        envs.set_attr("draw", through_a_helper)
+        assert envs._manager._may_draw
 
 
 def numbers(indices, **env):

@@ -49,7 +49,8 @@ def trained(mode, algo="ppo", changes=None, model=None, each_iteration=lambda ct
         policies.append(policy)
         steps.append(lambda ctx: each_iteration(ctx, policy))
 
-    summary = train(short(algo, learn={**SCHEDULES, "compile": mode}, **changes or {}), edit, model)
+    learn = {**SCHEDULES, "compile": mode, **(changes or {}).get("learn", {})}
+    summary = train(short(algo, **(changes or {}) | {"learn": learn}), edit, model)
     return summary | {"replays": policies[0].learn_mode._steps[0].take.replays}
 
 
