@@ -53,15 +53,6 @@ def as_array(tensor: Any) -> Any:
         return tensor.numpy(force=True)
 
 
-def as_float32_tensor(leaf: Any) -> Any:
-    """A user's code may give a numpy array, and so a float64. Integers stay as they are."""
-    torch = torch_module()
-    if type(leaf) is torch.Tensor and leaf.dtype is not torch.float64:
-        return leaf
-    tensor = torch.as_tensor(leaf)
-    return tensor.float() if tensor.is_floating_point() else tensor
-
-
 def is_plain_tensor(value: Any) -> bool:
     """Whether it would come back from a numpy array as it is."""
     return has_array_form(value) and value.is_cpu and not value.requires_grad and value.is_contiguous()

@@ -16,6 +16,14 @@ from ding_like.tree import Tree, leaves, map_leaves
 _NEARLY_ALL = 0.9
 
 
+def as_float32_tensor(leaf: Any) -> torch.Tensor:
+    """A user's code may give a numpy array, and so a float64. Integers stay as they are."""
+    if type(leaf) is torch.Tensor and leaf.dtype is not torch.float64:
+        return leaf
+    tensor = torch.as_tensor(leaf)
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 def to_device(batch: Tree, device: torch.device) -> Tree:
     """However many leaves the tree has, they cross in one transfer."""
     if device.type == "cpu" or not any(leaf.is_cpu for _, leaf in leaves(batch)):

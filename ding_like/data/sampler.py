@@ -31,6 +31,11 @@ class Sampler:
 
     def batches(self, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
         ring = None if has_own_sample(self._buffer) else ring_of(self._buffer)
+        if ring and self._device.type == "cpu" and count * size <= _ROWS_AT_ONCE:
+            return map(ring.batch, ring.draw(count * size, rng).reshape(count, size))
+        return self._in_rounds(ring, size, count, rng)
+
+    def _in_rounds(self, ring: Ring | None, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
         mirror = self._mirrored(ring) if ring and self._device.type != "cpu" else None
         if ring is None or (mirror is None and self._device.type != "cpu"):
             for some in in_rounds(count, size, _ROWS_AT_ONCE):  # many minibatches are drawn, and moved, as one

@@ -3,6 +3,7 @@
 In a user's process those are the envs' programs alone. `ditask` ends all that its process has started.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -27,6 +28,14 @@ T = TypeVar("T")
 _of_envs: Mark | None = None
 """What the envs' programs carry, if this process is to end them."""
 _probe_left_programs = False
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.usual_priority, self.is_marked = io_priority(), False
+
+
+_thread = _Thread()
 
 
 def _watch(undo: ExitStack) -> None:
@@ -75,12 +84,14 @@ def runs_env_code(fn: Callable[P, T]) -> Callable[P, T]:
     @wraps(fn)
     def marked(*args: P.args, **kwargs: P.kwargs) -> T:
         priority = _of_envs and _of_envs.priority
-        if not priority or (usual := io_priority()) is None:
+        if not priority or (usual := _thread.usual_priority) is None or _thread.is_marked:
             return fn(*args, **kwargs)
         try:
+            _thread.is_marked = True
             set_io_priority(priority)
             return fn(*args, **kwargs)
         finally:
             set_io_priority(usual)
+            _thread.is_marked = False
 
     return marked

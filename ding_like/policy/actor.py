@@ -54,6 +54,8 @@ class Actor:
                 "After training, set ctx.weights = policy.learn_mode.snapshot()."
             )
         if weights.version != self._version:
+            if self._in_numpy is None:
+                self._weights.gather()
             self._weights.load(weights.data)
             if self.normalizer.learns:
                 self.normalizer.load(weights.data["normalizer"])

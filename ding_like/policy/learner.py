@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ding_like.config.schedule import progress_of, scheduled
 from ding_like.config.sources import plain
-from ding_like.data.batches import flatten_steps, to_device
+from ding_like.data.batches import as_float32_tensor, flatten_steps, to_device
 from ding_like.data.table import Batch, as_tree, take_rows
 from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
@@ -33,7 +33,7 @@ from ding_like.policy.modes import as_when_acting, evaluating, layers_with_stati
 from ding_like.policy.normalizer import Normalizer
 from ding_like.policy.update import Loss, Objective, Scalar, UpdateStep
 from ding_like.policy.weights import FlatWeights, sha256
-from ding_like.tensors import as_array, as_float32_tensor, to_dict
+from ding_like.tensors import as_array, to_dict
 from ding_like.tree import Tree, leaves, map_leaves
 
 if TYPE_CHECKING:
@@ -157,14 +157,16 @@ class Learner:
         return measured
 
     def _take_steps(self, batches: Iterable[Any], last: deque[Any]) -> dict[str, Tensor]:
-        steps, results, rounds = self._steps, list[Any](), []
+        steps, rounds = self._steps, []
+        results: list[Any] = []
         for number, batch in enumerate(batches, steps[0].steps):
             if len(results) >= _RESULTS_APART:
                 rounds.append(_by_name(steps, results))
                 results = []
-            results += [step(batch, number) for step in steps]
+            for step in steps:
+                results.append(step(batch, number))
             last.append(batch)
-        return joined_measurements([*rounds, _by_name(steps, results)])
+        return joined_measurements([*rounds, _by_name(steps, results)]) if rounds else _by_name(steps, results)
 
     def _update_layer_statistics(self, batches: Iterable[Any]) -> None:
         """Batch norm's, for example. They move after the steps, as the normaliser's do."""
@@ -175,10 +177,10 @@ class Learner:
 
     def _follow_program(self) -> None:
         """Take up what other code has changed since the last call. A recording would go on without it."""
-        self.weights.gather()
+        (weights := self.weights).gather()
         steps, learn, code_changed = self._steps, self._cfg.learn, self._code.has_changed()
         if code_changed:
-            self.weights.check_parts()
+            weights.check_parts()
             self._may_have_modes = not is_stock(self.policy.model)
         self._settings["learning_rate"] = learn.learning_rate  # it goes into a tensor, which a recording follows
         if code_changed or learn != self._settings:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from ding_like.tensors import shapes_of
 from ding_like.tree import Tree
 
 Loss = Callable[[Tree, Tensor], Measured]
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Objective(NamedTuple):
@@ -77,7 +79,7 @@ class UpdateStep:
 
     def follow_freezing(self) -> None:
         """Train the parameters that require a gradient now. Adam starts afresh for one that was frozen."""
-        if [place for place, it in enumerate(self._all) if it.requires_grad] != list(self._since):
+        if list(map(_REQUIRES_GRAD, self._all)) != self._flags:
             self._arrange(self._since, self._moments_by_place(self._since, self._mean, self._square))
             self.take.forget()
 
@@ -121,6 +123,7 @@ class UpdateStep:
 
     def _arrange(self, since: Mapping[int, int], moments: Mapping[int, tuple[Tensor, ...]]) -> None:
         """Lay the gradient and Adam's state out over the parameters that train, with what is known of them."""
+        self._flags = list(map(_REQUIRES_GRAD, self._all))
         self._since = {place: since.get(place, self.steps) for place, it in enumerate(self._all) if it.requires_grad}
         """By its place among the objective's parameters, the step from which each has trained."""
         self._parameters, new = [self._all[place] for place in self._since], self._weights.flat.new_zeros

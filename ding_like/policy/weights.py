@@ -72,8 +72,7 @@ class FlatWeights:
         }
 
     def load(self, dumped: dict[str, Any]) -> None:
-        """For a module on the CPU."""
-        self.gather()
+        """For a module on the CPU. Call `gather` first if its `forward` has run."""
         flat: Any = self._array
         if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")

@@ -1,6 +1,5 @@
 """Collects one rollout an iteration."""
 
-import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -95,9 +94,8 @@ class StepCollector(Acting):
         ctx.env_step += steps
         ctx.env_episode += len(episodes)
         # By env, so that the rows are the same however the envs are dealt out.
-        for env, own in itertools.groupby(sorted(episodes, key=_ENV), _ENV):
-            for episode in self._scores[env].completed(list(own)):
-                task.log(self._row(episode))
+        for episode in sorted(episodes, key=_ENV):
+            task.log(self._row(*self._scores[episode.env].completed([episode])))
 
     def _row(self, episode: Episode) -> dict[str, float]:
         row = {} if math.isnan(episode.score) else {"collect/return": episode.score}

@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 from ding_like.config.resuming import before_script
 from ding_like.config.sources import plain
+from ding_like.data.batches import as_float32_tensor
 from ding_like.envs.batch import EnvBatch
 from ding_like.errors import PipelineError
 from ding_like.framework.context import USUAL_WRITERS
 from ding_like.framework.plan import Plan
-from ding_like.tensors import as_float32_tensor, to_dict
+from ding_like.tensors import to_dict
 from ding_like.tree import Tree, map_leaves
 
 _Kind = TypeVar("_Kind")

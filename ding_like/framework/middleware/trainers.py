@@ -93,8 +93,9 @@ class _Trainer(Stock):
 
     def _scalers_are_due(self, ctx: Any) -> bool:
         """Often at first, while little has been seen."""
-        new = ctx.env_step - self._fitted_at
-        return bool(self._learner.scalers) and (not self._fitted_at or new >= min(self._fitted_at / 4, _FIT_EVERY))
+        if not self._learner.scalers:
+            return False
+        return not self._fitted_at or ctx.env_step - self._fitted_at >= min(self._fitted_at / 4, _FIT_EVERY)
 
     def _fit_scalers(self, ctx: Any) -> bool:
         if (rows := self._rows_to_fit(ctx)) is not None:

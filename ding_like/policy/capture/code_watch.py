@@ -17,30 +17,38 @@ _GLOBAL_HOOKS = [getattr(torch_modules, f"_global{name}") for name in HOOKS]
 class CodeWatch:
     """It is asked in every iteration, so it only compares short lists."""
 
+    _values: list[Any]
+    _sizes: list[int]
+
     def __init__(self, policy: Any) -> None:
         self._policy = policy
         self._note()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy looks at its own policy anew."""
-        return {"_policy": self._policy, "_modules": [], "_holders": [], "_seen": None}
+        return {"_policy": self._policy, "_modules": [], "_views": [], "_sizes": None}
 
     def has_changed(self) -> bool:
         """Since the last call."""
-        if changed := self._marks() != self._seen:
-            self._note()
-        return changed
+        values, sizes = list(chain(*self._views)), list(map(len, self._modules))
+        if sizes == self._sizes:
+            try:
+                if values == self._values:
+                    return False
+            except (RuntimeError, ValueError):  # an array that has been replaced cannot be compared
+                pass
+            if list(filter(callable, values)) == list(filter(callable, self._values)):
+                self._values = values
+                return False
+        self._note()
+        return True
 
     def _note(self) -> None:
         modules = list(self._policy.model.modules())
-        self._modules = list(map(vars, modules))
         classes = _classes_outside_torch([self._policy, *modules])
-        self._holders = [vars(self._policy), *map(vars, classes), *(it._modules for it in modules if it._modules)]
-        self._seen = self._marks()
-
-    def _marks(self) -> list[Any]:
-        values = chain.from_iterable([holder.values() for holder in self._holders])
-        return [*map(len, self._modules), *filter(callable, values)]
+        holders = [vars(self._policy), *map(vars, classes), *(it._modules for it in modules if it._modules)]
+        self._modules, self._views = list(map(vars, modules)), [holder.values() for holder in holders]
+        self._values, self._sizes = list(chain(*self._views)), list(map(len, self._modules))
 
 
 def runs_only_our_code(policy: Any) -> bool:
