@@ -58,7 +58,7 @@ fuzz: .venv/installed
 	$(PIP) --editable '.[fuzz]'
 	$(BIN)/python benchmarks/fuzz.py -max_total_time=120
 
-.venv/installed: pyproject.toml constraints.txt setup.py ding_like/policy/capture/kernels.c
+.venv/installed: pyproject.toml constraints.txt setup.py ding_like/capture/kernels.c
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
 	touch $@
@@ -68,7 +68,7 @@ fuzz: .venv/installed
 	touch $@
 
 # Box2D by its own name, since an old Gymnasium's extra would build it with swig.
-$(LOWEST)/installed: pyproject.toml constraints.txt tests/lowest.py setup.py ding_like/policy/capture/kernels.c
+$(LOWEST)/installed: pyproject.toml constraints.txt tests/lowest.py setup.py ding_like/capture/kernels.c
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/pip install --quiet --constraint constraints.txt --constraint $(LOWEST)/constraints.txt \

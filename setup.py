@@ -6,7 +6,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = "ding_like/policy/capture/kernels.c"
+SOURCE = "ding_like/capture/kernels.c"
 FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
 BUILDS = {"plain": []}
 if platform.machine() == "x86_64":
@@ -16,7 +16,7 @@ if platform.machine() == "x86_64":
 setup(
     ext_modules=[
         Extension(
-            f"ding_like.policy.capture._kernels_{name}",
+            f"ding_like.capture._kernels_{name}",
             [SOURCE],
             define_macros=[("SOURCE_CHECKSUM", f"{zlib.crc32(Path(SOURCE).read_bytes())}u")],
             extra_compile_args=[*FLAGS, *flags],

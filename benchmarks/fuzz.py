@@ -13,10 +13,10 @@ import torch
 
 with atheris.instrument_imports(include=["ding_like"]):
     from ding_like.errors import PayloadError
-    from ding_like.framework.parallel.codec import Encoded, decode
-    from ding_like.framework.parallel.greeting import Greeting
-    from ding_like.packing import Snapshot
-    from ding_like.tensors import to_tree
+    from ding_like.framework.parallel.transport.codec import Encoded, decode
+    from ding_like.framework.parallel.transport.signed_messages import SignedMessage
+    from ding_like.values.packing import Snapshot
+    from ding_like.values.tensors import to_tree
 
 SEEDS = [
     {"due": [0], "ctx": {"weights": Snapshot(1, {"flat": np.ones(3, np.float32)}), "eps": 0.5}},
@@ -33,7 +33,7 @@ def encode(value):
 
 
 def one_input(data):
-    assert Greeting.open(memoryview(data), b"token") is None
+    assert SignedMessage.open(memoryview(data), b"token") is None
     # As it is, and with the header's length mended, without which few changes would get past the first check.
     header, _, arrays = data[8:].partition(b"\0")
     mended = len(header).to_bytes(8, "little") + header

@@ -108,10 +108,10 @@ def collate_times():
     from ding_like.envs import make_envs
     from ding_like.framework import OnlineRLContext, task
     from ding_like.framework.middleware import StepCollector, gae_estimator
-    from ding_like.framework.threads import single_threaded
+    from ding_like.learning.returns import gae
     from ding_like.policy import PPOPolicy
-    from ding_like.policy.returns import gae
-    from ding_like.tensors import collate, to_dict, to_tree
+    from ding_like.system.threads import single_threaded
+    from ding_like.values.tensors import collate, to_dict, to_tree
 
     cfg = compile_config(config_of("ppo-small", env={"num": 64}, collect={"n_sample": 8192}))
     envs = make_envs(cfg)[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ding_like.data import ReplayBuffer
-from ding_like.data.replay_files import ReplayFiles
+from ding_like.data.replay.files import ReplayFiles
 from ding_like.run.saves import Saves
 
 SIZE, ENVS, ITERATION_S = 150_000, 8, 0.01

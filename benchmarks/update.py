@@ -17,9 +17,9 @@ from ding_like.data import ReplayBuffer
 from ding_like.envs import make_envs
 from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
-from ding_like.framework.heap import keeping_freed_memory
-from ding_like.framework.threads import single_threaded
 from ding_like.policy.lookup import policy_class
+from ding_like.system.malloc import keeping_freed_memory
+from ding_like.system.threads import single_threaded
 
 FRAMES = Box(0, 255, (4, 84, 84), np.uint8)
 DQN = {"collect": {"n_sample": 1024}, "learn": {"updates": 64}}

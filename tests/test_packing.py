@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 
 from ding_like.errors import PayloadError
-from ding_like.packing import clone, pack
-from ding_like.tensors import collate, to_dict, to_tree
+from ding_like.values.packing import clone, pack
+from ding_like.values.tensors import collate, to_dict, to_tree
 from tests.values import assert_same, values
 
 

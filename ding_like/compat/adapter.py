@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 from ding_like.compat.envs import SCORE, TIME_LIMIT, BaseEnv, DingEnvWrapper
+from ding_like.envs.adapters.legacy_gym import converted_space
 from ding_like.envs.contract import number
-from ding_like.envs.legacy import converted_space
 from ding_like.errors import ConfigError
 
 _SEEDS = 2**30

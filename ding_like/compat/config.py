@@ -21,8 +21,8 @@ from ding_like.errors import ConfigError
 from ding_like.run.files import writing
 from ding_like.run.folder import RunFolder
 from ding_like.run.options import current_options
-from ding_like.tensors import torch_module
-from ding_like.tree import nested
+from ding_like.values.tensors import torch_module
+from ding_like.values.tree import nested
 
 _WHOLE = "_whole_config"
 _READ_BACK = ("seed", "env.num", "env.eval_num", "replay.size")

@@ -12,7 +12,7 @@ from easydict import EasyDict
 from ding_like.compat.helpers import affine_transform
 from ding_like.envs.factory import Recipe
 from ding_like.errors import ConfigError, suggest
-from ding_like.names import import_named
+from ding_like.system.import_by_name import import_named
 
 SCORE, TIME_LIMIT = "eval_episode_return", "TimeLimit.truncated"
 _Class = TypeVar("_Class")

@@ -24,7 +24,7 @@ from ding_like.envs import EnvBatch, make_envs
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.policy import Policy
 from ding_like.run.options import STORED, current_options
-from ding_like.tree import nested
+from ding_like.values.tree import nested
 
 _FROM_MANAGERS = ("env.collector_env_num", "env.evaluator_env_num")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ding_like import tensors
 from ding_like.errors import UsageError
-from ding_like.tree import map_leaves
+from ding_like.values import tensors
+from ding_like.values.tree import map_leaves
 
 
 def set_pkg_seed(seed: int, use_cuda: bool = True) -> None:

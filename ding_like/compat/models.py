@@ -15,7 +15,7 @@ from ding_like.config.schema import Count, CountOrZero
 from ding_like.envs import Spaces
 from ding_like.errors import ConfigError
 from ding_like.policy import Policy
-from ding_like.tree import map_leaves
+from ding_like.values.tree import map_leaves
 
 _ACTIVATIONS: dict[object, str] = {type(None): "relu", nn.ReLU: "relu", nn.Tanh: "tanh"}
 _ONLY = {

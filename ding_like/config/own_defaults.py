@@ -9,7 +9,7 @@ from typing import Any
 from ding_like.config.defaults import ALGORITHMS
 from ding_like.config.sources import plain
 from ding_like.errors import ConfigError
-from ding_like.names import find_callable
+from ding_like.system.import_by_name import find_callable
 
 
 def defaults_of(algo: str) -> tuple[str, dict[str, Any]]:

@@ -7,7 +7,6 @@ from typing import Any
 from easydict import EasyDict
 from pydantic import ValidationError
 
-from ding_like import tensors
 from ding_like.config import resuming
 from ding_like.config.defaults import ALGORITHMS, BY_KIND
 from ding_like.config.layers import merged
@@ -18,7 +17,8 @@ from ding_like.config.schema import SECTIONS, Config, Replay
 from ding_like.config.sources import Source, read_layer
 from ding_like.errors import ConfigError, suggest
 from ding_like.run.options import STORED, current_options
-from ding_like.tree import leaves
+from ding_like.values import tensors
+from ding_like.values.tree import leaves
 
 logger = logging.getLogger("ding_like")
 

@@ -12,7 +12,7 @@ from ding_like.errors import ConfigError, UsageError
 from ding_like.run.checkpoint import read_parts
 from ding_like.run.folder import BEFORE_SCRIPT, CONFIG, RunFolder
 from ding_like.run.options import STORED, RunOptions
-from ding_like.tree import leaves
+from ding_like.values.tree import leaves
 
 logger = logging.getLogger("ding_like")
 

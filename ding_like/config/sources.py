@@ -14,7 +14,7 @@ import yaml
 from ding_like.config.upgrade import upgraded
 from ding_like.errors import ConfigError
 from ding_like.run.yaml_text import Loader
-from ding_like.tree import nested
+from ding_like.values.tree import nested
 
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 100_000

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ding_like.tree import leaves
+from ding_like.values.tree import leaves
 
 _IN_EVERY_STORED = {"run_dir", "env.max_retry", "model.dueling", "learn.clip_ratio", "replay.warmup", "log.tensorboard"}
 """No config that a person writes has all of these."""

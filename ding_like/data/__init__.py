@@ -1,5 +1,5 @@
 """Rollouts, batches and replay."""
 
-from ding_like.data.replay import ReplayBuffer
+from ding_like.data.replay.buffer import ReplayBuffer
 
 __all__ = ["ReplayBuffer"]

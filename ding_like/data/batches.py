@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ding_like.data.table import Batch, Rows, Table, take_rows
-from ding_like.packing import aligned
-from ding_like.tree import Tree, leaves, map_leaves
+from ding_like.data.lazy_batch import Batch, Rows, Table, take_rows
+from ding_like.values.packing import aligned
+from ding_like.values.tree import Tree, leaves, map_leaves
 
 _NEARLY_ALL = 0.9
 

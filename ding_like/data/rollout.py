@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ding_like.tensors import to_tree, treetensor_module
-from ding_like.tree import Tree, leaves, map_leaves
+from ding_like.values.tensors import to_tree, treetensor_module
+from ding_like.values.tree import Tree, leaves, map_leaves
 
 treetensor_module()  # now, so that the nodes share it and the first rollout does not wait for it
 

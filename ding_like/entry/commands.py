@@ -16,14 +16,14 @@ from ding_like.entry.launching import Flags, launch_of, ray_runner
 from ding_like.entry.platforms.spec import read_spec
 from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
-from ding_like.framework.console import console
-from ding_like.framework.parallel.recovery import run_with_retries
-from ding_like.framework.parallel.reports import explain
-from ding_like.framework.programs import ending_programs, marking
+from ding_like.framework.parallel.launch.exit_reports import explain
+from ding_like.framework.parallel.launch.recovery import run_with_retries
 from ding_like.framework.tasks import PlanShown
-from ding_like.names import find_callable
 from ding_like.run.logs import logging_node
 from ding_like.run.options import STORED, RunOptions, using_options
+from ding_like.system.console import console
+from ding_like.system.env_programs import ending_programs, marking
+from ding_like.system.import_by_name import find_callable
 
 
 def run_main(name: str, flags: Flags) -> int:

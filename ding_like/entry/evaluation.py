@@ -18,12 +18,12 @@ from ding_like.config.sources import plain, read_assignment
 from ding_like.entry.loading import LoadedPolicy, load_named
 from ding_like.envs.batch import EnvBatch, make_envs
 from ding_like.errors import ConfigError, RunError, UsageError
-from ding_like.framework.hangs import reporting_hangs
-from ding_like.framework.middleware.player import count_eval_envs, evaluate, summarize
-from ding_like.framework.programs import ending_programs
-from ding_like.framework.threads import single_threaded
+from ding_like.framework.middleware.rollout_loop import count_eval_envs, evaluate, summarize
+from ding_like.framework.runtime.long_waits import reporting_hangs
 from ding_like.run.files import write_atomically
-from ding_like.tree import leaves, nested
+from ding_like.system.env_programs import ending_programs
+from ding_like.system.threads import single_threaded
+from ding_like.values.tree import leaves, nested
 
 _USUAL_FPS = 30
 _EVALUATION_KEYS = ("seed", "env.", "eval.")

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 
 from ding_like.errors import UsageError
-from ding_like.framework.interrupts import Interrupted, asked_to_stop, raise_interrupted
-from ding_like.framework.parallel.reports import explain
-from ding_like.framework.signals import REPEATING, handling_signals
+from ding_like.framework.parallel.launch.exit_reports import explain
+from ding_like.system.interrupts import Interrupted, asked_to_stop, raise_interrupted
+from ding_like.system.signals import REPEATING, handling_signals
 
 
 def exit_code(command: Callable[[], object]) -> int:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_like.entry.loading import load_named
-from ding_like.policy.export import write_onnx
+from ding_like.learning.export import write_onnx
 
 
 def command(run_dir: str, output: str | None, sample: bool | None, **names: Any) -> str:

@@ -15,8 +15,8 @@ from ding_like.entry.platforms import kubernetes, slurm
 from ding_like.entry.platforms.ranks import launch_flags
 from ding_like.entry.platforms.spec import Spec
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.roles import parse_roles
+from ding_like.framework.parallel.launch.settings import Launch
+from ding_like.framework.parallel.roles import parse_roles
 from ding_like.run.options import STORED, RunOptions
 
 Flags = Mapping[str, Any]

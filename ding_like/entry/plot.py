@@ -19,7 +19,7 @@ from ding_like.errors import UsageError, suggest
 from ding_like.run.files import write_atomically
 from ding_like.run.folder import CONFIG, RunFolder
 from ding_like.run.rows import RESUMED, STAMPS, step_of
-from ding_like.tree import leaves
+from ding_like.values.tree import leaves
 
 POINTS = 100
 """A longer curve is averaged over so many windows."""

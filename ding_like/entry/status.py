@@ -8,8 +8,8 @@ from typing import Any
 
 import psutil
 
-from ding_like.framework.activity import WAITING
 from ding_like.run.folder import NODES, SUMMARY, RunFolder
+from ding_like.system.activity import WAITING
 
 SILENT_S = 10.0
 _FACTS = ("env_step", "train_iter", "wall_s", "eval_return", "best_eval_return")
@@ -47,28 +47,28 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     summary, nodes = folder.read_json(SUMMARY) or {}, []
     progress: dict[str, Any] = {}
     for node in folder.read_json(NODES) or []:
-        pulse = folder.read_json(f"status/node-{node['node_id']}.json") or {}
-        progress |= pulse.get("progress", {})
-        if pulse.get("pid") != node["pid"]:  # its forerunner's
-            pulse = {}
-        health, spent = _health(node, pulse, ended=bool(summary)), pulse.get("spent", {})
+        status = folder.read_json(f"status/node-{node['node_id']}.json") or {}
+        progress |= status.get("progress", {})
+        if status.get("pid") != node["pid"]:  # its forerunner's
+            status = {}
+        health, spent = _health(node, status, ended=bool(summary)), status.get("spent", {})
         waiting = round(spent.get(WAITING, 0) / total, 4) if (total := sum(spent.values())) else None
         nodes.append(
-            {**node, "health": health, "waiting": waiting, "doing": pulse.get("doing") if health != "ended" else None}
+            {**node, "health": health, "waiting": waiting, "doing": status.get("doing") if health != "ended" else None}
         )
     live = any(node["health"] in _LIVE for node in nodes)
     facts = {key: (progress | summary).get(key) for key in _FACTS}
     return {"status": summary.get("status") or ("running" if live else "killed"), **facts, "nodes": nodes}
 
 
-def _health(node: dict[str, Any], pulse: dict[str, Any], ended: bool) -> str:
-    if pulse.get("ended"):
+def _health(node: dict[str, Any], status: dict[str, Any], ended: bool) -> str:
+    if status.get("ended"):
         return "ended"
-    if ended or (node["host"] == socket.gethostname() and not _lives(node["pid"], pulse.get("born"))):
+    if ended or (node["host"] == socket.gethostname() and not _lives(node["pid"], status.get("born"))):
         return "dead"
-    if not pulse:
+    if not status:
         return "starting"
-    return "ok" if time.time() - pulse["time"] < SILENT_S else "silent"
+    return "ok" if time.time() - status["time"] < SILENT_S else "silent"
 
 
 def _lives(pid: int, born: float | None) -> bool:

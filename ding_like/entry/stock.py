@@ -12,11 +12,11 @@ from ding_like.config.resuming import refuse_changes, stored_config
 from ding_like.config.sources import Source, read_layer
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Task
-from ding_like.framework.console import console
-from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.line import call_launcher
-from ding_like.framework.programs import ending_programs
+from ding_like.framework.parallel.launch.control_pipe import call_launcher
+from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.run.options import current_options, using_options
+from ding_like.system.console import console
+from ding_like.system.env_programs import ending_programs
 
 PRELOAD = ("ding_like.entry.preloading", __name__)
 OnEval = Callable[[dict[str, Any]], object]

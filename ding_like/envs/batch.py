@@ -17,23 +17,23 @@ from ding_like.config.seeds import generator
 from ding_like.config.sources import plain
 from ding_like.envs.attributes import plain_attributes
 from ding_like.envs.buffers import Buffers
-from ding_like.envs.choice import asking_for_workers, choose, timeouts_of
 from ding_like.envs.contract import find_illegal
 from ding_like.envs.factory import InTurn, Recipe
 from ding_like.envs.global_generators import seed_globals
-from ding_like.envs.group import Group
-from ding_like.envs.job import Episode, Event, Fault, Job, Manager
-from ding_like.envs.native import Native
-from ding_like.envs.probe import Findings, probe
-from ding_like.envs.scores import wanted_keys
+from ding_like.envs.managers.choice import asking_for_workers, choose, timeouts_of
+from ding_like.envs.managers.in_process import InProcessManager
+from ding_like.envs.managers.probe import Findings, probe
+from ding_like.envs.managers.protocol import Event, Fault, Job, Manager
+from ding_like.envs.managers.vector import VectorManager
+from ding_like.envs.scores import Episode, wanted_keys
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
-from ding_like.framework.activity import board
-from ding_like.framework.programs import runs_env_code
 from ding_like.framework.scope import running_scope
-from ding_like.packing import clone, pack
 from ding_like.run.options import current_options
-from ding_like.tree import Tree
+from ding_like.system.activity import board
+from ding_like.system.env_programs import runs_env_code
+from ding_like.values.packing import clone, pack
+from ding_like.values.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
@@ -152,13 +152,17 @@ class EnvBatch:
         seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
         self._choice = choice = choose(settings, job, self._find())
         if choice.manager == "subprocess":
-            from ding_like.envs.pool import Pool  # its imports exist only on POSIX
+            from ding_like.envs.managers.subprocess import SubprocessManager  # its imports exist only on POSIX
 
-            self._manager = Pool(job, choice.workers)
+            self._manager = SubprocessManager(job, choice.workers)
         else:
             if key := asking_for_workers(settings):
                 self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
-            self._manager = Native(job) if choice.manager == "native" else Group(job, Buffers(spaces, len(indices)))
+            self._manager = (
+                VectorManager(job)
+                if choice.manager == "native"
+                else InProcessManager(job, Buffers(spaces, len(indices)))
+            )
         self._scope, self._told = running_scope.get(None), False
         board.follow(self, "steps")  # so that a long evaluation is not taken for a hang
         self._failures: Counter[int] = Counter()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ding_like.envs.actions import action_layout
 from ding_like.envs.spaces import Spaces
-from ding_like.packing import aligned
+from ding_like.values.packing import aligned
 
 logger = logging.getLogger("ding_like")
 

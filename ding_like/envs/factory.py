@@ -17,13 +17,13 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.vector import VectorEnv
 
-from ding_like.envs.atari import make_game
+from ding_like.envs.adapters.atari import make_game
+from ding_like.envs.adapters.legacy_gym import LegacyEnv, is_legacy, legacy_spec
+from ding_like.envs.adapters.wrappers import take_over_normalizing
 from ding_like.envs.global_generators import same_in_every_process
-from ding_like.envs.legacy import LegacyEnv, is_legacy, legacy_spec
 from ding_like.envs.sharing import give_own_spaces
-from ding_like.envs.wrappers import take_over_normalizing
 from ding_like.errors import ConfigError
-from ding_like.names import find_callable, import_named
+from ding_like.system.import_by_name import find_callable, import_named
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari", "namespace ale": "atari", "noframeskip": "atari"}
 

@@ -1,14 +1,20 @@
-"""The numbers that an episode's last `info` gives."""
+"""An episode's score, and the other numbers that its last `info` gives."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ding_like.envs.contract import number
-from ding_like.envs.job import Episode
 
 _NAMED_LIKE_A_FLAG = re.compile(r"(^|[./])(is|has)_[^.]*$|success|solved", re.IGNORECASE)
+
+
+class Episode(NamedTuple):
+    env: int
+    score: float
+    length: int
+    info: dict[str, float]
 
 
 def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from numpy.typing import NDArray
 
 from ding_like.errors import ConfigError
-from ding_like.tree import Tree
+from ding_like.values.tree import Tree
 
 MASK = "action_mask"
 MAX_DEPTH = 16

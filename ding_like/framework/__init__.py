@@ -2,7 +2,8 @@
 
 from ding_like.framework.context import Context, OfflineRLContext, OnlineRLContext
 from ding_like.framework.parallel import Parallel
-from ding_like.framework.tags import Role, tag
+from ding_like.framework.parallel.roles import Role
+from ding_like.framework.tags import tag
 from ding_like.framework.tasks import Task, task
 
 __all__ = ["Context", "OfflineRLContext", "OnlineRLContext", "Parallel", "Role", "Task", "tag", "task"]

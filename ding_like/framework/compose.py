@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ding_like.errors import PipelineError
+from ding_like.framework.call_chain import CallChain, Lifetimes, Threads, call
+from ding_like.framework.parallel.roles import Role
 from ding_like.framework.states import Stateful
-from ding_like.framework.tags import Lock, Middleware, Role, Step, is_tagged, tag
-from ding_like.framework.walk import Lifetimes, Threads, Walk, call
+from ding_like.framework.tags import Lock, Middleware, Step, is_tagged, tag
 
 
 def void(ctx: Any) -> None:
@@ -45,7 +46,7 @@ class Joined:
 
     def __call__(self, ctx: Any) -> Iterator[None]:
         side_by_side = nullcontext() if self.threads is None else self.threads(max(len(self.parts), 1))
-        with side_by_side as threads, Walk(threads) as walk:
+        with side_by_side as threads, CallChain(threads) as walk:
             for part in self.parts:
                 if part.due is None or call(part, part.due, ctx):
                     walk.start(part, ctx)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from ding_like import tensors
 from ding_like.errors import PipelineError
+from ding_like.values import tensors
 
 FINISH = "finish"
 """Declared among a middleware's writes, it says that the middleware may end the run. The loop itself reads it."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ding_like.errors import PipelineError, suggest
 from ding_like.framework.context import FINISH, USUAL_WRITERS, Field, OnlineRLContext
-from ding_like.framework.roles import default_roles
-from ding_like.framework.tags import Role, Step
+from ding_like.framework.parallel.roles import Role, default_roles
+from ding_like.framework.tags import Step
 
 
 @dataclass(frozen=True)

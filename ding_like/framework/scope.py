@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypedDict
 
 from ding_like.errors import PipelineError, UsageError
+from ding_like.framework.call_chain import CallChain, Lifetimes
+from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.plan import Plan
-from ding_like.framework.roles import Seat
-from ding_like.framework.walk import Lifetimes, Walk
 from ding_like.run.record import Record
 
 Measurements = dict[str, int | float]
@@ -56,7 +56,7 @@ class Scope:
     """Set by a middleware whose share of the work is empty. Its whole section then runs nothing on this node."""
     lead: Lead | None = None
     """There for the lead's own middleware."""
-    walk: Walk = field(default_factory=Walk)
+    walk: CallChain = field(default_factory=CallChain)
     """The walk in progress, with its context. `task.forward` and `task.wrap` add to it."""
     ctx: Any = None
     lifetimes: Lifetimes = field(default_factory=Lifetimes)

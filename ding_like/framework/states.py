@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ding_like.errors import PipelineError, UsageError
+from ding_like.framework.call_chain import call
 from ding_like.framework.tags import Step
-from ding_like.framework.walk import call
-from ding_like.packing import Snapshot
+from ding_like.values.packing import Snapshot
 
 logger = logging.getLogger("ding_like")
 

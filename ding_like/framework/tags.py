@@ -6,26 +6,17 @@ import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any, TypeVar
 
 from ding_like.errors import PipelineError
-from ding_like.framework.activity import label
+from ding_like.framework.parallel.roles import Role
+from ding_like.system.activity import label
 
 Middleware = Callable[[Any], Any]
 Wrapper = Callable[[Middleware], Middleware]
 Lock = AbstractContextManager[Any]
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 _TAG = "__ding_like_tag__"
-
-
-class Role(StrEnum):
-    """The stock roles. Any other string is a role too."""
-
-    LEARNER = "learner"
-    COLLECTOR = "collector"
-    EVALUATOR = "evaluator"
-    FETCHER = "fetcher"
 
 
 @dataclass(frozen=True)

@@ -10,24 +10,24 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from ding_like.errors import PipelineError, UsageError
+from ding_like.framework.call_chain import CallChain, Threads
 from ding_like.framework.compose import Joined, Wrapped, as_step, as_steps, void
 from ding_like.framework.context import Context, Field, Merge, declare, fields_of, renewed
-from ding_like.framework.execution import Execution
-from ding_like.framework.hangs import reporting_hangs
-from ding_like.framework.interrupts import Interrupts
 from ding_like.framework.parallel import Parallel
-from ding_like.framework.parallel.bus import Payload
-from ding_like.framework.parallel.events import Events
-from ding_like.framework.parallel.launch import as_list
-from ding_like.framework.parallel.router import current_router
+from ding_like.framework.parallel.events.bus import Payload
+from ding_like.framework.parallel.events.emitter import Events
+from ding_like.framework.parallel.launch.settings import as_list
+from ding_like.framework.parallel.roles import Role, Seat, roles_before_the_plan
+from ding_like.framework.parallel.transport.router import current_router
 from ding_like.framework.plan import Plan
-from ding_like.framework.roles import Seat, roles_before_the_plan
+from ding_like.framework.runtime.execution import Execution
+from ding_like.framework.runtime.long_waits import reporting_hangs
+from ding_like.framework.runtime.untagged_stops import Stops
 from ding_like.framework.scope import Scope, as_measurements, running_scope
-from ding_like.framework.stops import Stops
-from ding_like.framework.tags import Lock, Middleware, Role, Step, Wrapper
-from ding_like.framework.walk import Threads, Walk
+from ding_like.framework.tags import Lock, Middleware, Step, Wrapper
 from ding_like.run.options import current_options
 from ding_like.run.record import Record
+from ding_like.system.interrupts import Interrupts
 
 logger = logging.getLogger("ding_like")
 
@@ -89,7 +89,7 @@ class Task:
             self._stops = Stops(router, self._scope, self._bus())
         if async_mode:
             self._threads = self._open.enter_context(self._side_by_side(n_async_workers))
-            self._scope.walk = Walk(self._threads)
+            self._scope.walk = CallChain(self._threads)
         return self
 
     def stop(self) -> None:

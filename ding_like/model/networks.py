@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
 from ding_like.model.layers import Array, Chain, Core, Dense, Mlp, head, layers_of
 from ding_like.model.scaler import ImageScaler, Scaler
-from ding_like.tree import map_leaves
+from ding_like.values.tree import map_leaves
 
 NumpyForward = Callable[[Any], dict[str, Array]]
 

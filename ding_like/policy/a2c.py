@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from ding_like.learning.distributions import distribution_for
+from ding_like.learning.losses import Measured, actor_critic_loss, advantages_in
+from ding_like.learning.policy import Policy
+from ding_like.learning.stock_networks import actor_with_value
 from ding_like.model.layers import Array
-from ding_like.policy.base import Policy
-from ding_like.policy.building import actor_with_value
-from ding_like.policy.distributions import distribution_for
-from ding_like.policy.losses import Measured, actor_critic_loss, advantages_in
-from ding_like.tree import Tree
+from ding_like.values.tree import Tree
 
 
 class A2CPolicy(Policy):

@@ -10,13 +10,13 @@ from torch.nn import functional as F
 
 from ding_like.config.schedule import Every
 from ding_like.errors import ConfigError
+from ding_like.learning.losses import Measured, q_loss
+from ding_like.learning.policy import Policy
+from ding_like.learning.target import Target
+from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array
 from ding_like.model.networks import QNetwork
-from ding_like.policy.base import Policy
-from ding_like.policy.losses import Measured, q_loss
-from ding_like.policy.target import Target
-from ding_like.policy.weights import FlatWeights
-from ding_like.tree import Tree
+from ding_like.values.tree import Tree
 
 
 class DQNPolicy(Policy):

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ding_like.learning.returns import by_step, vtrace
 from ding_like.model.layers import Array
 from ding_like.policy.a2c import A2CPolicy
-from ding_like.policy.returns import by_step, vtrace
-from ding_like.tree import Tree
+from ding_like.values.tree import Tree
 
 
 class IMPALAPolicy(A2CPolicy):

@@ -1,8 +1,8 @@
 """From the config's `algo` to its class."""
 
 from ding_like.errors import ConfigError
-from ding_like.names import find_callable
 from ding_like.policy import A2CPolicy, DQNPolicy, IMPALAPolicy, Policy, PPOPolicy, SACPolicy, TD3Policy
+from ding_like.system.import_by_name import find_callable
 
 _STOCK = {kind.name: kind for kind in (PPOPolicy, A2CPolicy, IMPALAPolicy, DQNPolicy, SACPolicy, TD3Policy)}
 

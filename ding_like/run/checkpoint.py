@@ -12,9 +12,9 @@ import safetensors
 import safetensors.numpy
 
 from ding_like.errors import UsageError
-from ding_like.packing import Arrays, pack, unpack
 from ding_like.run.files import write_atomically
 from ding_like.run.handle import readable
+from ding_like.values.packing import Arrays, pack, unpack
 
 FORMAT_VERSION = 4
 _VERSION_KEY = "ding_like_format"

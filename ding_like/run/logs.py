@@ -16,17 +16,9 @@ from typing import Any, TextIO
 from ding_like.errors import RunError
 from ding_like.run.files import write_atomically
 from ding_like.run.handle import FolderHandle
+from ding_like.system.terminal import CLEAR_LINE
 
 _EARLY_LINES = 1000
-_CLEAR = "\r\x1b[K"
-"""A line may begin where another process's progress bar ends."""
-
-
-def clear_line() -> None:
-    """For a launcher or a signal handler. Not through sys.stderr, whose lock interrupted code may hold."""
-    if os.isatty(2):
-        with suppress(OSError):
-            os.write(2, _CLEAR.encode())
 
 
 class NodeLog:
@@ -124,7 +116,7 @@ class _Tee:
         text = self._line[self._shown :]
         if text and not self._shown and text[0] != "\r":
             prefix = f"[node {self._log.node_id}] " if self._is_stderr and self._log.prefixed else ""
-            text = _CLEAR * self._stream.isatty() + prefix + text
+            text = CLEAR_LINE * self._stream.isatty() + prefix + text
         with suppress(OSError):  # a stream that does not go through the relay; the log still gets the line
             self._stream.write(text + end)
             self._stream.flush()

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from ding_like.packing import clone
 from ding_like.run.checkpoint import write_checkpoint
 from ding_like.run.files import sync_folder, writing
+from ding_like.values.packing import clone
 
 IN_BACKGROUND_BYTES = 16 * 2**20
 

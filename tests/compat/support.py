@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 from ding_like import compat
 from ding_like.config.layers import merged
-from ding_like.tree import nested
+from ding_like.values.tree import nested
 
 POLICIES = {"ppo": "PPOPolicy", "dqn": "DQNPolicy", "sac": "SACPolicy", "td3": "TD3Policy"}
 

@@ -10,7 +10,7 @@ from ding_like import compat
 from ding_like.compat.experiment import Experiment
 from ding_like.errors import ConfigError
 from ding_like.run.options import RunOptions, using_options
-from ding_like.tree import leaves
+from ding_like.values.tree import leaves
 from tests.compat.support import Counting, compiled, configs, train
 from tests.support import read_json, read_metrics
 

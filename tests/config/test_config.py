@@ -16,7 +16,7 @@ from ding_like.errors import ConfigError
 from ding_like.run.folder import RunFolder
 from ding_like.run.options import RunOptions, using_options
 from ding_like.run.yaml_text import Loader
-from ding_like.tree import leaves
+from ding_like.values.tree import leaves
 from tests.support import ROOT
 
 

@@ -6,13 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ding_like.data import ReplayBuffer, mirror, replay_files
-from ding_like.data.mirror import Mirror
-from ding_like.data.replay import ring_of
-from ding_like.data.replay_files import ReplayFiles
-from ding_like.data.sampler import Sampler
-from ding_like.data.table import as_tree
-from ding_like.tree import map_leaves
+from ding_like.data import ReplayBuffer
+from ding_like.data.lazy_batch import as_tree
+from ding_like.data.replay import device_copy
+from ding_like.data.replay import files as replay_files
+from ding_like.data.replay.buffer import ring_of
+from ding_like.data.replay.device_copy import DeviceCopy
+from ding_like.data.replay.files import ReplayFiles
+from ding_like.data.replay.sampler import Sampler
+from ding_like.values.tree import map_leaves
 from tests.pipelines import train
 from tests.support import short
 
@@ -50,7 +52,7 @@ def test_ring_and_mirror_give_back_what_was_pushed_and_hold_nothing_else(kind, s
         places = ring.places(buffer.held.start, buffer.held.stop)
         batches = [as_tree(ring.batch(places))]
         if catches_up:
-            copy = copy or Mirror(ring, torch.device("cpu"))
+            copy = copy or DeviceCopy(ring, torch.device("cpu"))
             copy.catch_up()
             batches.append(as_tree(copy.batch(torch.from_numpy(places))))
         for batch in batches:
@@ -92,7 +94,7 @@ def test_parts_keep_their_size_and_stay_whole_when_rows_come_to_share_less(tmp_p
 
 
 def test_a_replay_that_does_not_fit_the_device_stays_on_the_host_with_one_notice(monkeypatch, caplog):
-    monkeypatch.setattr(mirror, "free_memory", lambda device: 100_000)
+    monkeypatch.setattr(device_copy, "free_memory", lambda device: 100_000)
     buffer = ReplayBuffer(100)
     buffer.push(rollout(np.random.default_rng(0), 4, 4, *KINDS[0], 250))
     sampler = Sampler(buffer, torch.device("meta"), on_device=True)

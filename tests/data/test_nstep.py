@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_like.data.nstep import NStep
+from ding_like.data.replay.nstep import NStep
 from ding_like.errors import ConfigError
 from ding_like.policy import DQNPolicy
 from tests.pipelines import resume, train

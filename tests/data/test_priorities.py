@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_like.data import ReplayBuffer
-from ding_like.data.priorities import Priorities
-from ding_like.data.replay import ring_of
-from ding_like.data.sum_tree import SumTree
+from ding_like.data.replay.buffer import ring_of
+from ding_like.data.replay.priorities import Priorities
+from ding_like.data.replay.sum_tree import SumTree
 from ding_like.policy import DQNPolicy
 from tests.pipelines import train
 from tests.support import short

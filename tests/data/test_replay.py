@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import epochs
-from ding_like.data.table import as_tree
+from ding_like.data.lazy_batch import as_tree
 from ding_like.errors import ConfigError, PipelineError
-from ding_like.tensors import to_tree
+from ding_like.values.tensors import to_tree
 
 
 def rollout(first, steps, envs):

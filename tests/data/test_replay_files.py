@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_like.data import ReplayBuffer, replay_files
-from ding_like.data.replay_files import ReplayFiles
+from ding_like.data import ReplayBuffer
+from ding_like.data.replay import files as replay_files
+from ding_like.data.replay.files import ReplayFiles
 from ding_like.errors import RunError
 from ding_like.run import read_checkpoint, saves
 from ding_like.run.saves import Saves

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 import ding_like
 from ding_like.entry import cli
 from ding_like.framework import Role, tag
-from ding_like.framework.interrupts import handling_signals
 from ding_like.run import read_checkpoint
+from ding_like.system.interrupts import handling_signals
 from tests.pipelines import train
 from tests.quizzes import quiz
 from tests.support import short

@@ -14,7 +14,7 @@ import ding_like
 from ding_like.config import compile_config
 from ding_like.config.resuming import take_stored_config
 from ding_like.data import ReplayBuffer
-from ding_like.data.replay_files import ReplayFiles
+from ding_like.data.replay.files import ReplayFiles
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError, UsageError
 from ding_like.framework import OnlineRLContext, Parallel, Role, tag, task
@@ -23,7 +23,7 @@ from ding_like.policy import PPOPolicy
 from ding_like.run import read_checkpoint
 from ding_like.run.folder import RunFolder
 from ding_like.run.options import RunOptions, using_options
-from ding_like.tensors import to_tree
+from ding_like.values.tensors import to_tree
 from tests.envs.driving import specimen
 from tests.nets import NormedNet
 from tests.pipelines import resume, train
@@ -203,7 +203,7 @@ def test_a_kill_at_each_step_of_a_save_leaves_a_run_that_resumes(monkeypatch):
         return call
 
     with monkeypatch.context() as patch:
-        patch.setattr("ding_like.data.replay_files.PART_BYTES", 4000)
+        patch.setattr("ding_like.data.replay.files.PART_BYTES", 4000)
         patch.setattr(os, "replace", copying(os.replace))
         patch.setattr(os, "unlink", copying(os.unlink))
         whole = train(config)

@@ -14,7 +14,7 @@ import pytest
 from gymnasium.spaces import Box, MultiDiscrete
 
 import ding_like
-from ding_like.envs import choice, process
+from ding_like.envs.managers import choice, worker_process
 from ding_like.errors import PayloadError, PipelineError, RunError, UsageError
 from ding_like.framework import Role, tag
 from tests.envs.driving import collector_envs, drive, opened, seeds_of, specimen
@@ -152,7 +152,7 @@ def test_an_env_that_fails_is_rebuilt_alone_and_its_cut_episode_joins_no_other(h
     [("exit", "ended its process with code 3"), ("swallow", "env.step_timeout"), ("hold", "env.step_timeout")],
 )
 def test_an_env_that_takes_its_worker_down_gets_one_to_itself(how, reason, caplog, monkeypatch):
-    monkeypatch.setattr(process, "GRACE_S", 0.3)
+    monkeypatch.setattr(worker_process, "GRACE_S", 0.3)
     with opened(3, per_worker=3, step_timeout=0.5, **failing(how, at=2, again=how == "exit")) as envs:
         arrays, _ = drive(envs, 5)
         assert np.argwhere(~arrays["valid"]).tolist() == [[1, 0], [1, 1], [1, 2], *[[3, 2]] * (how == "exit")]

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from ding_like.framework import clock
-from ding_like.framework.clock import Deadline, Stopwatch
+from ding_like.system import clock
+from ding_like.system.clock import Deadline, Stopwatch
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ding_like.framework import Parallel, Role, cgroups, tag, task
-from ding_like.framework.cores import own_cores, share_of_cores
+from ding_like.framework import Parallel, Role, tag, task
+from ding_like.framework.runtime.cores import own_cores, share_of_cores
+from ding_like.system import cgroups
 from tests.framework.parallel.test_recovery import ENDS, first_time
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from ding_like.errors import PayloadError, PipelineError
 from ding_like.framework import OnlineRLContext, Parallel, tag, task
-from ding_like.framework.parallel import codec
-from ding_like.packing import Snapshot
+from ding_like.framework.parallel.transport import codec
+from ding_like.values.packing import Snapshot
 
 pytestmark = pytest.mark.usefixtures("light_nodes")
 

@@ -66,7 +66,7 @@ def test_a_signal_that_lands_in_a_finalizer_ends_the_run(finalizer, main, flags)
 
 AFTERWARDS = """
 import os, signal, sys, threading, time
-from ding_like.framework.interrupts import Interrupted, raise_interrupted
+from ding_like.system.interrupts import Interrupted, raise_interrupted
 
 class Signalled:
     def __del__(self):
@@ -136,7 +136,7 @@ def test_it_is_raised_once_and_where_any_signal_may_be(prelude):
 def test_other_errors_in_finalizers_are_still_printed_and_dropped():
     script = """
 import contextlib
-from ding_like.framework.interrupts import raise_interrupted
+from ding_like.system.interrupts import raise_interrupted
 
 with contextlib.suppress(KeyboardInterrupt):
     raise_interrupted(2, None)

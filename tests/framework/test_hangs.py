@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from ding_like.framework import Parallel, task
-from ding_like.framework.parallel import health
+from ding_like.framework.parallel.launch import health
 from ding_like.run.options import RunOptions, using_options
 from tests.envs.driving import collector_envs
 

@@ -9,7 +9,7 @@ import pytest
 
 from ding_like.errors import PipelineError
 from ding_like.framework import task
-from ding_like.framework.packages import package_versions
+from ding_like.system.package_versions import package_versions
 from tests.framework.parallel.hosts.test_launchers import add_up, pair, together
 
 

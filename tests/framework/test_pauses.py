@@ -94,7 +94,7 @@ def test_no_env_is_rebuilt_after_a_pause_in_its_reset_or_step():
 NODES = """
 import json, sys
 from ding_like.framework import Parallel, tag, task
-from ding_like.framework.parallel.router import current_router
+from ding_like.framework.parallel.transport.router import current_router
 from holding import hold
 
 def main():
@@ -136,7 +136,7 @@ GRACE = """
 import signal
 from ding_like.errors import NodeError
 from ding_like.framework import Parallel, task
-from ding_like.framework.parallel import crew
+from ding_like.framework.parallel.launch import local_nodes
 from holding import hold
 
 def main():
@@ -151,7 +151,7 @@ def main():
         print("cleaned up", flush=True)
 
 if __name__ == "__main__":
-    crew.GRACE_S = 1.5
+    local_nodes.GRACE_S = 1.5
     try:
         Parallel.runner(2)(main)
     except NodeError:
@@ -169,7 +169,7 @@ def test_a_pause_does_not_use_up_the_time_that_nodes_have_to_stop():
 WAITS = """
 import threading
 from ding_like.framework import task
-from ding_like.framework.parallel import health
+from ding_like.framework.parallel.launch import health
 from holding import hold
 
 health._STALL_S = 1.5

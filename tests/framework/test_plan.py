@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.context import Field
+from ding_like.framework.parallel.roles import Seat, parse_roles
 from ding_like.framework.plan import Plan
-from ding_like.framework.roles import Seat, parse_roles
 from ding_like.framework.tags import Step
 
 

@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 import pytest
 
-from ding_like.framework import signals
+from ding_like.system import signals
 from tests.long_runs import assert_saved, goes_on, launched, light, stock, until
 from tests.support import read_json
 

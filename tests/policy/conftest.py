@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from ding_like.envs import choice
+from ding_like.envs.managers import choice
 
 
 @pytest.fixture(autouse=True)

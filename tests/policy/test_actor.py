@@ -8,11 +8,11 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
+from ding_like.capture import library
 from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import PipelineError
 from ding_like.policy import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
-from ding_like.policy.capture import library
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, whole_batch
 from tests.support import short

@@ -8,9 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ding_like.capture import cuda_graph
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import through_one_buffer
-from ding_like.data.replay import ring_of
+from ding_like.data.replay.buffer import ring_of
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Parallel, task
@@ -21,9 +22,8 @@ from ding_like.framework.middleware import (
     gae_estimator,
     multistep_trainer,
 )
-from ding_like.policy import device as choice
-from ding_like.policy import learner
-from ding_like.policy.capture import cuda_graph
+from ding_like.learning import device as choice
+from ding_like.learning import learner
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
@@ -240,7 +240,7 @@ def test_the_gpu_learns_what_the_cpu_does(case, graphs, monkeypatch, caplog):
         config, policies = config_of(case, device=device, learning_rate=1e-4, compile=graphs), []
         summary = train(config | {"max_env_step": 384}, lambda steps, policy, seen=policies: seen.append(policy))
         mode = policies[0].learn_mode
-        assessed = any(assessor.captured.replays for assessor in mode._assessors.values())
+        assessed = any(assessor.captured.replays for assessor in mode._forwards.values())
         assert (mode._steps[0].take.replays > 8, assessed) == (graphs, graphs and case in WITH_CRITIC)
         assert summary["device"] == device
         weights.append(weights_of(summary))

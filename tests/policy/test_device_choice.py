@@ -15,9 +15,9 @@ from torch import nn
 from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import ConfigError
-from ding_like.policy import device
-from ding_like.policy.arithmetic import estimate_arithmetic
-from ding_like.policy.device import device_for
+from ding_like.learning import device
+from ding_like.learning.arithmetic import estimate_arithmetic
+from ding_like.learning.device import device_for
 from ding_like.policy.lookup import policy_class
 from tests import conftest
 from tests.pipelines import train

@@ -9,8 +9,8 @@ from torch import nn
 
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
+from ding_like.learning.precision import RecurrentInFloat32
 from ding_like.policy import PPOPolicy
-from ding_like.policy.precision import RecurrentInFloat32
 from tests.pipelines import resume, train, weights_of
 from tests.quizzes import quiz
 from tests.support import read_metrics, short

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import tensor
 
-from ding_like.policy.distributions import squashed_sample
+from ding_like.learning.distributions import squashed_sample
 from tests.pipelines import build_policy
 from tests.support import short
 

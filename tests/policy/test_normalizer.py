@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
-from ding_like.policy.normalizer import Moments, Normalizer
+from ding_like.learning.normalizer import Moments, Normalizer
 from ding_like.run import read_checkpoint
-from ding_like.tree import map_leaves
+from ding_like.values.tree import map_leaves
 from tests.envs.specimens import Sampling
 from tests.nets import NormedNet
 from tests.pipelines import train, weights_of, whole_batch

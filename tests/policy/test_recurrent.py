@@ -8,8 +8,8 @@ from torch import nn
 from ding_like.data.batches import sequences
 from ding_like.errors import ConfigError
 from ding_like.framework import Parallel
-from ding_like.tensors import to_dict
-from ding_like.tree import map_leaves
+from ding_like.values.tensors import to_dict
+from ding_like.values.tree import map_leaves
 from tests.envs.driving import specimen
 from tests.pipelines import build_policy, train
 from tests.support import read_metrics, short

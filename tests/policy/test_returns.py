@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_like.data.nstep import transitions
+from ding_like.data.replay.nstep import transitions
+from ding_like.learning.returns import gae, nstep_target, td_target, vtrace
 from ding_like.policy.dqn import best_value
-from ding_like.policy.returns import gae, nstep_target, td_target, vtrace
 
 
 def column(*values):

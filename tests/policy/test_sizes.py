@@ -9,10 +9,10 @@ import torch
 import ding_like
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import epochs
-from ding_like.data.sampler import Sampler
+from ding_like.data.replay.sampler import Sampler
 from ding_like.errors import ConfigError
-from ding_like.framework import memory
-from ding_like.policy import learner
+from ding_like.learning import learner
+from ding_like.system import memory
 from tests.support import short
 
 CPU = torch.device("cpu")

@@ -16,11 +16,11 @@ from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import ConfigError
 from ding_like.framework import Parallel
+from ding_like.learning.distributions import distribution_for
 from ding_like.model.encoders import Flat, Image, OneHot, Rows
 from ding_like.policy import PPOPolicy
-from ding_like.policy.distributions import distribution_for
 from ding_like.run import read_checkpoint
-from ding_like.tree import map_leaves
+from ding_like.values.tree import map_leaves
 from tests.envs.driving import specimen
 from tests.envs.specimens import IMAGE_AND_TUPLE, ODD_KEYS, Masked, Sampling
 from tests.pipelines import build_policy, train

@@ -16,15 +16,15 @@ from torch import nn
 
 from ding_like.errors import ConfigError, NodeError, PipelineError
 from ding_like.framework import Parallel, Role, scope, tag, task
-from ding_like.framework.parallel.greeting import launch_id
-from ding_like.framework.parallel.router import Router, current_router
-from ding_like.framework.parallel.switchboard import Switchboard
-from ding_like.framework.roles import Seat
-from ding_like.policy import device as devices
-from ding_like.policy.device import allowed_gpus, assign_gpus
-from ding_like.policy.team import members
-from ding_like.policy.team.group import Group, WireStore
-from ding_like.policy.team.shares import share_of
+from ding_like.framework.parallel.roles import Seat
+from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.router import Router, current_router
+from ding_like.framework.parallel.transport.signed_messages import launch_id
+from ding_like.learning import device as devices
+from ding_like.learning.data_parallel import members
+from ding_like.learning.data_parallel.process_group import ProcessGroup, WireStore
+from ding_like.learning.device import allowed_gpus, assign_gpus
+from ding_like.learning.minibatch_share import share_of
 from tests.framework.parallel.test_recovery import ENDS, first_time
 from tests.pipelines import resume, train, weights_of
 from tests.support import DITASK, ditask, read_json, read_metrics, short, started, write_config
@@ -234,7 +234,7 @@ def test_learners_that_each_see_their_own_gpu_as_number_0_take_it():
         router, patch = current_router(), pytest.MonkeyPatch()
         show_gpus(patch, ["a", "b", "bc"][router.node_id])
         patch.setenv("CUDA_VISIBLE_DEVICES", "0")
-        patch.setattr(members, "Group", lambda store, seat, host, device: str(device))
+        patch.setattr(members, "ProcessGroup", lambda store, seat, host, device: str(device))
         policy = SimpleNamespace(cfg=SimpleNamespace(learn=SimpleNamespace(device="cuda")))
         learner = SimpleNamespace(policy=policy, device=torch.device("cuda:0"), join=None)
         scope.running_scope.set(scope.Scope())
@@ -271,7 +271,7 @@ def test_nccl_is_told_the_runs_interface_unless_the_user_has_named_one(host, giv
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": given} if given else {})
-    Group(None, Seat(), host, torch.device("cuda:0"))
+    ProcessGroup(None, Seat(), host, torch.device("cuda:0"))
     assert told == [due]
 
 
@@ -298,9 +298,9 @@ def test_every_learner_shuts_its_group_down_at_the_end_and_aborts_it_after_an_er
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_a_group_carries_tensors_of_any_type(device):
-    router = Router(Switchboard(0, launch_id(bytes(12), 0), "tcp://127.0.0.1:0", b"token"), [0], "mesh", 30)
+    router = Router(Connections(0, launch_id(bytes(12), 0), "tcp://127.0.0.1:0", b"token"), [0], "mesh", 30)
     try:
-        group = Group(WireStore(router, [0], "store"), Seat(), router.host, torch.device(device))
+        group = ProcessGroup(WireStore(router, [0], "store"), Seat(), router.host, torch.device(device))
         tensors = [
             torch.tensor([True, False, True]),
             torch.tensor(3),

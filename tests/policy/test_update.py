@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from ding_like.capture.captured import Plan
 from ding_like.errors import PipelineError
-from ding_like.policy.capture.captured import Plan
-from ding_like.policy.update import Objective, UpdateStep
-from ding_like.policy.weights import FlatWeights
+from ding_like.learning.update import Objective, UpdateStep
+from ding_like.learning.weights import FlatWeights
 from tests.pipelines import train
 from tests.support import run, short
 

@@ -59,7 +59,7 @@ def home():
 @pytest.mark.usefixtures("home")
 @pytest.mark.parametrize("change", [rename, rename_parent, retarget_link, delete, empty])
 def test_a_run_keeps_to_its_folder_when_another_takes_the_name(change, monkeypatch):
-    monkeypatch.setattr("ding_like.data.replay_files.PART_BYTES", 4096)
+    monkeypatch.setattr("ding_like.data.replay.files.PART_BYTES", 4096)
     config, after = short("dqn", checkpoint={"every": 128}), {}
     other = train({**config, "run_dir": "other-run", "seed": 1})
 

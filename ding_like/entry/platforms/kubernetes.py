@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from ding_like.entry.platforms.ranks import Ranks
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.launch import as_list
-from ding_like.framework.roles import MAX_NODES
+from ding_like.framework.parallel.launch.settings import as_list
+from ding_like.framework.parallel.roles import MAX_NODES
 
 _PORT = 50515
 

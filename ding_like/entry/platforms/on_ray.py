@@ -22,18 +22,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ding_like.config.layers import merged
 from ding_like.entry.platforms.spec import Spec
 from ding_like.errors import DingLikeError, RunError, UsageError, suggest
-from ding_like.framework.clock import Deadline
-from ding_like.framework.parallel.acceptor import Acceptor
-from ding_like.framework.parallel.handshake import HANDSHAKE_S, LAUNCHER, call
 from ding_like.framework.parallel.hosts.agent import Agent
-from ding_like.framework.parallel.hosts.remote import RemoteCrew, concluding
-from ding_like.framework.parallel.hosts.trunk import Trunk
-from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.hosts.connection import LauncherConnection
+from ding_like.framework.parallel.hosts.remote import RemoteNodes, concluding
+from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.parallel.launcher import pickle_job, supervise
-from ding_like.framework.roles import default_roles
-from ding_like.framework.tags import Role
-from ding_like.framework.threads import in_thread
-from ding_like.framework.versions import own_version
+from ding_like.framework.parallel.roles import Role, default_roles
+from ding_like.framework.parallel.transport.acceptor import Acceptor
+from ding_like.framework.parallel.transport.handshake import HANDSHAKE_S, LAUNCHER, call
+from ding_like.system.clock import Deadline
+from ding_like.system.source_digests import own_version
+from ding_like.system.threads import in_thread
 
 logger = logging.getLogger("ding_like")
 
@@ -55,7 +54,7 @@ def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package
         device = (merged(*options.layers).get("learn") or {}).get("device")
         has_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
         placer = _Placer(launch, pickle_job(launch, main), roles, [requests(own, spec, has_gpu) for own in roles])
-        remote = [RemoteCrew([node], None, placer.hire, launch.heartbeat_timeout) for node in launch.ids]
+        remote = [RemoteNodes([node], None, placer.hire, launch.heartbeat_timeout) for node in launch.ids]
         with closing(placer), concluding(remote):
             supervise(launch, remote, None)
 
@@ -119,17 +118,17 @@ class _Placer:
             if lock.acquire(timeout=_NOTICE_S):
                 lock.release()
 
-    def hire(self, site: RemoteCrew) -> socket.socket:
+    def hire(self, group: RemoteNodes) -> socket.socket:
         """On a thread of its own. It waits as long as Ray does, since the supervisor has the deadline."""
-        (node,) = site.ids
+        (node,) = group.ids
         for other, is_placed in self._is_placed.items():
             if self._turn(other) < self._turn(node):
-                site.where = f", which waits until Ray has {self._request(other)} for node {other},"
+                group.where = f", which waits until Ray has {self._request(other)} for node {other},"
                 is_placed.wait()
-        site.where = f", which asks Ray for {self._request(node)},"
+        group.where = f", which asks Ray for {self._request(node)},"
         with self._calling_ray(node):
             version, host, port, place = self._start_actor(node)
-        site.where = f" on {host}"
+        group.where = f" on {host}"
         if version != own_version():
             raise RunError(
                 f"it has ding_like {version}, and this launcher {own_version()}. Install the same on every host"
@@ -212,7 +211,7 @@ class _Actor:
         own = replace(launch, workers=1, node_ids=node, roles=None, address=self._host, sends_console=True)
         callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         with closing(Acceptor([self._server], token, LAUNCHER, lambda caller, host: callers.put(caller))):
-            connection = callers.get()
-        trunk = Trunk(lambda: connection, launch.heartbeat_timeout)
+            caller = callers.get()
+        connection = LauncherConnection(lambda: caller, launch.heartbeat_timeout)
         with suppress(DingLikeError):  # `ditask` reports it
-            Agent(own, job, token, trunk, "ditask").serve(hears_signals=False)
+            Agent(own, job, token, connection, "ditask").serve(hears_signals=False)

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from ding_like.entry.platforms.spec import Spec, TaskSpec
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.launch import as_list, check_targets
+from ding_like.framework.parallel.launch.settings import as_list, check_targets
 
 
 class Ranks(NamedTuple):

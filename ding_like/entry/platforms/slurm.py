@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ding_like.config.resuming import named_run_dir
 from ding_like.entry.platforms.ranks import Ranks
 from ding_like.errors import UsageError
-from ding_like.framework.roles import MAX_NODES
+from ding_like.framework.parallel.roles import MAX_NODES
 from ding_like.run.folder import RunFolder
 from ding_like.run.options import RunOptions
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ding_like.config.sources import read_file
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.launch import as_list
+from ding_like.framework.parallel.launch.settings import as_list
 
 
 def _as_list(value: Any) -> Any:

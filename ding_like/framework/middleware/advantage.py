@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from ding_like.data.batches import flatten_steps, to_device
-from ding_like.data.table import take_rows
+from ding_like.data.lazy_batch import take_rows
 from ding_like.envs.spaces import MASK
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
-from ding_like.framework.middleware.stock import Stock
-from ding_like.policy.learner import Learner
-from ding_like.tensors import shapes_of, to_tree
-from ding_like.tree import Tree
+from ding_like.framework.middleware.base import Stock
+from ding_like.learning.learner import Learner
+from ding_like.values.tensors import shapes_of, to_tree
+from ding_like.values.tree import Tree
 
 
 @tag(Role.LEARNER, reads=["trajectories"], writes=["train_data"])

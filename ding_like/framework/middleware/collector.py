@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from ding_like.config.seeds import generator
-from ding_like.data.nstep import RESTARTED
+from ding_like.data.replay.nstep import RESTARTED
 from ding_like.envs.batch import EnvBatch
-from ding_like.envs.job import Episode
-from ding_like.envs.scores import Scores, wanted_keys
+from ding_like.envs.scores import Episode, Scores, wanted_keys
 from ding_like.errors import ConfigError
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.acting import Acting
-from ding_like.framework.middleware.player import Player
-from ding_like.framework.middleware.stock import SetUpFirst, count_shards
-from ding_like.framework.roles import Seat
+from ding_like.framework.middleware.base import SetUpFirst, count_shards
+from ding_like.framework.middleware.env_state import KeepsEnvState
+from ding_like.framework.middleware.rollout_loop import RolloutLoop
+from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.scope import running_scope
-from ding_like.packing import Snapshot
-from ding_like.policy import sizes
-from ding_like.policy.actor import Actor, Shard
+from ding_like.learning import sizes
+from ding_like.learning.actor import Actor, Shard
+from ding_like.values.packing import Snapshot
 
 logger = logging.getLogger("ding_like")
 
@@ -30,10 +29,10 @@ _STEPS_A_DRAW = 128
 _ENV = attrgetter("env")
 
 
-class StepCollector(Acting):
+class StepCollector(KeepsEnvState):
     """Steps this node's share of the `env.num` envs, for `collect.n_sample` steps over all nodes."""
 
-    _player: Any = SetUpFirst()
+    _loop: Any = SetUpFirst()
     _is_fresh = True
 
     def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
@@ -75,22 +74,22 @@ class StepCollector(Acting):
             self._start()
 
     def __call__(self, ctx: Any) -> None:
-        player, policy = self._player, self._actor.policy
+        loop, policy = self._loop, self._actor.policy
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
         kwargs = self._supplied(ctx, "collect_kwargs", "eps") if policy.needs_eps else {}
         if policy.warms_up_at_random:
             kwargs = {**kwargs, "at_random": ctx.env_step < self.cfg.replay.warmup}
         noise = next(self._noise)
-        episodes = player.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
+        episodes = loop.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
 
         if self._marks_restarts:
-            player.rollout.put(0, {RESTARTED: np.full(len(self._indices), self._is_fresh)})
+            loop.rollout.put(0, {RESTARTED: np.full(len(self._indices), self._is_fresh)})
             self._is_fresh = False
-        arrays = player.rollout.arrays
+        arrays = loop.rollout.arrays
         if (steps := int(np.count_nonzero(arrays["valid"]))) < arrays["valid"].size:
             # An episode that a failure has cut ends with its last whole step, as at a time limit.
             arrays["truncated"][:-1] |= ~arrays["valid"][1:] & ~arrays["terminated"][:-1]
-        ctx.trajectories = player.rollout.tree(copy=running_scope.get().on_lead)
+        ctx.trajectories = loop.rollout.tree(copy=running_scope.get().on_lead)
         ctx.env_step += steps
         ctx.env_episode += len(episodes)
         # By env, so that the rows are the same however the envs are dealt out.
@@ -115,8 +114,8 @@ class StepCollector(Acting):
         ]
         steps = self.cfg.collect.n_sample // self.cfg.env.num
         self._noise = self._draw_noise([generator(seed, "exploration", index, run) for index in self._indices], steps)
-        self._player = Player(self._actor, self._envs, shards, steps)
-        self._player.reset(run)
+        self._loop = RolloutLoop(self._actor, self._envs, shards, steps)
+        self._loop.reset(run)
         self._is_fresh = True
 
     def _draw_noise(self, rngs: list[np.random.Generator], steps: int) -> Iterator[Any]:

@@ -10,17 +10,17 @@ from ding_like.config.schedule import Every
 from ding_like.envs.batch import EnvBatch
 from ding_like.envs.scores import wanted_keys
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.acting import Acting
-from ding_like.framework.middleware.player import count_eval_envs, evaluate, summarize
-from ding_like.framework.middleware.stock import SetUpFirst
+from ding_like.framework.middleware.base import SetUpFirst
+from ding_like.framework.middleware.env_state import KeepsEnvState
+from ding_like.framework.middleware.rollout_loop import count_eval_envs, evaluate, summarize
 from ding_like.framework.scope import running_scope
-from ding_like.policy import sizes
-from ding_like.policy.actor import Actor
+from ding_like.learning import sizes
+from ding_like.learning.actor import Actor
 
 logger = logging.getLogger("ding_like")
 
 
-class interaction_evaluator(Acting):
+class interaction_evaluator(KeepsEnvState):
     """Plays `eval.episodes` episodes every `eval.every` env steps, and at the end: greedy, unless `eval.sample`.
 
     Each evaluation starts from the same seeds, so a score depends on the weights alone. A mean of at least

@@ -6,7 +6,7 @@ from easydict import EasyDict
 
 from ding_like.config.schedule import scheduled
 from ding_like.framework import Role, tag
-from ding_like.framework.middleware.stock import Stock
+from ding_like.framework.middleware.base import Stock
 from ding_like.framework.scope import current_lead
 
 

@@ -8,8 +8,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ding_like.framework import Role, tag
+from ding_like.framework.middleware.base import Stock
 from ding_like.framework.middleware.progress import Progress
-from ding_like.framework.middleware.stock import Stock
 from ding_like.framework.scope import current_lead
 from ding_like.run.rows import Row
 

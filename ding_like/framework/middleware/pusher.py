@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from ding_like.data import ReplayBuffer
-from ding_like.data.nstep import NStep
+from ding_like.data.replay.nstep import NStep
 from ding_like.framework import Role, tag
-from ding_like.framework.middleware.stock import Stock
-from ding_like.tensors import as_array
-from ding_like.tree import map_leaves
+from ding_like.framework.middleware.base import Stock
+from ding_like.values.tensors import as_array
+from ding_like.values.tree import map_leaves
 
 
 @tag(Role.LEARNER, reads=["trajectories"])

@@ -11,11 +11,11 @@ from typing import Any
 from ding_like.config.resuming import differences, refuse_changes
 from ding_like.config.schedule import Every
 from ding_like.config.upgrade import upgraded
-from ding_like.data.replay_files import ReplayFiles
+from ding_like.data.replay.files import ReplayFiles
 from ding_like.envs.descriptions import describe, spaces_from
 from ding_like.errors import ConfigError, UsageError
 from ding_like.framework import Role, tag
-from ding_like.framework.middleware.stock import SetUpFirst, Stock
+from ding_like.framework.middleware.base import SetUpFirst, Stock
 from ding_like.framework.plan import Plan
 from ding_like.framework.scope import current_lead
 from ding_like.framework.tags import hooks

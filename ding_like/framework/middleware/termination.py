@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.stock import Stock
+from ding_like.framework.middleware.base import Stock
 
 logger = logging.getLogger("ding_like")
 

@@ -13,22 +13,22 @@ from ding_like.config.schedule import Every, progress_of, scheduled
 from ding_like.config.seeds import generator
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import count_rows, epochs, in_rounds, sequences, to_device
-from ding_like.data.priorities import Priorities
-from ding_like.data.replay import ring_of
-from ding_like.data.sampler import Sampler, has_own_sample
-from ding_like.data.table import Batch, take_rows
+from ding_like.data.lazy_batch import Batch, take_rows
+from ding_like.data.replay.buffer import ring_of
+from ding_like.data.replay.priorities import Priorities
+from ding_like.data.replay.sampler import Sampler, has_own_sample
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.advantage import training_rows
-from ding_like.framework.middleware.stock import Stock
-from ding_like.framework.parallel.router import current_router
+from ding_like.framework.middleware.base import Stock
+from ding_like.framework.parallel.transport.router import current_router
 from ding_like.framework.scope import Scope, current_lead, running_scope
-from ding_like.policy import sizes
-from ding_like.policy.learner import Learner, joined_measurements
-from ding_like.policy.normalizer import is_normalizing
-from ding_like.policy.team.members import Assistant, Leader
-from ding_like.tensors import as_array
-from ding_like.tree import Tree, map_leaves
+from ding_like.learning import sizes
+from ding_like.learning.data_parallel.members import Assistant, Leader
+from ding_like.learning.learner import Learner, joined_measurements
+from ding_like.learning.normalizer import is_normalizing
+from ding_like.values.tensors import as_array
+from ding_like.values.tree import Tree, map_leaves
 
 logger = logging.getLogger("ding_like")
 

@@ -9,20 +9,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ding_like.errors import PayloadError
-from ding_like.framework.console import console
-from ding_like.framework.interrupts import signal_again
-from ding_like.framework.parallel.alarm import Alarm
-from ding_like.framework.parallel.crew import Crew
+from ding_like.framework.parallel.hosts.accept import gather
 from ding_like.framework.parallel.hosts.agent import Agent
-from ding_like.framework.parallel.hosts.joining import join
-from ding_like.framework.parallel.hosts.reception import gather
-from ding_like.framework.parallel.hosts.remote import RemoteCrew, conclude, concluding
-from ding_like.framework.parallel.keeper import holding_folders
-from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.pickling import dumps
-from ding_like.framework.parallel.processes import refuse_launch_on_import, script_is_a_file
-from ding_like.framework.parallel.recovery import Losses
+from ding_like.framework.parallel.hosts.join import join
+from ding_like.framework.parallel.hosts.remote import RemoteNodes, conclude, concluding
+from ding_like.framework.parallel.launch.folder_writer import holding_folders
+from ding_like.framework.parallel.launch.local_nodes import LocalNodes
+from ding_like.framework.parallel.launch.processes import refuse_launch_on_import, script_is_a_file
+from ding_like.framework.parallel.launch.recovery import Losses
+from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.parallel.supervisor import Run, Supervisor
+from ding_like.framework.parallel.transport.pickling import dumps
+from ding_like.system.console import console
+from ding_like.system.interrupts import signal_again
+from ding_like.system.signal_wakeup import SignalWakeup
 
 
 class _Job(NamedTuple):
@@ -46,37 +46,37 @@ def run_nodes(
     refuse_launch_on_import()
     job, token = pickle_job(launch, main, args, kwargs), launch.choose_token()
     if launch.joins:
-        trunk, name, order = join(launch, token)
-        results = Agent(launch, job, token, trunk, name).serve(order)
+        connection, name, order = join(launch, token)
+        results = Agent(launch, job, token, connection, name).serve(order)
     else:
-        remote: list[RemoteCrew] = []
+        remote: list[RemoteNodes] = []
         with concluding(remote):
             if launch.size > launch.workers:
                 gather(launch, token, remote)
-            results = supervise(launch, remote, partial(Crew, launch, job, token), on_call)
+            results = supervise(launch, remote, partial(LocalNodes, launch, job, token), on_call)
     return [pickle.loads(results[node]) if results.get(node) else None for node in launch.ids]
 
 
 def supervise(
     launch: Launch,
-    remote: Sequence[RemoteCrew],
-    new_crew: Callable[[Alarm, ExitStack], Crew] | None,
+    remote: Sequence[RemoteNodes],
+    new_local_nodes: Callable[[SignalWakeup, ExitStack], LocalNodes] | None,
     on_call: Callable[[Any], object] | None = None,
 ) -> dict[int, bytes]:
     """Try until the run is over. Without `new_crew` all the nodes are on other hosts."""
-    members = sorted({*launch.ids, *(node for site in remote for node in site.ids)}) if remote else launch.ids
+    members = sorted({*launch.ids, *(node for group in remote for node in group.ids)}) if remote else launch.ids
     run = Run(launch, members, replace(launch.options, spread=bool(remote)), Losses(launch.options.retries), on_call)
     while True:
-        alarm = Alarm()
-        with alarm.armed(), ExitStack() as cleanup:
-            supervisor = Supervisor(run, new_crew(alarm, cleanup) if new_crew else None, remote, alarm)
+        wakeup = SignalWakeup()
+        with wakeup.armed(), ExitStack() as cleanup:
+            supervisor = Supervisor(run, new_local_nodes(wakeup, cleanup) if new_local_nodes else None, remote, wakeup)
             done = supervisor.run()
-        if alarm.signum is not None:
-            for site in remote:
-                site.signum = alarm.signum
+        if wakeup.signum is not None:
+            for group in remote:
+                group.signum = wakeup.signum
             conclude(remote)  # now, since the signal's default is to end this process
-            signal_again(alarm.signum)
-        if done or alarm.signum is not None:
+            signal_again(wakeup.signum)
+        if done or wakeup.signum is not None:
             return supervisor.results
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.events import router_events
-from ding_like.framework.parallel.launch import HEARTBEAT_TIMEOUT_S, START_TIMEOUT_S, Launch, Numbers
-from ding_like.framework.parallel.router import current_router
+from ding_like.framework.parallel.events.emitter import router_events
+from ding_like.framework.parallel.launch.settings import HEARTBEAT_TIMEOUT_S, START_TIMEOUT_S, Launch, Numbers
+from ding_like.framework.parallel.transport.router import current_router
 from ding_like.run.options import current_options
 
 _WORTH_SHARING = ("torch", "gymnasium", "ding_like.framework.middleware")

@@ -8,21 +8,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ding_like.errors import NodeError, PeerLost
-from ding_like.framework.clock import Deadline
-from ding_like.framework.interrupts import STOPPING
-from ding_like.framework.parallel.alarm import Alarm, wait
-from ding_like.framework.parallel.crew import Crew
-from ding_like.framework.parallel.greeting import launch_id
-from ding_like.framework.parallel.health import Stalls, Vitals
-from ding_like.framework.parallel.hosts.remote import RemoteCrew
-from ding_like.framework.parallel.hosts.rendezvous import listed, saying
-from ding_like.framework.parallel.launch import NEVER_S, Launch, beat_period
-from ding_like.framework.parallel.line import Joined
-from ding_like.framework.parallel.recovery import Losses
-from ding_like.framework.parallel.reports import Failure, name_node, too_late
-from ding_like.framework.parallel.sites import News, Order, Site
-from ding_like.run.logs import clear_line, stamped
+from ding_like.framework.parallel.hosts.meeting import listed, saying
+from ding_like.framework.parallel.hosts.remote import RemoteNodes
+from ding_like.framework.parallel.launch.control_pipe import Joined
+from ding_like.framework.parallel.launch.exit_reports import Failure, name_node, too_late
+from ding_like.framework.parallel.launch.health import Stalls, Vitals
+from ding_like.framework.parallel.launch.local_nodes import LocalNodes
+from ding_like.framework.parallel.launch.node_group import News, NodeGroup, Order
+from ding_like.framework.parallel.launch.recovery import Losses
+from ding_like.framework.parallel.launch.settings import NEVER_S, Launch, beat_period
+from ding_like.framework.parallel.transport.signed_messages import launch_id
+from ding_like.run.logs import stamped
 from ding_like.run.options import RunOptions
+from ding_like.system.clock import Deadline
+from ding_like.system.interrupts import STOPPING
+from ding_like.system.signal_wakeup import SignalWakeup, wait
+from ding_like.system.terminal import clear_line
 
 logger = logging.getLogger("ding_like")
 
@@ -51,7 +52,7 @@ class Run:
 @dataclass(eq=False)
 class _Node:
     id: int
-    site: Site
+    group: NodeGroup
     generation: int
     roles: list[str] = field(default_factory=list)
     address: str | None = None
@@ -63,7 +64,7 @@ class _Node:
     end: str | None = None
 
     def __str__(self) -> str:
-        return name_node(self.id, self.roles) + self.site.where
+        return name_node(self.id, self.roles) + self.group.where
 
     @property
     def is_arriving(self) -> bool:
@@ -71,21 +72,29 @@ class _Node:
         return self.generation > 0 and self.joined is None
 
     def tell(self, kind: str, value: Any = None) -> None:
-        self.site.tell(self.id, kind, value)
+        self.group.tell(self.id, kind, value)
 
     def remove(self) -> None:
         self.end = "died"
-        self.site.remove(self.id)
+        self.group.remove(self.id)
 
 
 class Supervisor:
-    def __init__(self, run: Run, crew: Crew | None, remote: Sequence[RemoteCrew], alarm: Alarm) -> None:
+    def __init__(
+        self, run: Run, local_nodes: LocalNodes | None, remote: Sequence[RemoteNodes], wakeup: SignalWakeup
+    ) -> None:
         self.results: dict[int, bytes] = {}
-        self._run, self._launch, self._alarm, self._crew, self._remote = run, run.launch, alarm, crew, remote
+        self._run, self._launch, self._wakeup, self._local_nodes, self._remote = (
+            run,
+            run.launch,
+            wakeup,
+            local_nodes,
+            remote,
+        )
         # Its own comes last, because that start blocks.
-        self._sites: list[Site] = [*remote, *filter(None, [crew])]
-        sites = {node: site for site in self._sites for node in site.ids}
-        self._nodes = {node: _Node(node, sites[node], 0) for node in run.members}
+        self._groups: list[NodeGroup] = [*remote, *filter(None, [local_nodes])]
+        groups = {node: group for group in self._groups for node in group.ids}
+        self._nodes = {node: _Node(node, groups[node], 0) for node in run.members}
         self._id, self._generation = secrets.token_bytes(12), 0
         self._since_loss = 0
         """The first generation that was started for the last loss."""
@@ -101,14 +110,14 @@ class Supervisor:
         try:
             start_by = Deadline(self._launch.start_timeout)
             self._start(list(self._nodes.values()), self._run.options)
-            with self._alarm.abandonable():
+            with self._wakeup.abandonable():
                 self._watch(start_by)
-            status = "interrupted" if self._alarm.at_once else ""
+            status = "interrupted" if self._wakeup.at_once else ""
         except _Restart:
             status, again = "", True
         finally:
             self._end()
-            if status := "interrupted" if again and self._alarm.signum is not None else status:
+            if status := "interrupted" if again and self._wakeup.signum is not None else status:
                 self._keep(0, "mark", status)
         for _, table in sorted({} if again else self._profiles.items()):
             print(table, file=sys.stderr)
@@ -117,27 +126,27 @@ class Supervisor:
     def _start(self, nodes: Sequence[_Node], options: RunOptions) -> None:
         run, generation = self._run, self._generation
         self._generation += 1
-        self._nodes |= {node.id: _Node(node.id, node.site, generation, node.roles) for node in nodes}
-        for site in self._sites:
+        self._nodes |= {node.id: _Node(node.id, node.group, generation, node.roles) for node in nodes}
+        for group in self._groups:
             if own := {
                 node: replace(
                     options, restarts=run.losses.of_node[node], speaks=(node, generation) == (run.members[0], 0)
                 )
-                for node in (node.id for node in nodes if node.site is site)
+                for node in (node.id for node in nodes if node.group is group)
             }:
-                site.start(Order(launch_id(self._id, generation), run.members, self._launch.topology, own, site.host))
+                group.start(Order(launch_id(self._id, generation), run.members, self._launch.topology, own, group.host))
 
     def _news(self, timeout: float) -> Iterator[News]:
-        ready = wait([self._alarm, *(it for site in self._sites for it in site.waitables)], timeout)
-        self._alarm.hush()
-        for site in self._sites:
-            yield from site.news(ready)
+        ready = wait([self._wakeup, *(it for group in self._groups for it in group.waitables)], timeout)
+        self._wakeup.hush()
+        for group in self._groups:
+            yield from group.news(ready)
 
     def _watch(self, start_by: Deadline) -> None:
         """Until every `main` has ended. The first failure is raised."""
         interrupted, period_s = False, beat_period(self._launch.heartbeat_timeout)
-        while not self._alarm.at_once and ((running := self._running()) or self._verdict):
-            if self._alarm.signum is not None and not interrupted:
+        while not self._wakeup.at_once and ((running := self._running()) or self._verdict):
+            if self._wakeup.signum is not None and not interrupted:
                 interrupted = True
                 clear_line()
                 logger.warning(STOPPING)
@@ -155,7 +164,7 @@ class Supervisor:
     def _check_deadlines(self, start_by: Deadline) -> None:
         if self._verdict and (self._verdict[0].passed or not self._running()):
             self._lose(*self._verdict[1:])
-        if not self._alarm.started and start_by.passed:
+        if not self._wakeup.started and start_by.passed:
             late = next(node for node in self._nodes.values() if node.address is None)
             raise too_late(str(late), self._launch.start_timeout)
         self._stalls.report({node.id: node.vitals for node in self._running() if node.vitals})
@@ -168,9 +177,9 @@ class Supervisor:
             case "stdout" | "stderr":
                 print(news.value, end="", file=getattr(sys, news.kind), flush=True)
             case "signal":
-                self._alarm.note(news.value)
+                self._wakeup.note(news.value)
             case "second signal":
-                self._alarm.at_once = True
+                self._wakeup.at_once = True
             case _:
                 return False
         return True
@@ -212,7 +221,7 @@ class Supervisor:
                 node.end, self.results[node.id] = kind, value
             case "interrupted":
                 node.end = kind
-                self._alarm.note(value)
+                self._wakeup.note(value)
             case "failed":
                 self._fail(node, value)
         if kind in _ANSWERED:
@@ -221,7 +230,7 @@ class Supervisor:
     def _introduce(self) -> None:
         addresses = {node.id: node.address for node in self._nodes.values()}
         if all(addresses.values()):
-            self._alarm.started = True
+            self._wakeup.started = True
             for node in self._nodes.values():
                 if not node.introduced:
                     node.introduced = True
@@ -231,13 +240,13 @@ class Supervisor:
     def _tell_folder(self, node: _Node) -> None:
         """A node of another launcher gets no path, since it may see another file system."""
         if self._run.folder is not None:
-            keeper, path = self._run.folder
-            node.tell("folder", path if node.site is self._nodes[keeper].site else None)
+            folder_writer, path = self._run.folder
+            node.tell("folder", path if node.group is self._nodes[folder_writer].group else None)
 
     def _keep(self, node: int, kind: str, value: Any) -> None:
         if self._run.folder is not None:
-            keeper, path = self._run.folder
-            self._nodes[keeper].site.keep(path, node, kind, value)
+            folder_writer, path = self._run.folder
+            self._nodes[folder_writer].group.keep(path, node, kind, value)
 
     def _fail(self, node: _Node, failure: Failure) -> None:
         node.end = "failed"
@@ -246,14 +255,14 @@ class Supervisor:
         elif failure.kind is NodeError:
             self._lose(node, NodeError(f"{node} {failure.message}"))
         else:
-            raise failure.kind(f"{node}: {failure.message}" if node.site.where else failure.message)
+            raise failure.kind(f"{node}: {failure.message}" if node.group.where else failure.message)
 
     def _lose(self, node: _Node, error: NodeError, vanished: bool = False) -> None:
         """Raise the error, start everything again, or replace the node. One that has `vanished` took its launcher."""
         clear_line()
         run, options = self._run, self._run.options
         others = [other for other in self._nodes.values() if other is not node]
-        if not (options.retries and options.tagged) or self._alarm.signum is not None:
+        if not (options.retries and options.tagged) or self._wakeup.signum is not None:
             raise error
         spare = node.generation > 0 or (node.joined is not None and node.joined.replaceable)
         if self._ended:
@@ -263,7 +272,7 @@ class Supervisor:
                 run.folder = None  # its summary stands
                 raise NodeError(f"{error}\nThe run had finished and was saved, but main had not returned.")
             logger.warning("%s\nThe run had already ended.", error)
-        elif vanished and not node.site.renewable:
+        elif vanished and not node.group.renewable:
             raise NodeError(f"{error}\n--auto-recover cannot start a launcher. Start them all again, with --resume.")
         elif spare and self._verdict is None and all((it.joined or it.generation) and not it.end for it in others):
             # A lost host, or a lack of memory, takes many nodes at once, and that is one loss.
@@ -284,17 +293,17 @@ class Supervisor:
             raise NodeError(f"{error}\nWithout a CkptSaver there is no checkpoint for --auto-recover to go on from.")
 
     def _end(self) -> None:
-        for site in self._remote:
-            site.dismiss(self._alarm.at_once)
-        if self._crew is not None:
-            self._crew.end(self._pass_on)
-            self._sites.remove(self._crew)
+        for group in self._remote:
+            group.dismiss(self._wakeup.at_once)
+        if self._local_nodes is not None:
+            self._local_nodes.end(self._pass_on)
+            self._groups.remove(self._local_nodes)
         if self._busy():
-            with saying(lambda: f"the launchers of {listed(self._busy())} to end."), self._alarm.abandonable():
-                while self._busy() and not self._alarm.at_once:
+            with saying(lambda: f"the launchers of {listed(self._busy())} to end."), self._wakeup.abandonable():
+                while self._busy() and not self._wakeup.at_once:
                     for news in self._news(NEVER_S):  # one that is stuck or silent is lost, which is news too
                         if not self._pass_on(news) and news.kind == "vanished":
                             logger.warning("%s %s", self._nodes[news.node], news.value)
 
     def _busy(self) -> list[str]:
-        return [f"node {site.ids[0]}{site.where}" for site in self._remote if site.is_busy]
+        return [f"node {group.ids[0]}{group.where}" for group in self._remote if group.is_busy]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ding_like.framework import Parallel, Role, tag
-from ding_like.policy.returns import gae
+from ding_like.learning.returns import gae
 from tests.nets import NormedNet
 from tests.pipelines import train
 from tests.support import read_metrics, short

@@ -11,10 +11,10 @@ from torch import nn
 
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag, task
-from ding_like.policy.weights import sha256
+from ding_like.learning.weights import sha256
 from ding_like.run import read_checkpoint
-from ding_like.tensors import to_dict
-from ding_like.tree import map_leaves
+from ding_like.values.tensors import to_dict
+from ding_like.values.tree import map_leaves
 from tests.pipelines import train
 from tests.support import read_json, read_metrics, short
 from tests.toys import Counting

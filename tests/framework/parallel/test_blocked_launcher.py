@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from ding_like.framework.parallel import keeper
-from ding_like.framework.parallel.alarm import Alarm
+from ding_like.framework.parallel.launch import folder_writer
+from ding_like.system.signal_wakeup import SignalWakeup
 from tests.framework.parallel.hosts.test_launchers import pair
 from tests.support import read_json, started
 
@@ -21,8 +21,10 @@ LEADS = [("learner,collector*2", 0), ("collector,learner,collector", 1)]
 SCRIPT = """
 import json, sys, threading
 from ding_like.framework import Parallel, Role, tag, task
-from ding_like.framework.parallel import keeper, launcher, line
-from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.launch import folder_writer
+from ding_like.framework.parallel import launcher
+from ding_like.framework.parallel.launch import control_pipe
+from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.run.options import current_options
 
 def main(steps):
@@ -38,9 +40,9 @@ def callback(_):
 
 if __name__ == "__main__":
     if sys.argv[1] == "callback":
-        launcher.run_nodes(Launch(1), line.call_launcher, [None], on_call=callback)
-    keeper.CLOSING_GRACE_S = keeper.GRACE_S = 0.5
-    keeper.open_log = lambda *_: open("dead", "w")
+        launcher.run_nodes(Launch(1), control_pipe.call_launcher, [None], on_call=callback)
+    folder_writer.CLOSING_GRACE_S = folder_writer.GRACE_S = 0.5
+    folder_writer.open_log = lambda *_: open("dead", "w")
     Parallel.runner(**json.loads(sys.argv[1]))(main, json.loads(sys.argv[2]))
 """
 
@@ -122,8 +124,8 @@ def test_what_waits_behind_a_slow_write_is_written_at_one_go(monkeypatch):
         assert all_given.wait(30)
 
     began, all_given, writes = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(keeper, "_write", slowly)
-    with closing(Alarm()) as alarm, closing(keeper.Keeper(alarm)) as slow:
+    monkeypatch.setattr(folder_writer, "_write", slowly)
+    with closing(SignalWakeup()) as wakeup, closing(folder_writer.FolderWriter(wakeup)) as slow:
         slow.keep("run", 1, "log", "a")
         assert began.wait(30)
         for entry in [(1, "log", "b"), (2, "log", "c"), (1, "log", "d"), (0, "mark", "failed")]:

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_like.errors import PayloadError
-from ding_like.framework.parallel import links
-from ding_like.framework.parallel.codec import Encoded, decode
-from ding_like.framework.parallel.pickling import Pickled
+from ding_like.framework.parallel.transport import sockets
+from ding_like.framework.parallel.transport.codec import Encoded, decode
+from ding_like.framework.parallel.transport.pickling import Pickled
 from tests.values import assert_same, values
 
 
@@ -67,7 +67,7 @@ def test_a_malformed_header_is_refused(header):
 
 
 def test_a_message_past_the_limit_fails_in_the_call():
-    huge = np.zeros(links.MAX_MESSAGE_BYTES + 1, np.uint8)
+    huge = np.zeros(sockets.MAX_MESSAGE_BYTES + 1, np.uint8)
     with pytest.raises(PayloadError, match="at most 1,073,741,824"):
         Encoded(huge)
     with pytest.raises(PayloadError, match="the event takes"):

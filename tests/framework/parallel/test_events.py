@@ -12,7 +12,7 @@ import pytest
 
 from ding_like.errors import NodeError, PayloadError
 from ding_like.framework import Parallel, task
-from ding_like.framework.parallel import bus, credits
+from ding_like.framework.parallel.events import bus, credits
 from tests.support import DITASK, free_ports, run, started
 
 pytestmark = pytest.mark.usefixtures("light_nodes")
@@ -329,7 +329,7 @@ def test_no_main_begins_until_all_of_its_launchers_nodes_have_attached():
 import sys, time
 from pathlib import Path
 from ding_like.framework import Parallel, task
-from ding_like.framework.parallel.router import Router
+from ding_like.framework.parallel.transport.router import Router
 
 def late(router, *args, shake_hands=Router.shake_hands):
     if router.node_id == 2:

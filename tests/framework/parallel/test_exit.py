@@ -23,13 +23,13 @@ def report():
 atexit.register(report)  # it runs just before pynng's handler
 
 from ding_like.errors import RunError
-from ding_like.framework.parallel.greeting import launch_id
-from ding_like.framework.parallel.router import Router
-from ding_like.framework.parallel.switchboard import Switchboard
+from ding_like.framework.parallel.transport.signed_messages import launch_id
+from ding_like.framework.parallel.transport.router import Router
+from ding_like.framework.parallel.transport.connections import Connections
 
 launch, protocol, closes = launch_id(bytes(12), 0), sys.argv[1], sys.argv[2] == "True"
 places = ["tcp://127.0.0.1:0" if protocol == "tcp" else f"ipc://node-{node}" for node in range(2)]
-boards = [Switchboard(node, launch, place, b"token") for node, place in enumerate(places)]
+boards = [Connections(node, launch, place, b"token") for node, place in enumerate(places)]
 sender, receiver = routers = [Router(board, [0, 1], "mesh", 30) for board in boards]
 with ThreadPoolExecutor(2) as threads:
     list(threads.map(lambda router: router.shake_hands(dict(enumerate(it.address for it in boards))), routers))

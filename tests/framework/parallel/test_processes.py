@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from ding_like.framework import Parallel
-from ding_like.framework.parallel.launch import Launch
+from ding_like.framework.parallel.launch.control_pipe import call_launcher
+from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.parallel.launcher import run_nodes
-from ding_like.framework.parallel.line import call_launcher
 from tests.support import run
 
 pytestmark = pytest.mark.usefixtures("light_nodes")

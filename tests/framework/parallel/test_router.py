@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from ding_like.errors import RunError
-from ding_like.framework.clock import Deadline
-from ding_like.framework.parallel.greeting import NO_NONCE, Greeting, launch_id, shared_token
-from ding_like.framework.parallel.links import MAX_MESSAGE_BYTES, Outlet
-from ding_like.framework.parallel.router import Router
-from ding_like.framework.parallel.switchboard import Switchboard
+from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.router import Router
+from ding_like.framework.parallel.transport.signed_messages import NO_NONCE, SignedMessage, launch_id, shared_token
+from ding_like.framework.parallel.transport.sockets import MAX_MESSAGE_BYTES, PushSocket
+from ding_like.system.clock import Deadline
 
 TOKEN = b"token"
 
@@ -27,7 +27,7 @@ def network():
 
     def build(size, topology="mesh", present=None, timeout=30, first=0, token=TOKEN, attach_to=()):
         members, launch = range(first, first + size), launch_id(os.urandom(12), 0)
-        boards = {node: Switchboard(node, launch, "tcp://127.0.0.1:0", token) for node in members[:present]}
+        boards = {node: Connections(node, launch, "tcp://127.0.0.1:0", token) for node in members[:present]}
         new = [Router(board, members, topology, timeout) for board in boards.values()]
         routers.extend(new)
         addresses = {node: board.address for node, board in boards.items()}
@@ -41,7 +41,7 @@ def network():
 
 
 def address_of(router):
-    return router._switchboard.address
+    return router._connections.address
 
 
 @pytest.mark.parametrize("topology", ["mesh", "star"])
@@ -125,13 +125,13 @@ class Marks:
         b"",
         bytes(range(256)) * 100,
         struct.pack("<IIQH", 1, 0, 1, 5).ljust(64, b"\0") + pickle.dumps(Marks()),
-        Greeting(7, bytes(16), NO_NONCE, b"a recorded nonce", False, "tcp://127.0.0.1:1").seal(TOKEN),
+        SignedMessage(7, bytes(16), NO_NONCE, b"a recorded nonce", False, "tcp://127.0.0.1:1").seal(TOKEN),
     ],
     ids=["empty", "noise", "an envelope", "a replayed greeting"],
 )
 def test_junk_is_refused_unread_and_the_run_goes_on(network, junk):
     routers, dropped = network(2), threading.Event()
-    with closing(Outlet(address_of(routers[0]), TOKEN, dropped.set)) as stranger:
+    with closing(PushSocket(address_of(routers[0]), TOKEN, dropped.set)) as stranger:
         stranger.send(junk)
         assert dropped.wait(30)
     assert still_talk(*routers[::-1])

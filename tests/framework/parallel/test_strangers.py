@@ -12,23 +12,23 @@ import psutil
 import pytest
 
 from ding_like.errors import RunError
-from ding_like.framework.clock import Deadline
-from ding_like.framework.parallel import acceptor, handshake, links
-from ding_like.framework.parallel.greeting import launch_id
-from ding_like.framework.parallel.handshake import LAUNCHER, NODE
-from ding_like.framework.parallel.hosts import reception
-from ding_like.framework.parallel.hosts.trunk import Trunk
-from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.router import Router
-from ding_like.framework.parallel.switchboard import Switchboard
-from ding_like.framework.versions import own_version
+from ding_like.framework.parallel.hosts import accept
+from ding_like.framework.parallel.hosts.connection import LauncherConnection
+from ding_like.framework.parallel.launch.settings import Launch
+from ding_like.framework.parallel.transport import acceptor, handshake, sockets
+from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.handshake import LAUNCHER, NODE
+from ding_like.framework.parallel.transport.router import Router
+from ding_like.framework.parallel.transport.signed_messages import launch_id
+from ding_like.system.clock import Deadline
+from ding_like.system.source_digests import own_version
 
 TOKEN = b"token"
 
 
 @contextmanager
 def node(number, attach_to=()):
-    board = Switchboard(number, launch_id(os.urandom(12), 0), "tcp://127.0.0.1:0", TOKEN)
+    board = Connections(number, launch_id(os.urandom(12), 0), "tcp://127.0.0.1:0", TOKEN)
     router = Router(board, [number], "alone", 30)
     try:
         router.shake_hands({number: board.address}, attach_to)
@@ -53,12 +53,12 @@ def node_port():
 def launcher_port():
     server, joined = acceptor.listen("127.0.0.1", 0), []
     port, launch = server.getsockname()[1], Launch(1, world_size=2, ports=server.getsockname()[1])
-    with closing(reception._Reception(launch, TOKEN, [server], joined)) as waiting:
+    with closing(accept._Arrivals(launch, TOKEN, [server], joined)) as waiting:
 
         def peer_gets_through():
-            connection = handshake.dial(f"tcp://127.0.0.1:{port}", TOKEN, LAUNCHER)
-            with closing(Trunk(lambda: connection, 30)) as trunk:
-                trunk.send("hello", {"version": own_version(), "ids": [1], "size": 2, "roles": None, "flags": []})
+            dialled = handshake.dial(f"tcp://127.0.0.1:{port}", TOKEN, LAUNCHER)
+            with closing(LauncherConnection(lambda: dialled, 30)) as connection:
+                connection.send("hello", {"version": own_version(), "ids": [1], "size": 2, "roles": None, "flags": []})
                 Deadline(30).wait(lambda left: waiting.receive(left) or joined)
                 joined[0].close()
             return waiting.ids == [0, 1]
@@ -132,7 +132,7 @@ def test_more_peers_at_once_than_there_is_room_for_all_get_through(monkeypatch):
 
 def test_a_node_dials_again_if_the_connection_ends_between_the_handshake_and_the_link(monkeypatch):
     """As it does if a pause falls between them."""
-    admit, turned_away = links.Inlet._admit, []
+    admit, turned_away = sockets.PullSocket._admit, []
 
     def not_the_first(self, timeout, connection, host):
         if turned_away:
@@ -140,7 +140,7 @@ def test_a_node_dials_again_if_the_connection_ends_between_the_handshake_and_the
         else:
             turned_away.append(connection.close())
 
-    monkeypatch.setattr(links.Inlet, "_admit", not_the_first)
+    monkeypatch.setattr(sockets.PullSocket, "_admit", not_the_first)
     with node_port() as (_, _, peer_gets_through):
         assert peer_gets_through()
     assert turned_away

@@ -17,7 +17,7 @@ from jupyter_client.manager import run_kernel
 
 from ding_like.errors import NodeError
 from ding_like.framework import Parallel, tag, task
-from ding_like.framework.parallel import router
+from ding_like.framework.parallel.transport import router
 from tests.support import DITASK, ROOT, ditask, read_json, short, started
 
 pytestmark = pytest.mark.usefixtures("light_nodes")

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
+from ding_like.capture import library
+from ding_like.learning.capture_choice import plan_capture
 from ding_like.policy import DQNPolicy
-from ding_like.policy.capture import library
-from ding_like.policy.capture.choice import plan_capture
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from ding_like.framework.threads import torch_threads
-from ding_like.policy.capture import in_c, library
-from ding_like.policy.capture.tape import Tape
-from ding_like.policy.capture.trace import Trace
+from ding_like.capture import in_c, library
+from ding_like.capture.tape import Tape
+from ding_like.capture.trace import Trace
+from ding_like.system.threads import torch_threads
 
 CPU = torch.device("cpu")
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 1e-30, -1e-7, 1e-4, 0.3, 9.0, -20.0, 88.0, 89.0, -86.0, -200.0, 3e38, math.inf]

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from ding_like.policy.capture import library
-from ding_like.policy.capture.tape import Tape
-from ding_like.policy.capture.trace import Trace
+from ding_like.capture import library
+from ding_like.capture.tape import Tape
+from ding_like.capture.trace import Trace
 
 
 @pytest.fixture(params=["torch", "kernels"])

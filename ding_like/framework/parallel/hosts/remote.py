@@ -6,51 +6,53 @@ from contextlib import contextmanager
 from typing import Any
 
 from ding_like.errors import DingLikeError, RunError
-from ding_like.framework.interrupts import Interrupted
-from ding_like.framework.parallel.greeting import generation_of
-from ding_like.framework.parallel.hosts.trunk import Trunk
-from ding_like.framework.parallel.reports import explain
-from ding_like.framework.parallel.sites import News, Order
+from ding_like.framework.parallel.hosts.connection import LauncherConnection
+from ding_like.framework.parallel.launch.exit_reports import explain
+from ding_like.framework.parallel.launch.node_group import News, Order
+from ding_like.framework.parallel.transport.signed_messages import generation_of
+from ding_like.system.interrupts import Interrupted
 
-Hire = Callable[["RemoteCrew"], socket.socket]
+Hire = Callable[["RemoteNodes"], socket.socket]
 
 
-class RemoteCrew:
-    def __init__(self, ids: list[int], trunk: Trunk | None, hire: Hire | None = None, timeout: float = 0) -> None:
+class RemoteNodes:
+    def __init__(
+        self, ids: list[int], connection: LauncherConnection | None, hire: Hire | None = None, timeout: float = 0
+    ) -> None:
         """`hire` starts an agent for it and connects to that, whenever it has none."""
         self.ids, self.renewable, self.where = ids, hire is not None, ""
         self.host: str | None = None
         self.signum: int | None = None
         self.is_busy = False
         """Whether it may have nodes."""
-        self._trunk, self._hire, self._timeout = trunk, hire, timeout
+        self._connection, self._hire, self._timeout = connection, hire, timeout
         self._generations: dict[int, int] = {}
         self._gone: RunError | None = None
 
     @property
     def waitables(self) -> list[Any]:
-        return [self._trunk] if self._trunk else []
+        return [self._connection] if self._connection else []
 
     def start(self, order: Order) -> None:
-        if self._trunk is None:
+        if self._connection is None:
             if (hire := self._hire) is None:
                 raise RunError(f"node {self.ids[0]}{self.where} cannot start, since its launcher is lost: {self._gone}")
-            self._trunk = Trunk(lambda: hire(self), self._timeout)
+            self._connection = LauncherConnection(lambda: hire(self), self._timeout)
         self._generations |= dict.fromkeys(order.options, generation_of(order.identity))
         self.is_busy = True
         self._send("start", order)
 
     def news(self, ready: Sequence[Any]) -> Iterator[News]:
-        if (trunk := self._trunk) is None or trunk not in ready:
+        if (connection := self._connection) is None or connection not in ready:
             return
-        for kind, value in trunk.take():
+        for kind, value in connection.take():
             if kind == "news":
                 yield value
             elif kind == "done":
                 self.is_busy = False
             elif kind == "lost":
-                trunk.close()
-                self._trunk, self._gone, self.is_busy = None, value, False
+                connection.close()
+                self._connection, self._gone, self.is_busy = None, value, False
                 for node, generation in list(self._generations.items()):
                     yield News(node, generation, "vanished", f"is lost with its launcher: {value}.")
 
@@ -64,27 +66,27 @@ class RemoteCrew:
         self._send("keep", (run_dir, node, kind, value))
 
     def dismiss(self, at_once: bool) -> None:
-        if self._trunk is not None and not self._trunk.is_connected:  # it still waits for a place
+        if self._connection is not None and not self._connection.is_connected:  # it still waits for a place
             self.close()
         self._send("end", at_once)
 
     def conclude(self, error: DingLikeError | None) -> None:
         self._send("over", (error, self.signum))
-        if self._trunk is not None:
-            self._trunk.hang_up()
+        if self._connection is not None:
+            self._connection.hang_up()
 
     def close(self) -> None:
-        trunk, self._trunk, self.is_busy = self._trunk, None, False
-        if trunk is not None:
-            trunk.close()
+        connection, self._connection, self.is_busy = self._connection, None, False
+        if connection is not None:
+            connection.close()
 
     def _send(self, kind: str, value: Any) -> None:
-        if self._trunk is not None:
-            self._trunk.send(kind, value)
+        if self._connection is not None:
+            self._connection.send(kind, value)
 
 
 @contextmanager
-def concluding(remote: Sequence[RemoteCrew]) -> Iterator[None]:
+def concluding(remote: Sequence[RemoteNodes]) -> Iterator[None]:
     """The other launchers end as this one does."""
     outcome: DingLikeError | None = None
     try:
@@ -93,8 +95,8 @@ def concluding(remote: Sequence[RemoteCrew]) -> Iterator[None]:
         outcome = error
         raise
     except KeyboardInterrupt as interrupt:
-        for site in remote:
-            site.signum = site.signum or (interrupt.signum if isinstance(interrupt, Interrupted) else 2)
+        for group in remote:
+            group.signum = group.signum or (interrupt.signum if isinstance(interrupt, Interrupted) else 2)
         raise
     except BaseException as error:
         outcome = RunError(f"the first launcher failed: {explain(error)}")
@@ -103,8 +105,8 @@ def concluding(remote: Sequence[RemoteCrew]) -> Iterator[None]:
         conclude(remote, outcome)
 
 
-def conclude(remote: Sequence[RemoteCrew], outcome: DingLikeError | None = None) -> None:
-    for site in remote:
-        site.conclude(outcome)
-    for site in remote:
-        site.close()
+def conclude(remote: Sequence[RemoteNodes], outcome: DingLikeError | None = None) -> None:
+    for group in remote:
+        group.conclude(outcome)
+    for group in remote:
+        group.close()

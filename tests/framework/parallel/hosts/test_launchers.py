@@ -17,14 +17,15 @@ from unittest import mock
 import pytest
 
 from ding_like.errors import NodeError, PipelineError, RunError, UsageError
-from ding_like.framework import Parallel, Role, clock, tag, task
-from ding_like.framework.parallel.greeting import launch_id, shared_token
-from ding_like.framework.parallel.hosts import joining, reception, rendezvous
+from ding_like.framework import Parallel, Role, tag, task
+from ding_like.framework.parallel.hosts import accept, join, meeting
 from ding_like.framework.parallel.hosts.agent import Agent
-from ding_like.framework.parallel.hosts.trunk import Trunk
-from ding_like.framework.parallel.launch import Launch
-from ding_like.framework.parallel.router import Router
-from ding_like.framework.parallel.switchboard import Switchboard
+from ding_like.framework.parallel.hosts.connection import LauncherConnection
+from ding_like.framework.parallel.launch.settings import Launch
+from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.router import Router
+from ding_like.framework.parallel.transport.signed_messages import launch_id, shared_token
+from ding_like.system import clock
 from tests.framework.parallel.test_recovery import ENDS, Adder, first_time
 from tests.support import free_ports, started
 
@@ -49,14 +50,14 @@ def together(main, *launchers):
 @pytest.fixture
 def listening(monkeypatch):
     """Set once the first launcher's port is open."""
-    opened, listen = threading.Event(), reception.listen
+    opened, listen = threading.Event(), accept.listen
 
     def noting(*args):
         server = listen(*args)
         opened.set()
         return server
 
-    monkeypatch.setattr(reception, "listen", noting)
+    monkeypatch.setattr(accept, "listen", noting)
     return opened
 
 
@@ -122,7 +123,7 @@ def test_every_launcher_reports_the_first_cause(how, said):
         assert said in str(error)
 
 
-@pytest.mark.parametrize("step", ["Alarm", "Crew", "Agent._obey"])
+@pytest.mark.parametrize("step", ["SignalWakeup", "LocalNodes", "Agent._obey"])
 def test_a_launcher_that_fails_by_itself_tells_the_first_why(monkeypatch, step):
     def fail(*_):
         raise OSError(errno.EMFILE, "Too many open files")
@@ -140,8 +141,8 @@ def with_a_stuck_launcher(monkeypatch, method, when):
 
     def stuck(self, *args, **kwargs):
         if when(*args) and not first_is_over.is_set():
-            assert self._trunk._take_by.seconds == 120
-            self._trunk.promise_to_take(0.5)
+            assert self._connection._take_by.seconds == 120
+            self._connection.promise_to_take(0.5)
             assert first_is_over.wait(100)
         return real(self, *args, **kwargs)
 
@@ -154,7 +155,7 @@ def with_a_stuck_launcher(monkeypatch, method, when):
 
 
 @contextmanager
-def unconnected_trunk():
+def unconnected():
     """It takes its holder for stuck at the third beat. The test draws the beats."""
 
     def never_connected():
@@ -163,30 +164,30 @@ def unconnected_trunk():
 
     def next_kind():
         read.return_value += 0.01
-        return pickle.loads(trunk._next_frame()[8:])[0]
+        return pickle.loads(connection._next_frame()[8:])[0]
 
     over = threading.Event()
     with mock.patch.object(clock._clock, "read", return_value=0.0) as read:
-        trunk = Trunk(never_connected, 0.1)
-        trunk._next_frame()
-        trunk.promise_to_take(0.025)
-        yield trunk, lambda count: [next_kind() for _ in range(count)]
+        connection = LauncherConnection(never_connected, 0.1)
+        connection._next_frame()
+        connection.promise_to_take(0.025)
+        yield connection, lambda count: [next_kind() for _ in range(count)]
     over.set()
-    trunk.close()
+    connection.close()
 
 
 def test_a_launcher_that_looks_up_in_time_is_never_stuck():
-    with unconnected_trunk() as (trunk, next_kinds):
+    with unconnected() as (connection, next_kinds):
         for _ in range(3):
             assert next_kinds(2) == ["beat", "beat"]
-            assert not list(trunk.take())
+            assert not list(connection.take())
         assert next_kinds(3) == ["beat", "beat", "lost"]
 
 
 def test_a_launcher_that_works_through_a_backlog_is_never_stuck():
-    with unconnected_trunk() as (trunk, next_kinds):
-        trunk._inbox.extend([("keep", None)] * 3)
-        assert [next_kinds(2) for _ in trunk.take()] == [["beat", "beat"]] * 3
+    with unconnected() as (connection, next_kinds):
+        connection._inbox.extend([("keep", None)] * 3)
+        assert [next_kinds(2) for _ in connection.take()] == [["beat", "beat"]] * 3
 
 
 def test_a_launcher_that_is_stuck_in_the_run_ends_it(monkeypatch):
@@ -216,7 +217,7 @@ def test_launchers_that_do_not_fit_both_end_at_once(second, said):
 
 
 def test_another_version_is_refused(monkeypatch):
-    monkeypatch.setattr(joining, "own_version", lambda: "0.1 (another)")
+    monkeypatch.setattr(join, "own_version", lambda: "0.1 (another)")
     for error in together(add_up, *pair()):
         assert "Install the same version on every host" in str(error)
 
@@ -238,7 +239,7 @@ def test_other_code_of_the_users_is_refused():
 
 
 def test_a_missing_launcher_is_named_by_all_that_came(monkeypatch, caplog):
-    monkeypatch.setattr(rendezvous, "_NOTICE_S", 0.2)
+    monkeypatch.setattr(meeting, "_NOTICE_S", 0.2)
     for error in together(add_up, *pair(world_size=5, start_timeout=2)):
         assert "Missing: nodes 3, 4." in str(error)
     head, tail = pair(start_timeout=0.5)
@@ -306,7 +307,7 @@ class Marks:
 
 def attach_without_a_world_size(targets):
     """A node's part alone, since a launcher's short time-out would also limit the start of its processes."""
-    board = Switchboard(1, launch_id(os.urandom(12), 0), "tcp://127.0.0.1:0", shared_token())
+    board = Connections(1, launch_id(os.urandom(12), 0), "tcp://127.0.0.1:0", shared_token())
     router = Router(board, [1], "alone", start_timeout=1)
     try:
         router.shake_hands({1: board.address}, targets)

@@ -1,0 +1,128 @@
+"""A function of a batch that is recorded for each batch layout, and runs eagerly where it cannot be."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ding_like.capture import cuda_graph, library, python_state
+from ding_like.capture.tape import Tape
+from ding_like.capture.trace import Trace, address
+from ding_like.data.lazy_batch import Batch, Rows, Table, as_tree
+from ding_like.values.tree import Tree, leaves, map_leaves
+
+logger = logging.getLogger("ding_like")
+
+MAX_LAYOUTS = 4
+
+
+class _Recording(NamedTuple):
+    replay: Callable[[], None]
+    inputs: Table
+    used: list[int]
+    """The places of the inputs that it reads."""
+    result: Tensor
+
+
+class Plan(NamedTuple):
+    is_wanted: bool
+    owners: Sequence[object] = ()
+    """The objects in whose attributes a user's code may keep state."""
+
+
+class Captured:
+    def __init__(
+        self, fn: Callable[[Tree], Tensor], what: str | None, choose: Callable[[], Plan], is_main: bool = False
+    ) -> None:
+        """`what` names it, if it deserves notices. The main one also gives those that hold for all."""
+        self.replays, self._is_main = 0, is_main
+        self._fn, self._what, self._choose = fn, what, choose
+        (self._is_wanted, self._owners), self._is_refused = choose(), False
+        self._hooks_made = RemovableHandle.next_id
+        self._recordings: dict[Any, _Recording] = {}
+        self._seen: Counter[Any] = Counter()
+        self._patience = 1
+        """A layout's eager calls before it is recorded. One that never returns is not worth it."""
+        self._attributes: dict[str, Any] = {}
+
+    def __call__(self, batch: Batch) -> Tensor:
+        if self._is_refused or not self._is_wanted:
+            return self._fn(as_tree(batch))
+        table, index = batch if isinstance(batch, Rows) else (Table(batch), None)
+        layout = table.layout, table.counts if index is None else len(index)
+        if recording := self._recordings.get(layout):
+            table.copy_into(recording.inputs, recording.used, index)
+            recording.replay()
+            self.replays += 1
+            return recording.result.clone()
+        self._seen[layout] += 1
+        if self._seen[layout] <= self._patience or len(self._recordings) == MAX_LAYOUTS:
+            if len(self._seen) > 64:
+                self._seen = Counter(dict(self._seen.most_common(32)))
+            return self._fn(as_tree(batch))
+        return self._record(layout, map_leaves(lambda leaf: leaf.detach().clone(), as_tree(batch)))
+
+    def check(self) -> None:
+        """Call it when other code has run, which may have changed what the recordings froze."""
+        if self._hooks_made != RemovableHandle.next_id:  # somewhere a hook was added, perhaps to a stock model
+            self._hooks_made = RemovableHandle.next_id
+            self._is_wanted, self._owners = self._choose()
+        if self._owners and self._recordings and python_state.attributes(self._owners) != self._attributes:
+            self.forget()
+
+    def forget(self) -> None:
+        """Each time it waits longer before it records again, since what has changed may go on changing."""
+        if self._recordings:
+            self._patience *= 4
+        self._recordings.clear()
+        self._seen.clear()
+        self._is_wanted, self._owners = self._choose()
+
+    def _record(self, layout: Any, inputs: Tree) -> Tensor:
+        device = next(leaves(inputs))[1].device
+        if device.type == "cpu":
+            trace, result = self._trace(inputs, device)
+            if not trace.obstacle:
+                tape, table = Tape(trace.operations, [result], self._library), Table(inputs)
+                used = [place for place, leaf in enumerate(table.columns) if address(leaf) in tape.reads]
+                self._recordings[layout] = _Recording(tape.replay, table, used, result.detach())
+        else:
+            with cuda_graph.side_stream(device) as stream:
+                trace, result = self._trace(inputs, device)
+            trace.operations.clear()  # they hold every activation
+            if not trace.obstacle:
+                try:
+                    replay, filled = cuda_graph.capture(lambda: self._fn(inputs), stream)
+                    table = Table(inputs)
+                    self._recordings[layout] = _Recording(replay, table, list(range(len(table.columns))), filled)
+                except RuntimeError as error:
+                    trace.refuse(f"CUDA refused: {str(error).strip().splitlines()[0]}")
+        if trace.obstacle:
+            if self._what:
+                logger.warning("%s cannot be captured, because %s. It runs eagerly.", self._what, trace.obstacle)
+            self._is_refused = True
+            self._recordings.clear()
+        return result.clone()
+
+    @cached_property
+    def _library(self) -> library.Library | None:
+        try:
+            return library.load()
+        except library.Unavailable as reason:
+            if self._is_main:
+                logger.warning("%s is slower without its kernels: %s. Reinstall with gcc or clang.", self._what, reason)
+            return None
+
+    def _trace(self, inputs: Tree, device: torch.device) -> tuple[Trace, Tensor]:
+        before = python_state.attributes(self._owners) | python_state.global_generators()
+        with Trace(device) as trace:
+            result = self._fn(inputs)
+        self._attributes = python_state.attributes(self._owners)
+        if changed := python_state.first_change(before, self._attributes | python_state.global_generators()):
+            trace.refuse(f"it changes {changed}")
+        return trace, result

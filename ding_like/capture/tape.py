@@ -1,0 +1,71 @@
+"""Replays a trace on the memory that it used.
+
+It is to the CPU what a CUDA graph is to a GPU. Modules, autograd, views and allocations cost nothing on replay, and
+for small networks they are most of the time. Python is not run again, so whatever changes between calls must be in a
+tensor that was written in place.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ding_like.capture.in_c import translate
+from ding_like.capture.in_torch import Call, in_torch
+from ding_like.capture.library import Library
+from ding_like.capture.program import Program
+from ding_like.capture.trace import Operation, address
+
+
+class Tape:
+    def __init__(self, operations: Sequence[Operation], results: Sequence[Tensor], library: Library | None) -> None:
+        """Without a `library` every kernel is torch's own, and the results are those of the eager call to the bit."""
+        needed = _without_constants(_needed(operations, set(map(address, results))))
+        self.reads = set(map(address, results)).union(*(operation.reads for operation in needed))
+        """The memory that the results depend on."""
+        self.left_to_torch: list[str] = []
+        self._calls: list[Call] = []
+        program = library and Program(library)
+        for operation in needed:
+            if not (program and translate(operation, program)):
+                if library and program and program.instructions:
+                    self._calls.append(program.finished())
+                    program = Program(library)
+                self._calls.append(in_torch(operation))
+                self.left_to_torch.append(operation.name)
+        if program and program.instructions:
+            self._calls.append(program.finished())
+
+    def replay(self) -> None:
+        if len(self._calls) == 1 and not self.left_to_torch:
+            self._calls[0]()
+            return
+        with torch.inference_mode():
+            for call in self._calls:
+                call()
+
+
+def _needed(operations: Sequence[Operation], wanted: set[int]) -> list[Operation]:
+    """Those that lead to `wanted`, change memory that was there before, or draw random numbers."""
+    own = set().union(*(operation.creates for operation in operations))
+    needed = []
+    for operation in reversed(operations):
+        if operation.is_random or operation.changes - own or wanted & (operation.creates | operation.changes):
+            needed.append(operation)
+            wanted |= operation.reads | operation.changes
+    return needed[::-1]
+
+
+def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
+    """What is computed from constants alone, and never written into, still stands in its memory."""
+    changed = set().union(*(operation.changes for operation in operations))
+    constant: set[int] = set()
+    varying = []
+    for operation in operations:
+        only_shape = operation.name in ("new_zeros", "new_ones", "ones_like", "zeros_like", "full_like")
+        is_fixed = (only_shape or operation.reads <= constant) and not (operation.is_random or operation.changes)
+        if is_fixed and not operation.creates & changed:
+            constant |= operation.creates
+        elif "empty" not in operation.name:
+            varying.append(operation)
+    return varying

@@ -1,0 +1,73 @@
+"""Joins consecutive steps of each env into n-step transitions, across the ends of rollouts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ding_like.values.tree import Tree, map_leaves
+
+RESTARTED = "restarted"
+"""A rollout's leaf that is true at its first step if the env has begun anew since the rollout before."""
+
+
+class NStep:
+    """The last `n - 1` steps of each env wait here for those that follow."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._waiting: Tree = {}
+
+    def add(self, rollout: Tree) -> Iterator[Tree]:
+        """Takes `[T, N, ...]` arrays, and gives the transitions that are complete in the same form."""
+        steps, waiting = {"valid": np.ones(rollout["reward"].shape, bool), **rollout}, self._waiting
+        steps["valid"], restarted = steps["valid"].astype(bool, copy=False), steps.pop(RESTARTED, None)
+        if waiting and waiting["reward"].shape[1] != steps["reward"].shape[1]:  # a resume with another env.num
+            yield transitions(waiting, len(waiting["reward"]), self._n)
+        elif waiting:
+            if restarted is not None:
+                waiting["truncated"][-1] |= restarted[0]
+            steps = _joined(waiting, steps)
+        ready = max(len(steps["reward"]) - (self._n - 1), 0)
+        self._waiting = map_leaves(lambda leaf: leaf[ready:].copy(), steps)
+        if ready:
+            yield transitions(steps, ready, self._n)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waiting": map_leaves(np.copy, self._waiting)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._waiting = map_leaves(np.copy, state["waiting"])
+        if self._waiting:  # a resume starts the envs afresh
+            self._waiting["truncated"][-1] = True
+
+
+def _joined(earlier: Any, later: Any) -> Any:
+    if isinstance(later, dict):
+        return {name: _joined(earlier[name], leaf) for name, leaf in later.items()}
+    return np.concatenate([earlier, later])
+
+
+def transitions(steps: Tree, count: int, n: int) -> Tree:
+    """One from each of the first `count` steps. It spans `n` steps, or fewer where its episode or `steps` ends.
+
+    `reward` gives way to `nstep_reward [count, N, n]` and `nstep_length`. They are not summed here, so that clipping
+    and normalising apply to each. The `next_` leaves and the two flags are the last step's, and the rest the first's.
+    """
+    reward, envs = steps["reward"], np.arange(steps["reward"].shape[1])
+    goes_on = ~(steps["terminated"] | steps["truncated"])
+    goes_on[:-1] &= steps["valid"][1:]
+    goes_on[-1] = False
+    first = np.arange(count)[:, None]
+    last, rewards = first.repeat(len(envs), 1), np.zeros((count, len(envs), n), np.float32)
+    rewards[..., 0] = reward[:count]
+    for ahead in range(1, n):
+        last += (moves := goes_on[last, envs])
+        rewards[..., ahead] = np.where(moves, reward[last, envs], 0)
+
+    def cut(name: str) -> Any:
+        is_late = name.startswith("next_") or name in ("terminated", "truncated")
+        return map_leaves(lambda leaf: leaf[last, envs] if is_late else leaf[:count], steps[name])
+
+    joined = {"nstep_reward": rewards, "nstep_length": (last - first + 1).astype(np.float32)}
+    return {name: cut(name) for name in steps if name != "reward"} | joined

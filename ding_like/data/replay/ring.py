@@ -1,0 +1,114 @@
+"""A replay's storage: an array for each field, in which the oldest row makes way for the newest."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ding_like.data.lazy_batch import Batch, Index, Rows, Table
+from ding_like.data.replay.frames import FramePool, Stack, is_worth_sharing, stack_axis
+from ding_like.values.tree import Tree, leaves, map_leaves, with_leaves
+
+
+class Ring:
+    """For a large observation a row holds slots in a pool of frames."""
+
+    def __init__(self, size: int, like: Tree, first: int = 0) -> None:
+        """`like` has arrays of `[T, N, ...]`. Transitions are numbered from `first`."""
+        self.size, self.held = size, range(first, first)
+        self.arrays: list[NDArray[Any]] = []
+        self.pools: list[FramePool] = []
+        self.stacks: dict[int, Stack] = {}
+        """By the leaf's place."""
+        numbers: dict[Any, int] = {}
+        for place, (name, values) in enumerate(leaves(like)):
+            shape, dtype = values.shape[2:], values.dtype
+            if is_worth_sharing(name, shape, dtype):
+                kind = name.partition(".")[2], shape, dtype  # the same for a leaf of obs and of next_obs
+                self.stacks[place] = stack = Stack(numbers.setdefault(kind, len(numbers)), stack_axis(shape))
+                count, *frame = stack.cut(np.empty((0, *shape))).shape[1:]
+                if stack.pool == len(self.pools):
+                    self.pools.append(FramePool(tuple(frame), dtype, size + size // 8 + 64))
+                shape, dtype = (count,), np.int32
+            self.arrays.append(np.empty((size, *shape), dtype))
+        self._tree = with_leaves(like, self.arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the table would no longer share the arrays' memory."""
+        return {name: value for name, value in vars(self).items() if name != "table"}
+
+    @cached_property
+    def table(self) -> Table:
+        return Table(map_leaves(torch.from_numpy, self._tree))
+
+    @property
+    def row_bytes(self) -> int:
+        """In whole frames, so that it stays the same from one save to the next."""
+        frames = sum(pool.array[0].nbytes * max(round(len(pool) / max(len(self.held), 1)), 1) for pool in self.pools)
+        return int(frames + sum(array[0].nbytes for array in self.arrays))
+
+    def append(self, columns: list[NDArray[Any]]) -> None:
+        size, held, stop = self.size, self.held, self.held.stop + len(columns[0])
+        if stop - held.stop > size:
+            columns = [values[-size:] for values in columns]
+        self.held, count = range(max(held.start, stop - size), stop), len(columns[0])
+        for leaf, stack in self.stacks.items():
+            frames = stack.cut(columns[leaf])
+            columns[leaf] = self.pools[stack.pool].add(frames.reshape(-1, *frames.shape[2:])).reshape(count, -1)
+        for leaf, stack in self.stacks.items():
+            leaving = self.places(held.start, min(self.held.start, held.stop))
+            self.pools[stack.pool].release(self.arrays[leaf][leaving])
+        start = (stop - count) % size
+        place = slice(start, start + count) if start + count <= size else self.places(stop - count, stop)
+        for array, values in zip(self.arrays, columns, strict=True):
+            array[place] = values
+
+    def places(self, start: int, stop: int) -> NDArray[np.intp]:
+        return np.arange(start, stop) % self.size
+
+    def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
+        """Places of held rows, uniformly with replacement."""
+        held = self.held
+        places = (rng.random(count) * len(held)).astype(np.intp)  # a third of the cost of rng.integers
+        return places if not held.start or len(held) == self.size else (places + held.start) % self.size
+
+    def batch(self, places: NDArray[np.intp]) -> Batch:
+        return pick(self.table, places, self.stacks, [torch.from_numpy(pool.array) for pool in self.pools])
+
+    def read(self, places: NDArray[np.intp]) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+        """A copy of these rows of each array, and for each pool the slots that they use, sorted."""
+        columns = [array[places] for array in self.arrays]
+        return columns, [
+            np.unique([columns[leaf] for leaf, stack in self.stacks.items() if stack.pool == number])
+            for number in range(len(self.pools))
+        ]
+
+    def part(self, start: int, stop: int) -> Tree:
+        """A copy of these transitions, with each of their frames once. `unpacked` reads it."""
+        columns, slots = self.read(self.places(start, stop))
+        frames = [pool.array[used] for pool, used in zip(self.pools, slots, strict=True)]
+        for leaf, stack in self.stacks.items():
+            columns[leaf] = slots[stack.pool].searchsorted(columns[leaf]).astype(np.int32)
+        stacks = [[leaf, *stack] for leaf, stack in self.stacks.items()]
+        return {"rows": with_leaves(self._tree, columns), "frames": frames, "stacks": stacks}
+
+
+def unpacked(part: Tree) -> Tree:
+    """Whole transitions, as arrays. Format 1 has nothing else."""
+    stacks = {leaf: Stack(pool, axis) for leaf, pool, axis in part.get("stacks", ())}
+    frames = list(map(torch.from_numpy, part.get("frames", ())))
+    return map_leaves(torch.Tensor.numpy, _with_frames(map_leaves(torch.from_numpy, part["rows"]), stacks, frames))
+
+
+def pick(table: Table, places: Index, stacks: Mapping[int, Stack], frames: Sequence[torch.Tensor]) -> Batch:
+    return _with_frames(table.take(places), stacks, frames) if stacks else Rows(table, places)
+
+
+def _with_frames(tree: Tree, stacks: Mapping[int, Stack], frames: Sequence[torch.Tensor]) -> Tree:
+    columns = [leaf for _, leaf in leaves(tree)]
+    for leaf, stack in stacks.items():
+        columns[leaf] = stack.join(frames[stack.pool], columns[leaf])
+    return with_leaves(tree, columns)

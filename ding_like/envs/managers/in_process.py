@@ -1,0 +1,270 @@
+"""Several plain envs in this process: the `base` manager, and what each worker of `subprocess` runs."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ding_like.envs import contract
+from ding_like.envs.actions import action_adapter
+from ding_like.envs.adapters.atari import GAME_GOES_ON
+from ding_like.envs.adapters.wrappers import find_recorder, recorded_steps
+from ding_like.envs.attributes import call_attribute, get_attribute, layers, own_attribute, set_attribute
+from ding_like.envs.buffers import Buffers
+from ding_like.envs.global_generators import OwnGenerators
+from ding_like.envs.managers.protocol import ENV_FAILURES, Event, Fault, Job, Phase
+from ding_like.envs.reachable import can_reach_global_generators
+from ding_like.envs.scores import Episode, chosen_info, recorded_score
+from ding_like.envs.sharing import claim, release, seed_own_generators
+from ding_like.envs.spaces import MASK
+from ding_like.errors import DingLikeError, RunError
+
+_NUMBER = (float, int)
+Announce = Callable[[int, Phase], None]
+"""Told which env is about to do what, so that another process can time it."""
+
+
+class _Ending(NamedTuple):
+    info: dict[str, float]
+    score: float | None = None
+    """What the env has recorded."""
+    goes_on: bool | None = False
+    """Whether only a life has ended, and the score goes on. None if the next reset will show that."""
+
+
+_PLAIN_ENDING = _Ending({})
+
+
+class InProcessManager:
+    """An env whose episode ends is reset within the same step, so no transition joins two episodes."""
+
+    def __init__(self, job: Job, buffers: Buffers, announce: Announce | None = None) -> None:
+        self.buffers, self._job, self._announce = buffers, job, announce
+        count = len(job.indices)
+        job.recipe.import_modules()
+        self._generators = OwnGenerators(count)
+        self._may_draw, self._examined = False, set[Any]()
+        """Whether a step may use a global generator, and the kinds of env that this is known of."""
+        self._recorders: list[Any] = [None] * count
+        self._envs: list[Any] = [None] * count
+        self._playing: list[int] = []
+        self._scores, self._began = [0.0] * count, [0] * count
+        self._steps = 0
+        self._cap: int | None = None
+        self._phase = Phase.IDLE
+        self._adapt = action_adapter(job.spaces.action)
+        self._pairs = list(zip(buffers.now, buffers.next, strict=True))
+        leaf = job.spaces.leaves[0]
+        # One array and no mask is the common case, and `step` and `_reset` have a short cut for it.
+        self._plain = (None if leaf.path or job.spaces.mask else leaf.space.shape), leaf.space.dtype
+
+    def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
+        self._steps, self._cap = steps, cap
+        faults: list[Event] = []
+        with self._generators as generators:
+            for index, seed in seeds.items():
+                row = index - self._job.indices.start
+                try:
+                    if self._envs[row] is None:
+                        generators.seed(row, seed + 1)
+                        self._build(row)
+                    generators.seed(row, seed)  # a constructor may have given every copy the same seed
+                    seed_own_generators(self._envs[row], seed)
+                    self._scores[row], self._began[row] = 0.0, steps
+                    self._reset(row, seed)
+                    if self._playing[(place := bisect_left(self._playing, row)) : place + 1] != [row]:
+                        self._playing.insert(place, row)
+                except ENV_FAILURES as error:
+                    faults.append(self._lose(row, self._phase, error))
+        return faults
+
+    def step(self) -> list[Event]:
+        generators = self._generators
+        if self._may_draw:
+            with generators:
+                return self._step(generators.switch)
+        before, events = generators.position(), self._step(None)
+        self._may_draw = generators.position() != before  # in case the env's code has hidden it
+        return events
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        self._may_draw = self._may_draw or can_reach_global_generators((args, kwargs))
+        return self._each(lambda env: call_attribute(env, name, args, kwargs), name)
+
+    def read(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return self._each(fn, "its attributes")
+
+    def set_attr(self, name: str, value: Any) -> list[bool]:
+        self._job.attributes[name] = value
+        self._may_draw = self._may_draw or can_reach_global_generators(value)
+        return self._each(lambda env: set_attribute(env, name, value), name)
+
+    def close(self) -> None:
+        with self._generators, ExitStack() as stack:
+            for row in reversed(range(len(self._envs))):
+                stack.callback(self._close, row)
+
+    def _step(self, switch_generators: Callable[[int], None] | None) -> list[Event]:
+        self._steps += 1
+        buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce
+        first, rewards, (shape, dtype) = buffers.next[0], buffers.reward, self._plain
+        offset, stepping = self._job.indices.start, Phase.STEP
+        buffers.terminated.fill(False)
+        buffers.truncated.fill(False)
+        actions = self._adapt(buffers.action)
+        events: list[Event] = []
+        ended: dict[int, _Ending] = {}
+        for row in self._playing:
+            try:
+                if announce:
+                    announce(offset + row, stepping)
+                if switch_generators:
+                    switch_generators(row)
+                result = envs[row].step(actions[row])
+                if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+                    result = contract.step_result(result)
+                obs, reward, terminated, truncated, info = result
+                if type(terminated) is not bool or type(truncated) is not bool:
+                    terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
+                if type(obs) is np.ndarray and obs.shape == shape and obs.dtype == dtype and MASK not in info:
+                    first[row] = obs
+                else:
+                    self._write(buffers.next, row, obs, info, terminated, truncated)
+                if not isinstance(reward, _NUMBER):
+                    reward = contract.number(reward, "reward")
+                rewards[row] = reward
+                scores[row] += reward
+                if terminated or truncated:
+                    buffers.terminated[row], buffers.truncated[row] = terminated, truncated
+                    ended[row] = self._ending(row, info)  # now, since envs may share one dict
+            except ENV_FAILURES as error:
+                events.append(self._lose(row, Phase.STEP, error))
+        for now, following in self._pairs:
+            now[:] = following
+        if self._cap is not None and self._steps >= self._cap:
+            cut = [row for row in self._playing if self._steps - self._began[row] >= self._cap]
+            ended |= {row: ended.get(row, _PLAIN_ENDING)._replace(goes_on=False) for row in cut}
+        for row, ending in ended.items():
+            events += self._end(row, ending)
+        return events
+
+    def _build(self, row: int) -> None:
+        self._enter(row, Phase.BUILD)
+        recipe = self._job.recipe.for_env(self._job.indices[row])
+        claim(env := recipe.make())
+        self._envs[row], self._recorders[row] = env, find_recorder(env)
+        recipe.take_over_wrappers(env)
+        contract.check_spaces(env, self._job.spaces, self._job.name)
+        for name, value in self._job.attributes.items():
+            set_attribute(env, name, value)
+        if (kind := (id(recipe.source), *map(type, layers(env)))) not in self._examined:
+            self._examined.add(kind)
+            self._may_draw = self._may_draw or can_reach_global_generators(env)
+
+    def _reset(self, row: int, seed: int | None = None) -> None:
+        self._enter(row, Phase.RESET)
+        obs, info = contract.reset_result(self._envs[row].reset(seed=seed))
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain and MASK not in info:
+            self.buffers.now[0][row] = obs
+        else:
+            self._write(self.buffers.now, row, obs, info)
+
+    def _ending(self, row: int, info: Mapping[str, Any]) -> _Ending:
+        recorder = self._recorders[row]
+        if not (info or recorder):
+            return _PLAIN_ENDING
+        score = recorded_score(info, own_attribute(recorder, "_stats_key", "episode") if recorder else "episode")
+        goes_on = GAME_GOES_ON in info or (None if recorder and score is None else False)
+        return _Ending(chosen_info(info, self._job.info_keys), score, goes_on)
+
+    def _end(self, row: int, ending: _Ending) -> Iterator[Event]:
+        goes_on, fault = ending.goes_on, None
+        if self._cap is None or goes_on is not False:
+            # A wrapper may end an episode at each lost life, without a reset of the recorder inside it.
+            before = recorded_steps(self._recorders[row]) if goes_on is None else 0
+            try:
+                self._reset(row)
+                goes_on = recorded_steps(self._recorders[row]) >= before > 0 if goes_on is None else goes_on
+            except ENV_FAILURES as error:
+                fault = self._lose(row, Phase.RESET, error)._replace(stepped=True)
+        if not goes_on:
+            score = self._scores[row] if ending.score is None else ending.score
+            yield Episode(self._job.indices[row], float(score), self._steps - self._began[row], ending.info)
+            self._scores[row], self._began[row] = 0.0, self._steps
+        if fault is not None:
+            yield fault
+        elif self._cap is not None and not goes_on:
+            self._playing.remove(row)
+            if self._job.spaces.mask:  # it is still asked for an action, which it will not get
+                self.buffers.now[-1][row] = self.buffers.next[-1][row] = True
+
+    def _write(
+        self,
+        arrays: list[NDArray[Any]],
+        row: int,
+        obs: Any,
+        info: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+    ) -> None:
+        spaces = self._job.spaces
+        contract.write_observation(arrays, row, spaces, obs)
+        if (spaces.mask == "method" and terminated) or (
+            spaces.mask == "info" and (terminated or truncated) and info.get(MASK) is None
+        ):
+            arrays[-1][row] = False
+        elif spaces.mask == "method":
+            contract.write_mask(arrays[-1][row], get_attribute(self._envs[row], "action_masks")(), spaces)
+        elif spaces.mask:
+            contract.write_mask(arrays[-1][row], contract.find_mask(spaces, obs, info), spaces)
+        else:
+            contract.refuse_late_mask(spaces, info)
+
+    def _lose(self, row: int, phase: Phase, error: BaseException) -> Fault:
+        index = self._job.indices[row]
+        if isinstance(error, contract.Breach):
+            raise RunError(f"{self._job.where(index, self._steps)}: {error}") from None
+        if isinstance(error, DingLikeError):
+            raise error
+        fault = Fault.of(index, phase, error, self._job.timeouts)
+        self._playing = [other for other in self._playing if other != row]
+        with suppress(*ENV_FAILURES):
+            self._close(row)
+        return fault
+
+    def _each(self, fn: Callable[[Any], Any], name: str) -> list[Any]:
+        results = []
+        for row, index in enumerate(self._job.indices):
+            try:
+                with self._generators:
+                    self._enter(row, Phase.CALL)
+                    results.append(fn(self._envs[row]))
+            except DingLikeError:
+                raise
+            except ENV_FAILURES as error:
+                fault = Fault.of(index, Phase.CALL, error, self._job.timeouts)
+                raise RunError(
+                    f"{self._job.where(index, self._steps)}, {fault.reason} for {name!r}.\n{fault.trace}"
+                ) from None
+        return results
+
+    def _close(self, row: int) -> None:
+        env, self._envs[row] = self._envs[row], None
+        if env is not None:
+            release(env)
+            self._enter(row, Phase.CLOSE)
+            env.close()
+
+    def _enter(self, row: int, phase: Phase) -> None:
+        self._phase = phase
+        if self._generators.is_entered:
+            self._generators.switch(row)
+        if self._announce:
+            self._announce(self._job.indices[row], phase)
+
+
+def _flag(value: Any, name: str) -> bool:
+    return bool(value if type(value) is np.bool_ else contract.number(value, name))

@@ -1,0 +1,107 @@
+"""What a manager is asked to do, and what it reports."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from ding_like.envs.buffers import Buffers
+from ding_like.envs.factory import Recipe
+from ding_like.envs.scores import Episode
+from ding_like.envs.spaces import Spaces
+
+CLOSE_TIMEOUT_S = 60.0
+
+
+class Phase(IntEnum):
+    """What an env is doing. Each has a time-out."""
+
+    IDLE, BUILD, RESET, STEP, CALL, CLOSE = range(6)
+
+    def __str__(self) -> str:
+        return ("between calls", "while it was built", "in reset()", "in step()", "in a call", "in close()")[self]
+
+
+class Timeouts(NamedTuple):
+    start: float
+    reset: float
+    step: float
+
+    def of(self, phase: Phase) -> float:
+        return (self.start, self.start, self.reset, self.step, self.reset, CLOSE_TIMEOUT_S)[phase]
+
+    def passed(self, phase: Phase) -> str:
+        key = ("start", "start", "reset", "step", "reset", None)[phase]
+        limit = f"{self.of(phase):g} s"
+        return f"took longer than {f'env.{key}_timeout ({limit})' if key else limit} {phase}"
+
+
+class Overdue(BaseException):
+    """Thrown into an env that has passed its time-out. Its own `except Exception` does not hold it up."""
+
+
+ENV_FAILURES = (Exception, SystemExit, Overdue)
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    spaces: Spaces
+    name: str
+    indices: range
+    """The envs' indices in the whole run."""
+    timeouts: Timeouts
+    info_keys: tuple[str, ...]
+    attributes: dict[str, Any]
+    """What `set_attr` has set. A new env gets them before its first reset."""
+
+    def where(self, index: int, step: int) -> str:
+        return f"{self.name} env {index}, at its step {step}"
+
+
+class Fault(NamedTuple):
+    """The env is gone, and the next `start` builds it anew."""
+
+    env: int
+    reason: str | None
+    """None if it went down with another."""
+    trace: str = ""
+    stepped: bool = False
+    """Whether this step's transition is whole, as it is when only the reset after it failed."""
+
+    @classmethod
+    def of(cls, env: int, phase: Phase, error: BaseException, timeouts: Timeouts) -> "Fault":
+        report = traceback.TracebackException.from_exception(error)
+        theirs = [frame for frame in report.stack if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
+        report.stack[:] = theirs or report.stack
+        if isinstance(error, Overdue):
+            return cls(env, timeouts.passed(phase), "".join(["It was at:\n", *report.stack.format()]).rstrip())
+        return cls(env, f"raised {error!r:.200} {phase}", "".join(report.format()).rstrip())
+
+
+Event = Episode | Fault
+
+
+class Manager(Protocol):
+    buffers: Buffers
+
+    def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
+        """Reset these envs, and first build those that are not there. `steps` sets the step count.
+
+        With a `cap` each env owes only one episode, which is cut at that length.
+        """
+
+    def step(self) -> list[Event]:
+        """Apply `buffers.action`, and fill the other buffers."""
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
+
+    def read(self, fn: Callable[[Any], Any]) -> list[Any]:
+        """What `fn` gives for each env object."""
+
+    def set_attr(self, name: str, value: Any) -> list[bool]:
+        """For each env, whether it had the attribute before."""
+
+    def close(self) -> None: ...

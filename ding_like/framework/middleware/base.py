@@ -1,0 +1,76 @@
+"""What the stock middleware have in common."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ding_like.config.resuming import before_script
+from ding_like.config.sources import plain
+from ding_like.data.batches import as_float32_tensor
+from ding_like.envs.batch import EnvBatch
+from ding_like.errors import PipelineError
+from ding_like.framework.context import USUAL_WRITERS
+from ding_like.framework.plan import Plan
+from ding_like.values.tensors import to_dict
+from ding_like.values.tree import Tree, map_leaves
+
+_Kind = TypeVar("_Kind")
+
+
+class SetUpFirst:
+    """Stands in for an attribute until `setup` assigns it."""
+
+    def __get__(self, middleware: object, kind: type) -> Any:
+        if middleware is None:
+            return self
+        raise PipelineError(
+            f"{kind.__name__} was called without its setup(). Pass it to task.use itself, not inside a function, "
+            "so that the task sees its role and hooks."
+        )
+
+
+class Stock:
+    """A middleware built from the run's config, which the run folder learns through it."""
+
+    def __init__(self, cfg: Any) -> None:
+        if not isinstance(cfg, Mapping) or not hasattr(cfg, "max_env_step"):
+            raise PipelineError(f"{type(self).__name__}'s first argument must be what compile_config returned")
+        self.cfg: Any = cfg
+
+    def _run_config(self, plan: Plan) -> dict[str, Any]:
+        config = plain(self.cfg)
+        config["env"]["shards"] = count_shards(self.cfg, len(plan.nodes_of("collector")))
+        return config
+
+    def _before_script(self) -> dict[str, Any]:
+        return before_script(self.cfg)
+
+    def _expect(self, value: object, kind: type[_Kind], spelling: str) -> _Kind:
+        if not isinstance(value, kind):
+            raise PipelineError(f"{type(self).__name__} takes {spelling}, but got a {type(value).__name__}")
+        return value
+
+    def _expect_envs(self, envs: EnvBatch, name: str) -> EnvBatch:
+        if self._expect(envs, EnvBatch, f"the {name}'s envs from make_envs").name != name:
+            raise PipelineError(
+                f"{type(self).__name__} got the {envs.name}'s envs. make_envs returns (collector_env, evaluator_env)."
+            )
+        return envs
+
+    def _tensors(self, ctx: Any, name: str) -> Tree:
+        """A field that holds a tree, as a dict of tensors."""
+        return map_leaves(as_float32_tensor, to_dict(self._supplied(ctx, name)))
+
+    def _supplied(self, ctx: Any, name: str, key: str | None = None) -> Any:
+        """The plan trusts an untagged middleware to supply any field, and here it turns out whether one did."""
+        value = getattr(ctx, name, None)
+        if value is None or (key not in value if key else type(value) is dict and not value):
+            place = f"{name}[{key!r}]" if key else name
+            raise PipelineError(
+                f"{type(self).__name__} reads ctx.{place}, but no middleware before it has set that. "
+                f"Put one there, such as {USUAL_WRITERS[name]}."
+            )
+        return value
+
+
+def count_shards(cfg: Any, collectors: int) -> int:
+    return int(cfg.env.shards or min(max(collectors, 1), cfg.env.num))

@@ -1,0 +1,44 @@
+"""What the collector and the evaluator keep across a resume."""
+
+from collections.abc import Sequence
+
+from ding_like.envs.batch import EnvBatch
+from ding_like.framework.middleware.base import Stock
+from ding_like.framework.parallel.roles import Seat
+from ding_like.values.packing import Snapshot
+
+
+class KeepsEnvState(Stock):
+    """Episodes start afresh, from seeds that no earlier start has used. So its state is small, and suits any layout."""
+
+    _envs: EnvBatch
+    _indices = range(0)
+    _starts = 0
+    _state = Snapshot(0, {})
+
+    def state_dict(self) -> Snapshot:
+        """The same object while nothing has changed, so that it travels once."""
+        attributes, last = self._envs.lasting_attributes, self._state.data
+        if last.get("attributes") is not attributes or last["starts"] != self._starts:
+            envs = [self._indices.start, self._indices.stop]
+            self._state = Snapshot(0, {"starts": self._starts, "envs": envs, "attributes": attributes})
+        return self._state
+
+    def load_state_dict(self, state: Snapshot) -> None:
+        self._starts = state.data["starts"]
+        for name, value in state.data["attributes"].items():
+            self._envs.set_attr(name, value)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _envs_are_named(self) -> bool:
+        return self._envs.is_named
+
+    def _redeal(self, saved: Sequence[Snapshot | None], nodes: int) -> list[Snapshot]:
+        """A node takes the attributes that its first env had."""
+        states = [state.data for state in saved if state is not None]
+        starts, total = max(state["starts"] for state in states), max(state["envs"][1] for state in states)
+        firsts = [Seat(rank, nodes).share(total).start for rank in range(nodes)]
+        found = [next((state for state in states if first in range(*state["envs"])), states[0]) for first in firsts]
+        return [Snapshot(0, {**state, "starts": starts}) for state in found]

@@ -1,0 +1,3 @@
+"""Events, by which the nodes of an untagged pipeline talk."""
+
+__all__: list[str] = []

@@ -1,0 +1,171 @@
+"""The first launcher waits for the others."""
+
+import ipaddress
+import logging
+import socket
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from ding_like.errors import RunError
+from ding_like.framework.parallel.hosts.connection import LauncherConnection
+from ding_like.framework.parallel.hosts.meeting import flags_for_all, listed, saying
+from ding_like.framework.parallel.hosts.remote import RemoteNodes
+from ding_like.framework.parallel.launch.settings import EVERY_INTERFACE, Launch
+from ding_like.framework.parallel.transport.acceptor import Acceptor, listen
+from ding_like.framework.parallel.transport.handshake import LAUNCHER, NoLauncher, Refused
+from ding_like.system.clock import Deadline
+from ding_like.system.signal_wakeup import Wakeup, wait
+from ding_like.system.source_digests import own_version
+
+logger = logging.getLogger("ding_like")
+
+_MAX_REFUSALS = 3
+_IPV4_IN_IPV6 = "::ffff:"
+
+
+@dataclass(eq=False)
+class _Arrival:
+    connection: LauncherConnection
+    theirs: str
+    ours: str
+    """The two ends of its connection."""
+    hello: dict[str, Any]
+    group: RemoteNodes | None = None
+
+    @property
+    def is_far(self) -> bool:
+        return self.theirs != self.ours and not _is_loopback(self.theirs)
+
+
+def gather(launch: Launch, token: bytes, remote: list[RemoteNodes]) -> None:
+    """Wait for the other launchers. Each is added to `remote` as it comes, so that it hears of a failure too."""
+    with ExitStack() as cleanup:
+        servers = [cleanup.enter_context(listen(launch.address or "127.0.0.1", port)) for port in launch.meeting_ports]
+        arrivals = _Arrivals(launch, token, servers, remote)
+        cleanup.callback(arrivals.close)
+        cleanup.enter_context(saying(lambda: f"launchers on port {launch.meeting_ports[0]}: {arrivals.absence()}"))
+        deadline = Deadline(launch.start_timeout)
+        while len(arrivals.ids) < launch.size:
+            if deadline.passed:
+                raise RunError(f"gave up after {launch.start_timeout:g} s: {arrivals.absence()}")
+            arrivals.receive(deadline.left_s)
+        arrivals.share_addresses()
+
+
+class _Arrivals:
+    def __init__(self, launch: Launch, token: bytes, servers: list[socket.socket], remote: list[RemoteNodes]) -> None:
+        self._launch, self._bound, self._remote = launch, servers[0].getsockname()[0], remote
+        self._guests: list[_Arrival] = []
+        self._refusals: list[str] = []
+        self._came: set[int] = set()
+        self._arrivals: deque[_Arrival] = deque()
+        self._bell = Wakeup()
+        self._acceptor = Acceptor(servers, token, LAUNCHER, self._arrive, self._note_refusal)
+
+    @property
+    def ids(self) -> list[int]:
+        return [*self._launch.ids, *(node for group in self._remote for node in group.ids)]
+
+    def receive(self, timeout: float) -> None:
+        ready = wait([self._bell, *(guest.connection for guest in self._guests)], timeout)
+        self._bell.hush()
+        while self._arrivals:
+            self._guests.append(self._arrivals.popleft())
+        for guest in [guest for guest in self._guests if guest.connection in ready]:
+            for kind, value in guest.connection.take():
+                self._welcome(guest, value) if kind == "hello" else self._see_off(guest)
+                for other in self._guests:
+                    if other.group:
+                        other.connection.send("waiting", self.absence())
+
+    def absence(self) -> str:
+        launch, present = self._launch, set(self.ids)
+        text = f"{len(present)} of the {launch.size} nodes of --world-size have come ({listed(sorted(present))})."
+        if left := sorted(self._came - present):
+            text += f" Came, but left again: {listed(left)}."
+        missing = [node for node in range(launch.size) if node not in present | self._came]
+        if missing and present <= set(range(launch.size)):
+            named = [f"{node} on {launch.hosts[node]}" if node in launch.hosts else node for node in missing]
+            text += f" Missing: node{'s' * (len(missing) > 1)} {listed(named)}."
+        if _is_loopback(self._bound):
+            text += f" The first launcher listens on {self._bound}, so for other hosts it needs another --address."
+        return " ".join([text, *self._refusals, "Allow more time with --start-timeout."])
+
+    def share_addresses(self) -> None:
+        """A node that listens on every interface is reached as its launcher was."""
+        launch, far = self._launch, [guest for guest in self._guests if guest.group and guest.is_far]
+        launch.outward_host = far[0].ours if far else "127.0.0.1"
+        listeners = [(launch.ids, launch.advertise or launch.address, launch.outward_host)]
+        for guest in self._guests:
+            if guest.group is not None:
+                guest.group.host = guest.theirs if guest.is_far else launch.outward_host
+                listeners.append((guest.group.ids, guest.hello["address"], guest.group.host))
+        for ids, address, host in listeners if far else ():
+            if address not in EVERY_INTERFACE and _is_loopback(address or "127.0.0.1"):
+                raise RunError(
+                    f"node {ids[0]} would listen on {address or '127.0.0.1'}, where the other hosts cannot reach it. "
+                    f"Give its launcher --address {host}."
+                )
+
+    def close(self) -> None:
+        """Free the ports, and hang up on launchers that have not joined."""
+        self._acceptor.close()
+        self._bell.close()
+        for guest in [*self._guests, *self._arrivals]:
+            if guest.group is None:
+                guest.connection.close()
+
+    def _arrive(self, connection: socket.socket, host: str) -> None:
+        """On the acceptor's thread, like `_note_refusal`."""
+        theirs, ours = (it.removeprefix(_IPV4_IN_IPV6) for it in (host, connection.getsockname()[0]))
+        self._arrivals.append(
+            _Arrival(LauncherConnection(lambda: connection, self._launch.heartbeat_timeout), theirs, ours, {})
+        )
+        self._bell.ring()
+
+    def _note_refusal(self, reason: Refused, host: str) -> None:
+        why = "it needs --world-size too" if isinstance(reason, NoLauncher) else reason
+        refusal = f"Refused a peer on {host}: {why}."
+        if len(self._refusals) < _MAX_REFUSALS and refusal not in self._refusals:
+            self._refusals.append(refusal)
+            logger.warning(refusal)
+
+    def _welcome(self, guest: _Arrival, hello: dict[str, Any]) -> None:
+        launch, before, name = self._launch, self.ids, f"the launcher on {guest.theirs}"
+        guest.hello, guest.group = hello, RemoteNodes(hello["ids"], guest.connection)
+        guest.group.where = f" on {guest.theirs}"
+        self._remote.append(guest.group)
+        self._came.update(guest.group.ids)
+        if hello["version"] != own_version():
+            raise RunError(
+                f"{name} has ding_like {hello['version']}, and the first has {own_version()}. "
+                "Install the same version on every host."
+            )
+        if hello["size"] != launch.size:
+            raise RunError(f"{name} has --world-size {hello['size']}, and the first has {launch.size}")
+        if hello["roles"] not in (None, launch.options.roles):
+            raise RunError(f"{name} has other --roles than the first. They list the nodes of the whole run.")
+        if lacking := [flag for flag in hello["flags"] if flag not in flags_for_all(launch)]:
+            raise RunError(f"{name} has {lacking[0]}, and the first does not. Give it to the first, which decides.")
+        if twice := [node for node in hello["ids"] if node in before]:
+            raise RunError(
+                f"two nodes have the id {twice[0]}, the second from {name}. Give each launcher its own --node-ids."
+            )
+        if len(self.ids) > launch.size:
+            raise RunError(f"with {name} there are {len(self.ids)} nodes, but --world-size is {launch.size}")
+
+    def _see_off(self, guest: _Arrival) -> None:
+        """One that has left may come again."""
+        guest.connection.close()
+        self._guests.remove(guest)
+        if guest.group is not None:
+            self._remote.remove(guest.group)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,45 @@
+"""What `accept.py` and `join.py` share. By them launchers find one another, in any order.
+
+The first listens on its nodes' ports until all `--world-size` nodes are spoken for. Then it gives the ports to its
+nodes, and keeps the connections. So `--attach-to` names the same addresses with and without `--world-size`.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from ding_like.framework.parallel.launch.settings import Launch
+from ding_like.run.options import STORED
+from ding_like.system.clock import Deadline
+from ding_like.system.threads import in_thread
+
+logger = logging.getLogger("ding_like")
+
+_NOTICE_S = 5.0
+
+
+def flags_for_all(launch: Launch) -> list[str]:
+    given = {"--resume": STORED in dict(launch.options.overrides), "--auto-recover": launch.auto_recover}
+    return [flag for flag, is_given in given.items() if is_given]
+
+
+@contextmanager
+def saying(what: Callable[[], str]) -> Iterator[None]:
+    """If it takes long, so that a wrong address does not look like a hang."""
+    ended = threading.Event()
+
+    def say() -> None:
+        if not Deadline(_NOTICE_S).wait(ended.wait):
+            logger.warning("Still waiting for %s", what())
+
+    thread = in_thread("notice", say)
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:16])) + ", ..." * (len(items) > 16)

@@ -1,0 +1,165 @@
+"""A node's line to its launcher. Both send `(kind, value)` pairs, and when the line closes the launcher is dead.
+
+The node sends "listening", "attached", "joined", "folder", "call", "ended", "profile" and "signal", and at last
+"returned", "interrupted" or "failed". A `LogForwarder` sends "log", "status", "stdout" and "stderr". The launcher sends
+"folder", "answer", "interrupt" and "exit".
+"""
+
+import _thread
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from ding_like.errors import PeerLost
+from ding_like.framework.parallel.launch.settings import beat_period
+from ding_like.framework.parallel.transport.router import Router
+from ding_like.system.activity import board
+from ding_like.system.finalizers import outlasting_finalizers
+from ding_like.system.interrupts import raise_interrupted
+from ding_like.system.signals import STOP_SIGNALS, take_signals
+from ding_like.system.threads import in_thread
+
+
+class Joined(NamedTuple):
+    """A node's place in a tagged pipeline."""
+
+    roles: list[str]
+    replaceable: bool
+    resumable: bool
+    """Whether the pipeline writes checkpoints."""
+
+
+class ControlPipe:
+    def __init__(self, connection: Connection, heartbeat_timeout: float) -> None:
+        self.router: Router | None = None
+        self.dismissed = threading.Event()
+        self.on_folder: Callable[[str | None], object] = lambda path: None
+        self._connection, self._heartbeat_timeout = connection, heartbeat_timeout
+        self._in_main = self._signalled = False
+        self._outside_main = threading.Event()
+        self._outside_main.set()
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._send_lock = threading.Lock()
+        self._inherited = {signum: signal.getsignal(signum) for signum in STOP_SIGNALS}
+
+    def __getstate__(self) -> tuple[Connection, float]:
+        return self._connection, self._heartbeat_timeout
+
+    def __setstate__(self, state: tuple[Connection, float]) -> None:
+        # Unpickling is the first thing that a node does. Any later, and a launcher killed meanwhile would orphan it.
+        global _line
+        ControlPipe.__init__(self, *state)
+        _line = self
+        in_thread("launcher", self._listen)
+
+    def send(self, kind: str, value: Any = None) -> None:
+        with self._send_lock, suppress(OSError):
+            self._connection.send((kind, value))
+
+    def ask(self, kind: str, value: Any) -> Any:
+        self.send(kind, value)
+        answer = None if self.dismissed.is_set() else self._answers.get()
+        if self.dismissed.is_set():
+            raise run_ended()
+        return answer
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Inside, one signal, or one word from the launcher, raises an exception."""
+        for signum, handler in self._inherited.items():  # mpire has replaced them, even SIGHUP under `nohup`
+            is_needed = signum in (signal.SIGINT, signal.SIGTERM)
+            signal.signal(signum, self._on_signal if is_needed else handler or signal.SIG_DFL)
+        take_signals(self._on_signal)
+        self._outside_main.clear()
+        try:
+            self._in_main = True
+            if self._signalled:
+                self._on_signal(signal.SIGTERM, None)
+            yield
+        finally:
+            self._in_main = False
+            self._outside_main.set()
+
+    @outlasting_finalizers
+    def _on_signal(self, signum: int, frame: object) -> None:
+        if self._in_main:
+            self._in_main = False
+            if self.dismissed.is_set():
+                raise Dismissed
+            raise_interrupted(signum, frame)
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                board.beat()
+                if self._connection.poll(beat_period(self._heartbeat_timeout)):
+                    self._obey(*self._connection.recv())
+                elif self._signalled and signal.getsignal(signal.SIGTERM) == self._on_signal:
+                    self._signal_main()  # a signal that comes just before a blocking call does not wake it
+        self._dismiss()
+        self._outside_main.wait()  # `OrphanCleanup` ends a main that does not stop
+        os._exit(1)
+
+    def _obey(self, kind: str, value: Any) -> None:
+        match kind:
+            case "answer":
+                self._answers.put(value)
+            case "folder":
+                self.on_folder(value)
+            case "interrupt":
+                self._signal_main()
+            case "exit":
+                self._dismiss()
+
+    def _dismiss(self) -> None:
+        if not self.dismissed.is_set():
+            self.dismissed.set()
+            if self.router is not None:
+                self.router.close(run_ended())
+            self._answers.put(None)
+            self._signal_main()
+
+    def _signal_main(self) -> None:
+        self._signalled = True
+        if not self._in_main:
+            return
+        if sys.platform == "win32":
+            _thread.interrupt_main(signal.SIGTERM)
+        else:  # unlike interrupt_main, this also wakes a sleep or a lock
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+class Dismissed(BaseException):
+    """Ends `main` because the run has failed elsewhere. `except Exception` does not hold it up."""
+
+
+def run_ended() -> PeerLost:
+    return PeerLost("the launcher ended the run")
+
+
+_line: ControlPipe | None = None
+
+
+def call_launcher(value: Any) -> None:
+    """Hand `value` to the launcher's callback, and wait until that has returned."""
+    assert _line is not None
+    _line.ask("call", value)
+
+
+def pass_signal_on(signum: int) -> None:
+    """For a node that cannot stop before the lead does."""
+    if _line is not None:
+        _line.send("signal", int(signum))
+
+
+def tell_launcher(kind: str, value: Any) -> None:
+    """Wait until it has been heard. The lines keep no common order, so what follows from it could be heard first."""
+    if _line is not None:
+        with suppress(PeerLost):
+            _line.ask(kind, value)

@@ -1,0 +1,117 @@
+"""Tells from the nodes' activity that one is frozen, or that the run has stalled."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ding_like.framework.parallel.launch.settings import HEARTBEAT_TIMEOUT_S, NEVER_S, beat_period
+from ding_like.system.activity import Activity, read_activity
+from ding_like.system.clock import Stopwatch
+from ding_like.system.terminal import clear_line
+
+logger = logging.getLogger("ding_like")
+
+_STALL_S = 10.0
+_BUSY_SHARE = 0.25  # threads that only wait for the GIL use a few per cent
+
+
+class Vitals(NamedTuple):
+    activity: Activity
+    still_s: float
+    """How long it has been at the same place."""
+    idle_s: float
+    """How long it has not computed."""
+    frozen: bool = False
+
+
+@dataclass
+class _Watched:
+    process: psutil.Process
+    file: Path
+    activity: Activity
+    cpu_s: float = 0.0
+    silent_s: float = 0.0
+    still_s: float = 0.0
+    idle_s: float = 0.0
+    examined: Stopwatch = field(default_factory=Stopwatch)
+
+
+class Health:
+    """For the nodes on this host."""
+
+    def __init__(self, heartbeat_timeout: float) -> None:
+        self._timeout, self._period_s = heartbeat_timeout, beat_period(heartbeat_timeout)
+        self._patients: dict[int, _Watched] = {}
+        self._checked = Stopwatch()
+
+    def watch(self, node: int, pid: int, activity_file: Path) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._patients[node] = _Watched(psutil.Process(pid), activity_file, Activity())
+
+    def forget(self, node: int) -> None:
+        self._patients.pop(node, None)
+
+    def check(self) -> list[tuple[int, Vitals]]:
+        """Each node's, once a period."""
+        if self._checked.elapsed_s < self._period_s:
+            return []
+        self._checked.restart()
+        return [(node, self._examine(patient)) for node, patient in self._patients.items()]
+
+    def _examine(self, patient: _Watched) -> Vitals:
+        passed = patient.examined.elapsed_s
+        patient.examined.restart()
+        activity, cpu_s, runnable = read_activity(patient.file), patient.cpu_s, False
+        with suppress(psutil.Error):
+            cpu_s = sum(patient.process.cpu_times()[:2])
+            runnable = sys.platform == "linux" and patient.process.status() == psutil.STATUS_RUNNING
+        # A long call that holds the GIL silences the heartbeat's thread, but it uses the processor, or wants to.
+        computes = runnable or cpu_s - patient.cpu_s > _BUSY_SHARE * passed
+        alive = computes or activity.beats != patient.activity.beats
+        patient.silent_s = 0 if alive else patient.silent_s + passed
+        patient.still_s = 0 if activity.moves != patient.activity.moves else patient.still_s + passed
+        patient.idle_s = 0 if computes else patient.idle_s + passed
+        patient.activity, patient.cpu_s = activity, cpu_s
+        return Vitals(activity, patient.still_s, patient.idle_s, patient.silent_s >= self._timeout)
+
+
+class Stalls:
+    """Reports long waits, ever more rarely. A call that computes has its own report, which does not delay a stall's."""
+
+    def __init__(self, heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S) -> None:
+        first_s = min(heartbeat_timeout, _STALL_S) if heartbeat_timeout < NEVER_S else NEVER_S
+        self._stall_s = self._slow_s = first_s
+        self._idle_s = first_s / 2
+
+    @property
+    def next_s(self) -> float:
+        """No shorter wait is reported."""
+        return min(self._stall_s, self._slow_s)
+
+    def report(self, running: Mapping[int, Vitals], stack: Callable[[], str] | None = None) -> None:
+        """A process that watches itself passes `stack`, which gives the lines that end its report."""
+        nodes = running.values()
+        # An evaluator waits long for its next ticket in any healthy run.
+        waits = [it for it in nodes if it.activity.waiting and not it.activity.waiting.endswith(": a ticket")]
+        calls = [it for it in nodes if not it.activity.waiting and (it.activity.running or stack)]
+        blocked = [*waits, *(it for it in calls if it.idle_s >= self._idle_s)]
+        all_wait = any(it.activity.waiting for it in nodes) and all(it.still_s >= self._stall_s for it in nodes)
+        if all_wait or any(it.still_s >= self._stall_s for it in blocked):
+            _warn(f"A wait has lasted {self._stall_s:g} s. The run goes on, but may have stalled:", running, stack)
+            self._stall_s *= 3
+            self._slow_s = max(self._slow_s, self._stall_s)
+        elif not blocked and any(it.still_s >= self._slow_s for it in calls):
+            _warn(f"A call has lasted {self._slow_s:g} s, and is still computing:", running, stack)
+            self._slow_s *= 3
+
+
+def _warn(heading: str, running: Mapping[int, Vitals], stack: Callable[[], str] | None) -> None:
+    lines = "".join(f"\n  node {node} {vitals.activity}" for node, vitals in running.items())
+    clear_line()
+    logger.warning("%s%s%s", heading, lines, stack() if stack else "")

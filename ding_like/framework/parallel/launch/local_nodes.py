@@ -1,0 +1,206 @@
+"""A launcher's own node processes: it starts them, watches them, and ends them so that nothing is left."""
+
+import errno
+import multiprocessing
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from ding_like.errors import NodeError
+from ding_like.framework.parallel.launch.control_pipe import ControlPipe
+from ding_like.framework.parallel.launch.exit_reports import explain_death, too_late
+from ding_like.framework.parallel.launch.folder_writer import FolderWriter, hold_folder
+from ding_like.framework.parallel.launch.health import Health
+from ding_like.framework.parallel.launch.node import NodeSpec, run_node
+from ding_like.framework.parallel.launch.node_group import News, Order
+from ding_like.framework.parallel.launch.processes import NodeProcess, Starter
+from ding_like.framework.parallel.launch.settings import Launch
+from ding_like.framework.parallel.transport.signed_messages import generation_of
+from ding_like.system.activity import GRACE_S, Activity, read_activity
+from ding_like.system.clock import Deadline, Stopwatch
+from ding_like.system.orphan_cleanup import OrphanCleanup
+from ding_like.system.process_marks import new_mark
+from ding_like.system.signal_wakeup import SignalWakeup, wait
+
+_MAX_TEMP_DIR_BYTES = 64  # a socket's path holds 107
+_SERVER_DIED = "the process that imports its libraries died. If no error is above, it crashed or ran out of memory."
+
+
+@dataclass
+class _Process:
+    spec: NodeSpec
+    line: Connection
+    pool: NodeProcess
+    listens: bool = False
+    dead: bool = False
+
+    @property
+    def activity(self) -> Activity:
+        return read_activity(self.spec.activity_file)
+
+    def news(self, kind: str, value: Any) -> News:
+        return News(self.spec.node_id, generation_of(self.spec.order.identity), kind, value)
+
+
+class LocalNodes:
+    where, renewable = "", True
+
+    def __init__(self, launch: Launch, job: bytes, token: bytes, wakeup: SignalWakeup, cleanup: ExitStack) -> None:
+        self.ids, self.host = launch.ids, launch.outward_host
+        self._nodes: dict[int, _Process] = {}
+        self._launch, self._job, self._token, self._environ = launch, job, token, dict(os.environ)
+        self._wakeup = wakeup
+        self._health = Health(launch.heartbeat_timeout)
+        self._orphan_cleanup = OrphanCleanup(new_mark())
+        cleanup.callback(self._orphan_cleanup.dismiss)
+        usual = tempfile.gettempdir()
+        parent = usual if len(usual.encode()) <= _MAX_TEMP_DIR_BYTES else "/tmp"
+        self._folder = Path(parent, f"ditask-{secrets.token_urlsafe(6)}")
+        self._orphan_cleanup.mind_folder(self._folder)  # before it exists, so that no kill can come between
+        self._folder.mkdir(0o700)
+        cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._orphan_cleanup)
+        cleanup.callback(self._starter.close)
+        self._folder_writer = cleanup.enter_context(closing(FolderWriter(wakeup)))
+
+    @property
+    def waitables(self) -> list[Any]:
+        # A node whose main has returned may still relay, or call listeners, so its failure counts too.
+        return [it for node in self._nodes.values() if not node.dead for it in (node.line, node.pool.process.sentinel)]
+
+    def start(self, order: Order) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            starting = thread.submit(self._start, order)
+            starting.add_done_callback(lambda _: self._wakeup.ring())
+            deadline = Deadline(self._launch.start_timeout)
+            while not starting.done() and self._wakeup.signum is None and not deadline.passed:
+                wait([self._wakeup], deadline.left_s)
+                self._wakeup.hush()
+            if (late := not starting.done()) and not self._nodes:
+                self._starter.stop_server()
+        if (error := starting.exception()) and self._wakeup.signum is None:
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise NodeError("the nodes cannot start: /dev/shm or the temporary folder is full") from error
+            node = next((node for node in order.options if node not in self._nodes), list(order.options)[-1])
+            if late:
+                raise too_late(f"node {node}", self._launch.start_timeout) from error
+            cause = _SERVER_DIED if isinstance(error, EOFError | ConnectionError) else repr(error)
+            raise NodeError(f"node {node} did not start: {cause}") from error
+
+    def news(self, ready: Sequence[Any]) -> Iterator[News]:
+        for node in list(self._nodes.values()):
+            if not node.dead and (node.line in ready or node.pool.process.sentinel in ready):
+                yield (node.line in ready and self._hear(node)) or self._bury(node)
+        for node_id, vitals in self._health.check():
+            if (node := self._nodes[node_id]).dead:
+                continue
+            if vitals.frozen:
+                what = (
+                    f"has shown no sign of life for {self._launch.heartbeat_timeout:g} s. It {vitals.activity}. "
+                    "If it was only paused, raise --heartbeat-timeout, or use --no-timeouts under a debugger."
+                )
+                self.remove(node_id)
+                yield node.news("died", what)
+            else:
+                yield node.news("activity", vitals)
+
+    def tell(self, node: int, kind: str, value: Any = None) -> None:
+        with suppress(OSError, KeyError):  # it has died, or a signal has cut the start short
+            self._nodes[node].line.send((kind, value))
+
+    def keep(self, run_dir: str, node: int, kind: str, value: Any) -> None:
+        self._folder_writer.keep(run_dir, node, kind, value)
+
+    def remove(self, node: int) -> None:
+        self._health.forget(node)
+        if process := self._nodes.get(node):
+            process.dead = True
+            process.pool.process.kill()
+            process.pool.process.join()
+
+    def end(self, on_news: Callable[[News], object]) -> None:
+        """Tell every node to exit, and kill those that take too long."""
+        nodes, wakeup = list(self._nodes.values()), self._wakeup
+        for node_id in self._nodes:
+            self.tell(node_id, "exit")
+        ending = Stopwatch()
+        living = {node.pool.process.sentinel: node for node in nodes if not node.dead}
+        lines: dict[Any, _Process] = {node.line: node for node in nodes if not node.dead}
+        closed_at: dict[int, float] = {}
+        while living and not wakeup.at_once:
+            events = wait([wakeup, *living, *lines], GRACE_S / 10)
+            for ready in events:
+                if ready is wakeup:
+                    wakeup.hush()
+                elif isinstance(ready, int):
+                    if living[ready].line not in events or living[ready].line not in lines:
+                        del living[ready]
+                elif news := self._hear(lines[ready]):  # one that sends a large result cannot exit until that is read
+                    on_news(news)
+                else:
+                    del lines[ready]
+            now = ending.elapsed_s
+            for sentinel, node in list(living.items()):
+                activity = node.activity
+                if activity.closing and now < activity.grace_s:
+                    closed_at[sentinel] = now
+                elif now - closed_at.get(sentinel, 0) > GRACE_S:
+                    del living[sentinel]
+        for node in nodes:
+            if node.pool.process.is_alive():
+                node.pool.process.kill()
+        for node in nodes:
+            _release(node)
+
+    def _start(self, order: Order) -> None:
+        """Off the main thread."""
+        launch, mark = self._launch, self._orphan_cleanup.mark.run
+        for node_id in order.options:
+            if self._wakeup.signum is not None:
+                return
+            own = order._replace(options={node_id: order.options[node_id]})
+            spec = NodeSpec(launch, node_id, own, self._folder, mark, self._token, self._job, self._environ)
+            ours, theirs = multiprocessing.Pipe()
+            with theirs:
+                pool = self._starter.start(ControlPipe(theirs, launch.heartbeat_timeout), run_node, spec)
+            lost, self._nodes[node_id] = self._nodes.get(node_id), _Process(spec, ours, pool)
+            if lost is not None:
+                _release(lost)
+            self._orphan_cleanup.mind_process(pool.process.pid, spec.activity_file)
+
+    def _hear(self, node: _Process) -> News | None:
+        try:
+            kind, value = node.line.recv()
+        except (EOFError, OSError):
+            return None
+        if kind == "folder":
+            value = hold_folder(value)
+        elif kind == "listening":
+            node.listens = True
+            self._health.watch(node.spec.node_id, node.pool.process.pid, node.spec.activity_file)
+            if all(other.listens for other in self._nodes.values()):
+                self._starter.unlink_semaphores()
+        return node.news(kind, value)
+
+    def _bury(self, node: _Process) -> News:
+        node.dead = True
+        self._health.forget(node.spec.node_id)
+        node.pool.process.join(GRACE_S)
+        crash = node.spec.crash_file
+        dump = crash.read_text(errors="replace") if crash.exists() else ""
+        return node.news("died", explain_death(node.pool.process.exitcode, node.activity, dump))
+
+
+def _release(node: _Process) -> None:
+    node.pool.process.join()
+    node.pool.process.close()
+    node.pool.release()
+    node.line.close()

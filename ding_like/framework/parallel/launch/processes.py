@@ -1,0 +1,211 @@
+"""Starts and ends node processes with mpire. Every use of mpire's and multiprocessing's private parts is here."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from importlib.machinery import ModuleSpec
+from multiprocessing import forkserver, resource_tracker, util
+from multiprocessing.synchronize import SemLock
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import psutil
+from mpire.pool import WorkerPool
+
+from ding_like.errors import UsageError
+from ding_like.system.orphan_cleanup import OrphanCleanup, unlink_semaphore
+from ding_like.system.process_marks import kill_marked, set_mark
+from ding_like.system.signals import STOP_SIGNALS
+
+_SERVER: Any = forkserver._forkserver
+_TRACKER: Any = resource_tracker._resource_tracker
+_FINALIZERS: dict[Any, Any] = util._finalizer_registry  # type: ignore[attr-defined]
+_TRACKER_EXIT_S = 1.0
+_owning_server = threading.Lock()
+_using_tracker: list[bool] = []
+"""For each launch in progress, whether the resource tracker was started by one of ours."""
+_starting = threading.Lock()
+
+
+class NodeProcess(WorkerPool):
+    """A pool of one worker, which runs one task and exits."""
+
+    def __init__(self, start_method: str, shared: object) -> None:
+        super().__init__(1, daemon=False, start_method=start_method, shared_objects=shared)
+
+    # mpire's watchers poll, miss a worker that dies while starting, and race with the launcher for its exit code.
+    def _unexpected_death_handler(self) -> None: ...
+    def _timeout_handler(self) -> None: ...
+    def _restart_handler(self) -> None: ...
+
+    def _results_handler(self) -> None:
+        with suppress(EOFError, OSError):
+            super()._results_handler()
+
+    def start(self, fn: Callable[..., None], *args: Any) -> None:
+        self.apply_async(fn, args)
+        self._worker_comms.insert_poison_pill()
+
+    @property
+    def process(self) -> Any:
+        return self._workers[0]
+
+    def release(self) -> None:
+        """Free what is held for the dead worker. `terminate()` would start helper processes, and can hang."""
+        comms: Any = self._worker_comms
+        if self._results_handler_thread is not None:
+            # Not by mpire's poison pill: that takes the queue's lock, which a killed worker may have taken with it.
+            comms._results_queue._writer.close()
+            self._results_handler_thread.join(0.5)
+        for pipe in filter(None, [*comms._task_queues, comms._results_queue]):
+            pipe.cancel_join_thread()
+            pipe.close()
+
+
+class Starter:
+    """Starts nodes from a fork server that has imported `preload`, where that is possible, and else afresh."""
+
+    def __init__(
+        self, folder: Path, preload: Sequence[str], import_script: bool, orphan_cleanup: OrphanCleanup
+    ) -> None:
+        self._folder, self._preload, self._orphan_cleanup = (
+            folder,
+            [*preload, f"{__package__}.preloaded"],
+            orphan_cleanup,
+        )
+        self._import_script = import_script and script_is_a_file()
+        self._semaphores: list[str] = []
+        with _starting:
+            _using_tracker.append(_using_tracker[0] if _using_tracker else _TRACKER._fd is None)
+        # The server is one for the whole process. One that runs already has a stale environment, and is not ours.
+        wanted = sys.platform == "linux" and os.environ.get("DITASK_START_METHOD") != "spawn"
+        forks = wanted and _SERVER._forkserver_pid is None and _owning_server.acquire(blocking=False)
+        self._method = "forkserver" if forks else "spawn"
+
+    def start(self, shared: object, fn: Callable[..., None], *args: Any) -> NodeProcess:
+        """Call it off the main thread, where mpire would ignore SIGINT meanwhile."""
+        with _starting, ExitStack() as stack:
+            if sys.platform != "win32":
+                # Children inherit this, so a signal during their imports waits until a node has its own handlers.
+                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+                with _on_our_path(resource_tracker):
+                    resource_tracker.ensure_running()
+                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # that has unblocked some
+                stack.enter_context(self._owning_semaphores())
+            if not self._import_script:
+                # A script under this name is not imported again by the children.
+                stack.enter_context(_replaced(vars(sys.modules["__main__"]), "__spec__", ModuleSpec("__main__", None)))
+            if self._method == "forkserver":
+                stack.enter_context(_replaced(vars(_SERVER), "_preload_modules", self._preload))
+                stack.enter_context(_on_our_path(forkserver, "import gc; gc.disable(); "))
+                config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+                with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
+                    forkserver.ensure_running()
+                set_mark(self._orphan_cleanup.mark.run, _SERVER._forkserver_pid)
+                self._orphan_cleanup.mind_process(_SERVER._forkserver_pid)
+            node = NodeProcess(self._method, shared)
+            node.start(fn, *args)
+            # Any thread's start of a process polls those that are listed, and might take this one's exit code.
+            multiprocessing.process._children.discard(node.process)  # type: ignore[attr-defined]
+            return node
+
+    def unlink_semaphores(self) -> None:
+        """Once every node has opened mpire's semaphores, their names can go, so that no kind of death leaks them."""
+        while self._semaphores:
+            unlink_semaphore(self._semaphores.pop())
+
+    def stop_server(self) -> None:
+        """Also ends a `start()` that is waiting for the server's imports."""
+        if self._method == "forkserver" and _SERVER._forkserver_pid is not None:
+            with suppress(ProcessLookupError):
+                os.kill(_SERVER._forkserver_pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """End what the nodes have started, and the helpers that multiprocessing would keep until this process exits."""
+        self.unlink_semaphores()
+        if self._method == "forkserver":
+            self.stop_server()
+            with suppress(FileNotFoundError):
+                _SERVER._stop()
+            _owning_server.release()
+        kill_marked(self._orphan_cleanup.mark)
+        with _starting:
+            if _using_tracker.pop() and not _using_tracker and _TRACKER._pid is not None:
+                # It frees the shared memory that dead nodes have left, but only once no process can still use it.
+                late = threading.Timer(_TRACKER_EXIT_S, _kill, [psutil.Process(_TRACKER._pid)])
+                late.start()
+                _TRACKER._stop()
+                late.cancel()
+
+    @contextmanager
+    def _owning_semaphores(self) -> Iterator[None]:
+        """`OrphanCleanup` tracks those of this thread. The resource tracker can be killed with the launcher."""
+        thread, known = threading.get_ident(), set(_FINALIZERS)
+        make_name, register = vars(SemLock)["_make_name"], resource_tracker.register
+
+        def make_known_name() -> str:
+            name: str = make_name()
+            if threading.get_ident() == thread:
+                self._orphan_cleanup.mind_semaphore(name)
+                self._semaphores.append(name)
+            return name
+
+        def register_others(name: str, kind: str) -> None:
+            if threading.get_ident() != thread:
+                register(name, kind)
+
+        SemLock._make_name = staticmethod(make_known_name)  # type: ignore[attr-defined]
+        try:
+            with _replaced(vars(resource_tracker), "register", register_others):
+                yield
+        finally:
+            self._orphan_cleanup.semaphores_are_made()
+            SemLock._make_name = make_name  # type: ignore[attr-defined]
+            for key, finalizer in list(_FINALIZERS.items()):
+                is_semaphore = finalizer._callback is SemLock._cleanup  # type: ignore[attr-defined]
+                if key not in known and is_semaphore and finalizer._args[0] in self._semaphores:
+                    finalizer.cancel()
+
+
+def _kill(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        process.kill()
+
+
+def _on_our_path(helper: ModuleType, prelude: str = "") -> AbstractContextManager[None]:
+    """That module's process starts with our `sys.path`, or it might import other copies of modules.
+
+    Not through PYTHONPATH: a change to the environment makes another thread's start of a process fail with EFAULT.
+    """
+
+    def spawn(python: Any, command: list[Any], descriptors: Sequence[int]) -> int:
+        program = command.index("-c") + 1
+        command[program] = f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; {prelude}{command[program]}"
+        return util.spawnv_passfds(python, command, descriptors)
+
+    return _replaced(vars(helper), "util", SimpleNamespace(**vars(util) | {"spawnv_passfds": spawn}))
+
+
+def script_is_a_file() -> bool:
+    """A REPL or a notebook has none to import."""
+    return Path(getattr(sys.modules["__main__"], "__file__", None) or "").is_file()
+
+
+def refuse_launch_on_import() -> None:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise UsageError("each node imports the script again, so launch under `if __name__ == '__main__':`")
+
+
+@contextmanager
+def _replaced(namespace: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
+    before = {key: namespace[key]} if key in namespace else {}
+    namespace[key] = value
+    try:
+        yield
+    finally:
+        namespace.update(before) if before else namespace.pop(key)

@@ -1,0 +1,3 @@
+"""Authenticated, ordered messages between nodes."""
+
+__all__: list[str] = []

@@ -1,0 +1,151 @@
+"""Accepts a node's or a launcher's TCP connections, and passes on those whose caller has proved to hold the token.
+
+Until then a caller is a *stranger*. Only the 52 bytes of the handshake are read from it, it has `HANDSHAKE_S` to send
+them, and there are at most `MAX_STRANGERS`. Further callers wait in the kernel's queue.
+"""
+
+import hmac
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ding_like.errors import RunError
+from ding_like.framework.parallel.transport import handshake
+from ding_like.framework.parallel.transport.handshake import KIND_BYTES, NONCE_BYTES, PROOF_BYTES, Refused, WrongToken
+from ding_like.system.activity import GRACE_S
+from ding_like.system.clock import Deadline
+from ding_like.system.signal_wakeup import Wakeup, wait
+from ding_like.system.threads import in_thread
+
+MAX_STRANGERS = 128
+_SHORTEST_STAY_S = 0.25
+"""Only after this may a stranger be dropped to make room. A real peer needs one round trip."""
+_LOOK_S = 0.05
+_HANDSHAKE_BYTES = KIND_BYTES + NONCE_BYTES + PROOF_BYTES
+
+
+@dataclass
+class _Stranger:
+    host: str
+    nonce: bytes = field(default_factory=lambda: secrets.token_bytes(NONCE_BYTES))
+    deadline: Deadline = field(default_factory=lambda: Deadline(handshake.HANDSHAKE_S))
+    received: bytes = b""
+
+
+class Acceptor:
+    """The callbacks get the caller's host too. They run on its thread, and `on_peer` takes over the connection."""
+
+    def __init__(
+        self,
+        servers: Sequence[socket.socket],
+        token: bytes,
+        kind: bytes,
+        on_peer: Callable[[socket.socket, str], object],
+        on_refusal: Callable[[Refused, str], object] = lambda reason, host: None,
+    ) -> None:
+        self._servers, self._token, self._kind = servers, token, kind
+        self._on_peer, self._on_refusal = on_peer, on_refusal
+        self._strangers: dict[socket.socket, _Stranger] = {}
+        """The oldest comes first."""
+        self._proven: dict[socket.socket, str] = {}
+        """Each is passed on once its caller speaks, so that nothing after this has to wait for a paused caller."""
+        self._closing = Wakeup()
+        for server in servers:
+            server.setblocking(False)
+        self._thread = in_thread("accept", self._serve)
+
+    def close(self) -> None:
+        """The servers are closed too."""
+        self._closing.ring()
+        Deadline(GRACE_S).join(self._thread)
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                servers = self._servers if self._has_room() else ()
+                watched: list[Any] = [*self._strangers, *self._proven, *servers, self._closing]
+                ready = set(wait(watched, _LOOK_S if self._strangers else None))
+                if self._closing in ready:
+                    return
+                for connection in ready & self._proven.keys():
+                    self._on_peer(connection, self._proven.pop(connection))
+                for connection in ready & self._strangers.keys():
+                    self._hear(connection)
+                for server in ready.intersection(servers):
+                    self._accept(server)
+                while self._strangers and self._strangers[oldest := next(iter(self._strangers))].deadline.passed:
+                    self._drop(oldest)
+        finally:
+            for each in [*self._servers, *self._strangers, *self._proven]:
+                each.close()
+            self._closing.close()
+            self._strangers.clear()
+
+    def _has_room(self) -> bool:
+        if len(self._strangers) < MAX_STRANGERS:
+            return True
+        return next(iter(self._strangers.values())).deadline.elapsed_s >= _SHORTEST_STAY_S
+
+    def _accept(self, server: socket.socket) -> None:
+        if len(self._strangers) >= MAX_STRANGERS:
+            self._drop(next(iter(self._strangers)))
+        try:
+            connection, (host, *_) = server.accept()
+        except (BlockingIOError, ConnectionError):  # the caller has left
+            return
+        except OSError:  # no file descriptor is free, and nothing tells when one is
+            wait([self._closing], _LOOK_S)
+            return
+        self._strangers[connection] = stranger = _Stranger(host)
+        with suppress(OSError):  # the next read fails too
+            connection.setblocking(False)
+            connection.sendall(self._kind + stranger.nonce)
+
+    def _hear(self, connection: socket.socket) -> None:
+        stranger = self._strangers[connection]
+        try:
+            if not (part := connection.recv(_HANDSHAKE_BYTES - len(stranger.received))):
+                raise ConnectionError
+            stranger.received += part
+            if len(stranger.received) >= KIND_BYTES:
+                handshake.check_kind(stranger.received[:KIND_BYTES], self._kind)
+            if len(stranger.received) == _HANDSHAKE_BYTES:
+                connection.sendall(self._answer(stranger))
+                self._proven[connection] = self._strangers.pop(connection).host
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._drop(connection)
+        except Refused as reason:
+            self._on_refusal(reason, stranger.host)
+            if isinstance(reason, WrongToken):
+                with suppress(OSError):
+                    connection.sendall(bytes(PROOF_BYTES))
+            self._drop(connection)
+
+    def _answer(self, stranger: _Stranger) -> bytes:
+        nonces, given = stranger.received[KIND_BYTES:-PROOF_BYTES] + stranger.nonce, stranger.received[-PROOF_BYTES:]
+        if not hmac.compare_digest(given, handshake.proof(self._token, self._kind, b"caller", nonces)):
+            raise WrongToken
+        return handshake.proof(self._token, self._kind, b"callee", nonces)
+
+    def _drop(self, connection: socket.socket) -> None:
+        del self._strangers[connection]
+        connection.close()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """An IPv6 address is in brackets. `[::]` takes IPv4 callers too."""
+    try:
+        places = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, place = min(places, key=lambda it: it[0] != socket.AF_INET)
+        both = host == "[::]" and socket.has_dualstack_ipv6()
+        return socket.create_server(place, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise RunError(
+            f"cannot listen on tcp://{host}:{port}: {reason}. Choose another with --ports or --address."
+        ) from None

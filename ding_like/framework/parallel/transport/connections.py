@@ -1,0 +1,164 @@
+"""Makes two-way links between nodes, and lets through only what comes from a holder of the token."""
+
+import atexit
+import logging
+import queue
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from ding_like.errors import RunError
+from ding_like.framework.parallel.transport.signed_messages import NO_NONCE, SignedMessage
+from ding_like.framework.parallel.transport.sockets import LinkClosed, PullSocket, PushSocket
+from ding_like.system.activity import GRACE_S
+from ding_like.system.clock import Deadline
+from ding_like.system.threads import in_thread
+
+logger = logging.getLogger("ding_like")
+
+_MAX_WARNINGS = 3
+
+
+class Listener(Protocol):
+    def is_taken(self, node: int, launch: bytes) -> bool: ...
+    def linked(self, node: int, launch: bytes, outlet: PushSocket) -> None: ...
+    def received(self, message: memoryview) -> None: ...
+    def lost(self, node: int, launch: bytes) -> None: ...
+    def fail(self, failure: RunError) -> None: ...
+
+
+@dataclass(eq=False)
+class _Call:
+    address: str
+    answered: Future[int] = field(default_factory=Future)
+    outlet: PushSocket = field(init=False)
+    peer: tuple[int, bytes] | None = None
+
+    def fail(self, reason: str) -> None:
+        with suppress(InvalidStateError):
+            self.answered.set_exception(RunError(f"cannot join the node at {self.address}: {reason}"))
+
+
+class Connections:
+    def __init__(
+        self, node_id: int, launch: bytes, address: str, token: bytes, host: str | None = None, timeout: float = 30
+    ) -> None:
+        """The others dial `host`, if it is given. A peer's host may be out of reach for `timeout` seconds."""
+        self.node_id, self.launch, self._token = node_id, launch, token
+        self._drops: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._refusals = 0
+        self._inlet = PullSocket(
+            address,
+            token,
+            lambda pipe: self._drops.put(partial(self._pipe_dropped, pipe)),
+            self._warn_of_refusal,
+            timeout,
+        )
+        self.bound = self._inlet.address
+        self.address = f"tcp://{host}:{self.bound.rpartition(':')[2]}" if host else self.bound
+        self._trusted: dict[int, tuple[int, bytes]] = {}
+        self._awaited: dict[bytes, _Call] = {}
+        self._calls: set[_Call] = set()
+        self._threads: list[threading.Thread] = []
+        self._closed = False
+        atexit.register(self._leave_nng)
+
+    def open(self, listener: Listener) -> None:
+        self._listener = listener
+        self._threads = [in_thread("receive", self._receive_all), in_thread("drops", self._handle_drops)]
+
+    def call(self, address: str, echo: bytes = NO_NONCE, id_taken: bool = False) -> Future[int]:
+        """Dial until the peer listens, and greet it. The result is its node id."""
+        call, nonce = _Call(address), secrets.token_bytes(len(NO_NONCE))
+        call.outlet = PushSocket(address, self._token, lambda: self._drops.put(partial(self._outlet_dropped, call)))
+        self._calls.add(call)
+        if not id_taken:
+            self._awaited[nonce] = call
+        in_thread("greeting", partial(self._greet, call, nonce, echo, id_taken))
+        if self._closed:
+            self.close()
+        return call.answered
+
+    def close(self) -> None:
+        self._closed = True
+        self._drops.put(None)
+        for call in list(self._calls):
+            call.fail("the run has ended")
+            call.outlet.close()
+        self._inlet.close()
+
+    def _leave_nng(self) -> None:
+        """pynng's exit handler, which runs after this one, frees nng. A thread still inside it would crash."""
+        self.close()
+        deadline = Deadline(GRACE_S)  # a thread that takes longer is stuck elsewhere, such as at the console
+        for thread in self._threads:
+            deadline.join(thread)
+
+    def _greet(self, call: _Call, nonce: bytes, echo: bytes, id_taken: bool = False) -> None:
+        with suppress(LinkClosed):
+            call.outlet.send(
+                SignedMessage(self.node_id, self.launch, nonce, echo, id_taken, self.address).seal(self._token)
+            )
+
+    def _receive_all(self) -> None:
+        try:
+            while not self._closed:
+                pipe, message = self._inlet.receive()
+                if pipe in self._trusted:
+                    self._listener.received(message)
+                else:
+                    self._admit(pipe, message)
+                del message  # or a large one would stay in memory until the next comes
+        except LinkClosed:
+            pass
+        except Exception as error:
+            self._listener.fail(RunError(f"node {self.node_id} got a bad message: {error}"))
+
+    def _admit(self, pipe: int, message: memoryview) -> None:
+        signed = SignedMessage.open(message, self._token)
+        if signed is None or (signed.echo != NO_NONCE and signed.echo not in self._awaited):
+            self._warn_of_refusal()
+            self._inlet.drop(pipe)
+            return
+        taken = self._listener.is_taken(signed.node, signed.launch)
+        if signed.echo == NO_NONCE:
+            self.call(signed.address, signed.nonce, taken)
+            return
+        call = self._awaited.pop(signed.echo)
+        if signed.id_taken or taken:
+            twice = self.node_id if signed.id_taken else signed.node
+            call.fail(f"two nodes have the id {twice}. Give each launcher its own --node-ids.")
+            return
+        if signed.nonce != NO_NONCE:
+            self._greet(call, NO_NONCE, signed.nonce)
+        self._trusted[pipe] = call.peer = signed.node, signed.launch
+        self._listener.linked(*call.peer, call.outlet)
+        with suppress(InvalidStateError):
+            call.answered.set_result(signed.node)
+
+    def _warn_of_refusal(self) -> None:
+        self._refusals += 1
+        if self._refusals <= _MAX_WARNINGS:
+            more = " Further refusals are not reported." if self._refusals == _MAX_WARNINGS else ""
+            logger.warning("Refused a peer that did not prove that it holds the token.%s", more)
+
+    def _handle_drops(self) -> None:
+        while (handle := self._drops.get()) and not self._closed:
+            handle()
+
+    def _pipe_dropped(self, pipe: int) -> None:
+        if peer := self._trusted.pop(pipe, None):
+            self._listener.lost(*peer)
+
+    def _outlet_dropped(self, call: _Call) -> None:
+        # Never dialled again: what was on its way is lost, and whoever listens there next has proved nothing.
+        call.fail("it hung up. Both sides need the same token (DITASK_TOKEN) and the same version of ding_like.")
+        if call.peer:
+            self._listener.lost(*call.peer)
+        call.outlet.close()
+        self._calls.discard(call)

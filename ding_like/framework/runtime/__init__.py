@@ -1,0 +1,3 @@
+"""Runs a plan: the lead, the other nodes, and the tickets and replies between them."""
+
+__all__: list[str] = []

@@ -1,0 +1,176 @@
+"""One call of `task.run()` on one node: agree with the others, set up, lead or follow, and clean up."""
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ding_like.errors import UsageError
+from ding_like.framework.context import Context, Field, clock_of
+from ding_like.framework.parallel.launch.control_pipe import Joined, tell_launcher
+from ding_like.framework.parallel.launch.exit_reports import name_node
+from ding_like.framework.parallel.transport.router import Router, current_router
+from ding_like.framework.plan import Plan
+from ding_like.framework.runtime.follower import dismiss_followers, follow
+from ding_like.framework.runtime.lead import Lead
+from ding_like.framework.runtime.plan_check import PlanCheck
+from ding_like.framework.runtime.replacements import Replacements
+from ding_like.framework.runtime.status_file import profile, writing_status
+from ding_like.framework.scope import Scope, running_scope
+from ding_like.framework.tags import hooks
+from ding_like.run.folder import RunFolder
+from ding_like.run.logs import NodeLog, logging_node
+from ding_like.run.options import current_options
+from ding_like.run.record import Record
+from ding_like.system.activity import board
+from ding_like.system.console import console
+from ding_like.system.env_programs import ending_programs
+from ding_like.system.interrupts import Interrupts
+from ding_like.system.malloc import keeping_freed_memory
+from ding_like.system.threads import single_threaded
+
+logger = logging.getLogger("ding_like")
+
+
+class Execution:
+    def __init__(
+        self,
+        plan: Plan,
+        ctx: Context,
+        declared: Mapping[str, Field],
+        scope: Scope,
+        record: Record,
+        interrupts: Interrupts,
+    ) -> None:
+        self.plan, self._ctx, self._declared = plan, ctx, declared
+        self._scope, self._record, self._interrupts = scope, record, interrupts
+        self._options, self._router = current_options(), current_router()
+        self._lead: Lead | None = None
+
+    @property
+    def ctx(self) -> Context:
+        return self._ctx if self._lead is None else self._lead.ctx
+
+    def run(self, max_step: float, renew_first: bool, claimed: Sequence[str]) -> dict[str, Any] | None:
+        options, router, config = self._options, self._router, self._config()
+        options.tagged |= self.plan.tagged
+        if options.resume and not self.plan.saves:
+            raise UsageError("there is no CkptSaver in this pipeline, so it has nothing to resume from")
+        with self._interrupts.deferring(), ExitStack() as cleanup:
+            cleanup.callback(self._scope.release)
+            cleanup.callback(running_scope.reset, running_scope.set(self._scope))
+            log = None
+            if options.run_dir or config:
+                cleanup.enter_context(console.held())
+                cleanup.enter_context(ending_programs())
+                log = cleanup.enter_context(logging_node())
+            if self.plan.tagged or router is not None:
+                cleanup.enter_context(single_threaded())
+            if config:
+                cleanup.enter_context(keeping_freed_memory())
+            with self._interrupts.abandonable():
+                plan_check = PlanCheck(self.plan, config, claimed, router)
+            self.plan = plan = plan_check.plan
+            board.start_timing(current_options().profile)
+            if log is not None:
+                cleanup.enter_context(writing_status(log, self._progress))
+            if options.profile:
+                cleanup.callback(self._show_profile)
+            peers = router if plan.tagged else None
+            if peers is not None and peers.node_id != plan.lead_node:
+                follow(plan, self._ctx, peers, self._interrupts, cleanup, self._join)
+                return None
+            self._join()
+            self._prepare_lead(plan_check, config, log, peers, cleanup).run(max_step, renew_first)
+            if peers is not None:
+                tell_launcher("ended", None)
+                dismiss_followers(peers)
+        return (self._lead and self._lead.summary) or None
+
+    def _prepare_lead(
+        self,
+        plan_check: PlanCheck,
+        config: Mapping[str, Any] | None,
+        log: NodeLog | None,
+        peers: Router | None,
+        cleanup: ExitStack,
+    ) -> Lead:
+        plan, options, record = self.plan, self._options, self._record
+
+        def write_nodes() -> None:
+            if record.folder is not None:
+                record.folder.write_nodes(plan_check.nodes)
+
+        replacements = Replacements(peers, plan_check, write_nodes) if peers and peers.replaceable else None
+        self._lead = lead = Lead(
+            plan, self._ctx, self._declared, self._scope, record, peers, self._interrupts, replacements
+        )
+        resume, options.resume, is_new = options.resume, False, record.folder is None
+        cleanup.callback(lambda: record.folder.close() if record.folder else None)
+        if resume:
+            record.folder = RunFolder.find(options.run_dir or "")
+            record.folder.lock()
+        with self._interrupts.abandonable():
+            lead.set_up(cleanup)
+            if resume:
+                lead.resume()
+        if idle := [str(node) for node in plan.nodes if plan.tagged and not plan.roles_of(node)]:
+            logger.warning("The pipeline has no role left for node %s, which stays idle.", ", ".join(idle))
+        # Of an untagged pipeline's nodes, which all lead, the first keeps the folder.
+        if log is not None and (self._router is None or self._router.node_id == plan.lead_node):
+            folder = options.folder = record.folder = record.folder or self._new_folder(config)
+            folder.lock()
+
+            def announce() -> None:
+                tell_launcher("folder", folder.ref)
+                log.move_to(folder.ref)
+
+            folder.on_replaced = announce
+            tell_launcher("folder", folder.ref)
+            if resume:
+                folder.reopen()
+            if is_new and config is not None:
+                # Without run_dir, so that `--config` can take it back for a new run.
+                told = hooks(plan.steps, "_before_script")
+                folder.write_config({**config, "run_dir": None}, told[0]() if told else None)
+            write_nodes()
+            log.move_to(folder.ref)
+            log.prefixed = False
+        record.tensorboard = config is None or config["log"]["tensorboard"]
+        return lead
+
+    def _join(self) -> None:
+        """From here on, this node can outlive the loss of another."""
+        router, plan = self._router, self.plan
+        if router is not None and plan.tagged:
+            needed = {plan.lead_node, *plan.assistants, *router.members[: router.topology == "star"]}
+            spare = frozenset(router.members) - needed
+            router.replaceable = spare if self._options.retries else frozenset()
+            tell_launcher("joined", Joined(plan.roles_of(router.node_id), router.node_id in spare, plan.saves))
+
+    def _config(self) -> Mapping[str, Any] | None:
+        """The config that the stock middleware were built with, else the one that this launch compiled."""
+        options = self._options
+        if options.overrides and not options.compiled:
+            raise UsageError(
+                f"{options.overrides[0][0]} changes a config, but this pipeline has none. "
+                "Call compile_config in it, or leave the flag out."
+            )
+        told = [hook(self.plan) for step in self.plan.steps if (hook := step.hook("_run_config"))]
+        config: Mapping[str, Any] | None = next(iter(told or options.compiled[-1:]), None)
+        return config
+
+    def _new_folder(self, config: Mapping[str, Any] | None) -> RunFolder:
+        if self._options.restarts and self._options.folder:  # a main that runs again goes on where its first try was
+            return self._options.folder
+        label = "run" if config is None else "-".join(filter(None, [config["algo"], config["env"]["id"]]))
+        return RunFolder.create(self._options.run_dir or (config or {}).get("run_dir"), label, self._options.home)
+
+    def _progress(self) -> dict[str, Any]:
+        return {} if self._lead is None else {"progress": {**clock_of(self._lead.ctx), **self._record.state_dict()}}
+
+    def _show_profile(self) -> None:
+        node = self._router.node_id if self._router else 0
+        table = profile(name_node(node, self.plan.roles_of(node)), board.spent())
+        print(table, file=sys.stderr) if self._router is None else tell_launcher("profile", table)

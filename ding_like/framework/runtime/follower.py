@@ -1,0 +1,65 @@
+"""A node other than the lead answers tickets until the lead has no more."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+
+from ding_like.framework.call_chain import call
+from ding_like.framework.context import Context
+from ding_like.framework.parallel.launch.control_pipe import pass_signal_on
+from ding_like.framework.parallel.transport.router import Router
+from ding_like.framework.plan import Plan
+from ding_like.framework.runtime.exchange import TICKETS, carry, replies
+from ding_like.framework.runtime.section import SectionWorker
+from ding_like.framework.scope import Scope, running_scope
+from ding_like.run.options import current_options
+from ding_like.system.activity import board
+from ding_like.system.interrupts import Interrupts
+
+
+def follow(
+    plan: Plan, ctx: Context, router: Router, interrupts: Interrupts, cleanup: ExitStack, joined: Callable[[], None]
+) -> None:
+    sections = {section.role: section for section in plan.sections if router.node_id in section.nodes}
+    scope = running_scope.get()
+    cleanup.enter_context(scope.lifetimes)  # a further learner leaves its team through this
+    with interrupts.abandonable():
+        if router.replaces and not _await_welcome(plan, router, scope):
+            return
+        joined()
+        workers = {role: SectionWorker(plan, section, router.node_id, ctx) for role, section in sections.items()}
+        for worker in workers.values():
+            worker.set_up(cleanup)
+    board.start_timing(current_options().profile)
+    # After an interrupt the lead completes its update before it saves, so a further learner stays until it has left.
+    is_needed = False
+    while True:
+        if is_needed and interrupts.signum is not None:
+            pass_signal_on(interrupts.signum)
+        with nullcontext() if is_needed else interrupts.abandonable():
+            ticket = router.receive(plan.lead_node, TICKETS, "a ticket")
+            if ticket is None:
+                return
+            if "assist" in ticket:
+                step, is_needed = plan.steps[ticket["assist"]], True
+                call(step, step.fn._assist, ticket)
+                continue
+            if "restore" in ticket:
+                workers[ticket["role"]].restore(ticket["restore"])
+                continue
+            reply = workers[ticket["role"]].serve(ticket)
+        section = sections[ticket["role"]]
+        carry(section, "reply", router.send, plan.lead_node, replies(section), reply)
+
+
+def _await_welcome(plan: Plan, router: Router, scope: Scope) -> bool:
+    """A replacement skips the tickets that were meant for the lost node. False if the run ends first."""
+    while (ticket := router.receive(plan.lead_node, TICKETS, "a ticket")) != {"welcome": os.getpid()}:
+        if ticket is None:
+            return False
+        scope.node_limits.update(ticket.get("core_limits", ()))
+    return True
+
+
+def dismiss_followers(router: Router) -> None:
+    router.tell_members(TICKETS, None)

@@ -1,0 +1,75 @@
+"""A section's side of the exchange: it turns a ticket into a reply.
+
+A ticket holds `due` (which of the section's middleware run), `ctx` (the fields that they read) and `unchanged`
+(the snapshots that the node has from earlier tickets). A reply holds `ctx` (the fields written), `logged`, `finish`
+and `states`, so the lead always has every role's state as of the replies that it has taken.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ding_like.framework.context import Context
+from ding_like.framework.field_guards import section_view
+from ding_like.framework.parallel.roles import Seat
+from ding_like.framework.plan import Plan, Section
+from ding_like.framework.scope import Measurements, Scope, running_scope
+from ding_like.framework.states import Stateful, States
+from ding_like.run.options import current_options
+from ding_like.values.packing import Snapshot
+
+Message = dict[str, Any]
+
+
+class SectionWorker:
+    def __init__(self, plan: Plan, section: Section, node: int, ctx: Context) -> None:
+        self._scope = Scope(self._log, seat=Seat(section.nodes.index(node), len(section.nodes)), section=section.role)
+        self._scope.on_lead = node == plan.lead_node
+        limits = running_scope.get(Scope()).node_limits
+        self._scope.role_limits = [limits[other] for other in section.nodes if other != node and other in limits]
+        self._section = section
+        self._view = section_view(ctx, plan.fields, section.writes)
+        self._initial = read_fields(ctx, ["total_step", *plan.ticket_fields(section.steps)])
+        self._snapshots: dict[str, Snapshot] = {}
+        self._logged: list[Measurements] = []
+        self._stateful = Stateful(section.steps if plan.saves or current_options().retries else ())
+
+    def set_up(self, cleanup: ExitStack) -> None:
+        self._in_scope(
+            cleanup.enter_context(self._scope.lifetimes).set_up, self._section.steps, self._view(self._initial)
+        )
+
+    def restore(self, states: States) -> None:
+        self._in_scope(self._stateful.load, states)
+
+    def serve(self, ticket: Message) -> Message:
+        fields = ticket["ctx"]
+        self._snapshots.update({name: value for name, value in fields.items() if type(value) is Snapshot})
+        fields.update({name: self._snapshots[name] for name in ticket["unchanged"]})
+        self._in_scope(self._walk, [] if self._scope.idle else ticket["due"], self._view(fields))
+        logged, self._logged = self._logged, []
+        steps = self._section.steps
+        written = {name: fields[name] for index in ticket["due"] for name in steps[index].writes if name in fields}
+        return {"ctx": written, "logged": logged, "finish": self._scope.finish, "states": self._states}
+
+    def _log(self, values: Measurements) -> None:
+        self._logged.append(values)
+
+    def _walk(self, due: list[int], ctx: Any) -> None:
+        self._scope.ctx = ctx
+        with self._scope.walk as walk:
+            for index in due:
+                walk.start(self._section.steps[index], ctx)
+        self._states = self._stateful.changes()
+
+    def _in_scope(self, fn: Callable[..., None], *args: Any) -> None:
+        token = running_scope.set(self._scope)
+        try:
+            fn(*args)
+        finally:
+            running_scope.reset(token)
+
+
+def read_fields(ctx: Context, names: list[str]) -> dict[str, Any]:
+    """A field that nobody has set stays out, so that reading it fails."""
+    return {name: getattr(ctx, name) for name in names if hasattr(ctx, name)}

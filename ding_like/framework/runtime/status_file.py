@@ -1,0 +1,49 @@
+"""Each node's file under `status/`, which `ditask status` reads, and the table of `--profile`."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+
+from ding_like.run.logs import NodeLog
+from ding_like.system.activity import IN_RUNTIME, WAITING, board
+from ding_like.system.threads import in_thread
+
+PERIOD_S = 1.0
+
+
+@contextmanager
+def writing_status(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
+    """A thread writes it, so it stays fresh while a middleware is stuck, and says which."""
+    who = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
+    ended = threading.Event()
+
+    def write() -> None:
+        now = {"ended": ended.is_set(), "doing": str(board.activity), "spent": board.spent()}
+        log.note_status({**who, **now, **progress()})
+
+    def beat() -> None:
+        while not ended.wait(PERIOD_S):
+            write()
+
+    thread = in_thread("status", beat)
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        write()
+
+
+def profile(node: str, spent: Mapping[str, float]) -> str:
+    total = sum(spent.values()) or 1.0
+    names = {WAITING: "waiting for other nodes", IN_RUNTIME: "the runtime: messages, metrics and merging"}
+    lines = [
+        f"  {seconds / total:6.1%} {seconds:9.2f} s  {names.get(name) or name.removeprefix('the middleware ')}"
+        for name, seconds in sorted(spent.items(), key=lambda item: -item[1])
+    ]
+    return "\n".join([f"Time on {node}:", *lines])

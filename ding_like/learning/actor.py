@@ -1,0 +1,114 @@
+"""`collect_mode` and `eval_mode`: a private copy of the model on the CPU, which loads the learner's snapshots."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_like.capture.dense_layers import fastest_chain
+from ding_like.envs.spaces import MASK
+from ding_like.errors import PipelineError
+from ding_like.learning.algorithm import Algorithm
+from ding_like.learning.normalizer import Normalizer
+from ding_like.learning.weights import FlatWeights
+from ding_like.model.layers import Array
+from ding_like.model.networks import has_twin
+from ding_like.system.threads import torch_threads
+from ding_like.values.packing import Snapshot
+from ding_like.values.tree import Tree, map_leaves
+
+
+class Shard:
+    """Envs that share a forward pass, and the random numbers that a model may draw in it."""
+
+    def __init__(self, rows: slice, rng: np.random.Generator) -> None:
+        self.rows = rows
+        self.rng_state = torch.Generator().manual_seed(int(rng.integers(2**63))).get_state()
+
+
+class Actor:
+    def __init__(self, policy: Algorithm) -> None:
+        self.policy = policy
+        self.model = copy.deepcopy(policy.model).eval()
+        self._weights = FlatWeights(self.model)
+        self.normalizer = Normalizer(policy.cfg, policy.spaces)
+        self._version: int | None = None
+        self._in_numpy = self.model.in_numpy(fastest_chain) if has_twin(self.model) else None
+
+    @property
+    def row_by_row(self) -> bool:
+        """Whether an env's result is the same in a batch of any size."""
+        return self._in_numpy is not None
+
+    def load(self, weights: Snapshot | None, first_iteration: bool = False) -> None:
+        """Before anything is published, every node's model still has the weights that the seed gave it."""
+        if weights is None and first_iteration:
+            return
+        if not isinstance(weights, Snapshot):
+            raise PipelineError(
+                "ctx.weights holds no snapshot, so the actors would go on with their first weights. "
+                "After training, set ctx.weights = policy.learn_mode.snapshot()."
+            )
+        if weights.version != self._version:
+            if self._in_numpy is None:
+                self._weights.gather()
+            self._weights.load(weights.data)
+            if self.normalizer.learns:
+                self.normalizer.load(weights.data["normalizer"])
+            self._version = weights.version
+
+    def load_saved(self, checkpoint: Tree) -> None:
+        self._weights.load_named(checkpoint["model"])
+        if self.normalizer.learns:
+            self.normalizer.load(checkpoint["normalizer"])
+
+    def blank_memory(self, count: int) -> Tree:
+        """The further inputs of a recurrent model, for `count` envs at the start of their episodes."""
+        if self.policy.memory is None:
+            return {}
+        state = map_leaves(lambda leaf: leaf.numpy().copy(), self.policy.memory.initial(self.model, count))
+        return {"state": state, "first": np.ones(count, bool)}
+
+    def forward(self, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
+        """The model's outputs for `obs`, under `action_mask` if there is one. It moves `state` on, in place."""
+        obs = self.normalizer.observation(inputs["obs"])
+        out: dict[str, Array] = self._in_numpy(obs) if self._in_numpy else self._in_torch(obs, inputs, shards)
+        return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
+
+    def choose(self, out: dict[str, Array], noise: Array | None) -> Array:
+        """The greedy actions, or with `noise` those that the policy takes at the end of training."""
+        if noise is None:
+            return self.policy.exploit(out)
+        settings = {"eps": self.policy.cfg.collect.eps.end} if self.policy.needs_eps else {}
+        settings |= {"at_random": False} if self.policy.warms_up_at_random else {}
+        return self.policy.explore(out, noise, **settings)["action"]
+
+    def _in_torch(self, obs: Any, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
+        parts, theirs = [], torch.get_rng_state()
+        try:
+            with torch.no_grad(), torch_threads(1):
+                for shard in shards:
+                    torch.set_rng_state(shard.rng_state)
+                    parts.append(self._rows(obs, inputs, shard.rows))
+                    shard.rng_state = torch.get_rng_state()
+        finally:
+            torch.set_rng_state(theirs)
+        return {name: np.concatenate([part[name] for part in parts]) for name in self.policy.outputs}
+
+    def _rows(self, obs: Any, inputs: Tree, rows: slice) -> dict[str, Array]:
+        def take(leaf: Array) -> torch.Tensor:
+            # Copied, so that the model neither changes the envs' array nor sees it at another alignment.
+            return torch.from_numpy(leaf[rows]).clone()
+
+        if self.policy.memory is None:
+            out = self.model(map_leaves(take, obs))
+        else:
+            state, first = map_leaves(take, inputs["state"]), take(inputs["first"])[None]
+            out, state = self.policy.memory.unroll(self.model, map_leaves(take, obs), state, first)
+            for name, leaf in state.items():
+                inputs["state"][name][rows] = leaf.numpy(force=True)
+        count = len(self.policy.spaces.listed(inputs["obs"])[0][rows])
+        # One `log_std` may serve the whole batch.
+        return {name: out[name].expand(count, *shape).numpy(force=True) for name, shape in self.policy.outputs.items()}

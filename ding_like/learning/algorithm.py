@@ -1,0 +1,140 @@
+"""What an algorithm fills in. The actors and the learner know nothing else of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium.spaces import MultiBinary
+from torch import Tensor, nn
+
+from ding_like.envs.spaces import MASK, Spaces
+from ding_like.errors import ConfigError, PipelineError
+from ding_like.learning.distributions import distribution_for
+from ding_like.learning.recurrent_state import Memory
+from ding_like.learning.returns import by_step, gae, nstep_target, td_target
+from ding_like.learning.update import Objective
+from ding_like.learning.weights import FlatWeights
+from ding_like.model.layers import Array
+from ding_like.values.tree import Tree
+
+_CERTAIN = 1e4
+"""The logit of a bit that the mask leaves no choice in. An infinite one would give NaN."""
+
+
+class Algorithm(ABC):
+    cfg: Any
+    spaces: Spaces
+    model: nn.Module
+    outputs: dict[str, tuple[int, ...]]
+    memory: Memory | None
+
+    name: ClassVar[str | None] = None
+    """The config's `algo`, for a stock algorithm."""
+    config_from: ClassVar[str | None] = None
+    """Under `algo: module:Class`, the stock algorithm whose defaults and presets it starts from."""
+    config_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its own defaults, which go over those."""
+    off_policy: ClassVar[bool] = False
+    """Whether it learns from replay. `ditask train` chooses the pipeline by it."""
+    needs_eps: ClassVar[bool] = False
+    """Whether `explore` takes `eps`, from `eps_greedy_handler`."""
+    warms_up_at_random: ClassVar[bool] = False
+    """Whether `explore` takes `at_random`, which is true for the first `replay.warmup` env steps."""
+    has_q_critic: ClassVar[bool] = False
+    """Whether its model must have a `critic(obs, action)`."""
+    rescores_actions: ClassVar[bool] = False
+    """Whether `estimate_advantages` needs all the outputs of the learner's model, and not only `value`."""
+    adam_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
+    adam_eps: ClassVar[float] = 1e-8
+
+    @abstractmethod
+    def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What the model returns for one observation. This is the place to refuse a space."""
+
+    @abstractmethod
+    def build_model(self, encoder: nn.Module | None) -> nn.Module:
+        """The stock network, over the user's encoder if there is one."""
+
+    @abstractmethod
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        """All the randomness that one env needs to explore for `steps` steps, as `[steps, ...]`."""
+
+    @abstractmethod
+    def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
+        """From `[N, ...]` model outputs: `action`, and whatever else the rollout should keep for `loss`."""
+
+    @abstractmethod
+    def exploit(self, out: dict[str, Array]) -> Array:
+        """The actions to evaluate. An export passes tensors, so use what arrays and tensors have in common."""
+
+    @abstractmethod
+    def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """A minibatch's loss under `self.forward(batch)`, and scalars to log. `progress` goes from 0 to 1."""
+
+    def draw(self, out: dict[str, Tensor]) -> Tensor:
+        """What `explore` does at the end of training, with torch's random numbers. Only an export that samples asks."""
+        if "q" in self.outputs and self.needs_eps:
+            is_random = torch.rand_like(out["q"][:, :1]) < self.cfg.collect.eps.end
+            return torch.where(is_random & (out["q"] > -np.inf), torch.rand_like(out["q"]), out["q"]).argmax(-1)
+        if (actions := distribution_for(self.spaces)).outputs.keys() <= self.outputs.keys():
+            return actions.draw(out)
+        raise ConfigError(f"{type(self).__name__} needs a method draw(out) for an export that samples")
+
+    def list_objectives(self) -> list[Objective]:
+        """The gradient steps that each minibatch gets, in order. It is asked after `start_learning`."""
+        return [Objective(self.loss, list(self.model.parameters()))]
+
+    def estimate_advantages(self, steps: Tree, envs: int) -> tuple[Tensor, Tensor]:
+        """Flat `adv` and `ret` for a rollout of `[T * envs, ...]` leaves, with `value` and `next_value` among them."""
+        # Without a critic there is nothing to lean on, and the sum is the plain discounted return.
+        gae_lambda = self.cfg.learn.gae_lambda if "value" in self.outputs else 1.0
+        adv = gae(**by_step(steps, envs), discount=self.cfg.learn.discount, gae_lambda=gae_lambda).flatten()
+        return adv, adv + steps["value"]
+
+    def start_learning(self, weights: FlatWeights) -> None:  # noqa: B027
+        """Called once, on the node that learns, when the model is on its device."""
+
+    def before_updates(self, env_step: int) -> None:  # noqa: B027
+        """Called before each iteration's gradient steps."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint should hold beside the model and the optimiser."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Takes that back, after `start_learning`."""
+
+    def forward(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> dict[str, Tensor]:
+        """The model's outputs for a minibatch, under its mask. With the prefix `next_`, for the next observations."""
+        model = self.model if model is None else model
+        if self.memory is None:
+            out: dict[str, Tensor] = model(batch[f"{prefix}obs"])
+        else:
+            out, _ = self.memory.unroll(model, batch["obs"], batch["state"], batch["first"])
+        if self.cfg.learn.precision == "bf16":  # which is for the model, and too coarse for a loss
+            out = {**out, **{name: out[name].float() for name in self.outputs}}
+        return self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
+
+    def bootstrapped(self, batch: Tree, next_value: Tensor) -> Tensor:
+        """The targets `[B]` of a minibatch from replay, over `replay.nstep` steps. `next_value` is `next_obs`'s."""
+        final, discount = batch["terminated"], self.cfg.learn.discount
+        if next_value.shape != final.shape:
+            raise ConfigError(f"bootstrapped() takes a next_value of {list(final.shape)}, not {list(next_value.shape)}")
+        if self.spaces.mask:  # a time limit may leave no legal action to bootstrap from
+            final = final | ~batch[f"next_{MASK}"].any(-1)
+        if self.cfg.replay.nstep == 1:
+            return td_target(batch["reward"], next_value, final, discount)
+        if "nstep_reward" not in batch:
+            raise PipelineError("replay.nstep is above 1, but the replay holds single steps. Fill it by data_pusher.")
+        return nstep_target(batch["nstep_reward"], batch["nstep_length"], next_value, final, discount)
+
+    def only_legal(self, out: dict[str, Any], mask: Any, where: Callable[..., Any]) -> dict[str, Any]:
+        """Illegal actions get `logits` and `q` of -inf. `where` is torch's or numpy's."""
+        names: list[str] = [name for name in ("logits", "q") if name in self.outputs and name in out]
+        if isinstance(self.spaces.action, MultiBinary):  # the mask has a pair for each bit: may it be 0, may it be 1
+            legal = {name: where(mask[:, 0::2], where(mask[:, 1::2], out[name], -_CERTAIN), _CERTAIN) for name in names}
+        else:
+            legal = {name: where(mask, out[name], -np.inf) for name in names}
+        return {**out, **legal}

@@ -1,0 +1,321 @@
+"""`learn_mode`: the live model and its optimiser, on the learner's device."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ding_like.capture.captured import Plan
+from ding_like.capture.code_watch import CodeWatch
+from ding_like.config.schedule import progress_of, scheduled
+from ding_like.config.sources import plain
+from ding_like.data.batches import as_float32_tensor, flatten_steps, to_device
+from ding_like.data.lazy_batch import Batch, as_tree, take_rows
+from ding_like.errors import ConfigError, PipelineError, RunError
+from ding_like.framework.scope import running_scope
+from ding_like.learning import precision
+from ding_like.learning.algorithm import Algorithm
+from ding_like.learning.capture_choice import plan_capture
+from ding_like.learning.device import device_for
+from ding_like.learning.losses import Measured
+from ding_like.learning.minibatch_share import Share
+from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics
+from ding_like.learning.normalizer import Normalizer
+from ding_like.learning.rollout_forward import RolloutForward, inputs_in
+from ding_like.learning.update import Loss, Objective, Scalar, UpdateStep
+from ding_like.learning.weights import FlatWeights, sha256
+from ding_like.model.encoders import Encoder
+from ding_like.model.networks import is_stock
+from ding_like.model.scaler import Scaler
+from ding_like.system.threads import torch_threads
+from ding_like.values.packing import Snapshot
+from ding_like.values.tensors import as_array, to_dict
+from ding_like.values.tree import Tree, leaves, map_leaves
+
+logger = logging.getLogger("ding_like")
+
+_AS_IT_IS = nullcontext()
+_RESULTS_APART = 4096
+"""After so many steps their results are joined, since a small tensor takes far more memory than its numbers."""
+_BATCHES_FOR_STATISTICS = 32
+
+
+class Team(Protocol):
+    """This learner's place among several. `data_parallel/` has the lead's and the others'."""
+
+    is_in_step: bool
+
+    def assemble(self) -> None: ...
+    def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]: ...
+    def add_up(self, vector: Tensor) -> None: ...
+    def close(self) -> None: ...
+
+
+class Learner:
+    """Every node builds one, but only its first use looks for a GPU, so the other nodes never initialise CUDA."""
+
+    def __init__(self, policy: Algorithm) -> None:
+        self.policy, self._cfg = policy, policy.cfg
+        self._versions = 0
+        self.team: Team | None = None
+        self._forwards: dict[tuple[str, ...], RolloutForward] = {}
+        self._settings = plain(self._cfg.learn)
+        self._code, self._forwards_code = CodeWatch(policy), CodeWatch(policy)
+        self._may_have_modes = not is_stock(policy.model)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return device_for(self.policy)
+
+    def join(self, team: Team | None) -> None:
+        """From now on, share each minibatch with the other learners, or with none."""
+        if team is not None:
+            team.assemble()
+        if team is not self.team:
+            if self.team is not None:
+                self.team.close()
+            self.team = team
+            for step in self._steps:
+                step.share_through(team.add_up if team else None)
+
+    @property
+    def weights(self) -> FlatWeights:
+        if (scope := running_scope.get(None)) and scope.section:
+            raise PipelineError(
+                f"a middleware with the role {scope.section!r} uses policy.learn_mode, but only the lead's model is "
+                "trained: on another node it would see the first weights. Give it the role Role.LEARNER."
+            )
+        return self._weights
+
+    @cached_property
+    def _weights(self) -> FlatWeights:
+        weights = FlatWeights(self.policy.model.to(self.device))
+        self._trained_at_first = {name: it.requires_grad for name, it in weights.module.named_parameters()}
+        self.policy.start_learning(weights)
+        return weights
+
+    @cached_property
+    def normalizer(self) -> Normalizer:
+        return Normalizer(
+            self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device, non_blocking=True)
+        )
+
+    @cached_property
+    def _progress(self) -> Scalar:
+        return Scalar(self.device)
+
+    @cached_property
+    def _steps(self) -> list[UpdateStep]:
+        policy, learn, weights = self.policy, self._cfg.learn, self.weights
+        if learn.precision == "tf32" and self.device.type != "cuda":
+            logger.warning("learn.precision tf32 has no effect on the CPU.")
+        settings = self._progress.tensor, learn.max_grad_norm, (*policy.adam_betas, policy.adam_eps), self._plan_capture
+        return [UpdateStep(objective, weights, *settings) for objective in self._objectives()]
+
+    def _objectives(self) -> list[Objective]:
+        objectives = self.policy.list_objectives()
+        if [(first.name, first.every) for first in objectives[:1]] != [("", 1)]:
+            raise ConfigError("list_objectives() must begin with an objective that has neither `name` nor `every`")
+        if len({objective.name for objective in objectives}) < len(objectives):
+            raise ConfigError("list_objectives() must give each further objective a name of its own")
+        if wrong := [it.every for it in objectives if not isinstance(it.every, int) or it.every < 1]:
+            raise ConfigError(f"an objective's `every` must be a whole number from 1, but is {wrong[0]!r}")
+        return [objective._replace(loss=partial(self._loss, objective.loss)) for objective in objectives]
+
+    def _loss(self, loss: Loss, batch: Tree, progress: Tensor) -> Measured:
+        try:
+            with precision.bf16(self.device) if self._cfg.learn.precision == "bf16" else _AS_IT_IS:
+                return loss(self.normalizer.batch(batch), progress)
+        except KeyError as error:
+            if error.args != ("reward",) or "nstep_reward" not in batch:
+                raise
+            raise ConfigError(
+                f"replay.nstep is above 1, but {type(self.policy).__name__} takes its target from one step's reward. "
+                "Use self.bootstrapped(batch, next_value) in its loss."
+            ) from error
+
+    def _plan_capture(self) -> Plan:
+        return plan_capture(self.policy, self.device)
+
+    def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
+        """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
+        self._follow_program()
+        steps, learn, model = self._steps, self._cfg.learn, self.policy.model
+        parts = batches if self.team is None else self.team.shares(batches, env_step)
+        self._progress.set(progress := progress_of(self._cfg, env_step))
+        self.policy.before_updates(env_step)
+        # A loss that compares with the actors must see the model as they do.
+        as_acting = self._may_have_modes and not (self.policy.off_policy or learn.train_mode)
+        last: deque[Any] = deque(maxlen=_BATCHES_FOR_STATISTICS * as_acting)
+        tf32 = precision.tf32() if learn.precision == "tf32" else _AS_IT_IS
+        with torch_threads(learn.threads):
+            with tf32, as_when_acting(model) if as_acting else _AS_IT_IS:
+                for step in steps:
+                    rate = step.objective.learning_rate
+                    step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))
+                    step.take.check()
+                measured = self._take_steps(parts, last)
+            if last:
+                self._update_layer_statistics(last)
+        return measured
+
+    def _take_steps(self, batches: Iterable[Any], last: deque[Any]) -> dict[str, Tensor]:
+        steps, rounds = self._steps, []
+        results: list[Any] = []
+        for number, batch in enumerate(batches, steps[0].steps):
+            if len(results) >= _RESULTS_APART:
+                rounds.append(_by_name(steps, results))
+                results = []
+            for step in steps:
+                results.append(step(batch, number))
+            last.append(batch)
+        return joined_measurements([*rounds, _by_name(steps, results)]) if rounds else _by_name(steps, results)
+
+    def _update_layer_statistics(self, batches: Iterable[Any]) -> None:
+        """Batch norm's, for example. They move after the steps, as the normaliser's do."""
+        if layers := layers_with_statistics(self.policy.model):
+            with torch.no_grad(), evaluating(self.policy.model, except_for=layers):
+                for batch in batches:
+                    self.policy.forward(self.normalizer.batch(as_tree(batch if self.team is None else batch.batch)))
+
+    def _follow_program(self) -> None:
+        """Take up what other code has changed since the last call. A recording would go on without it."""
+        (weights := self.weights).gather()
+        steps, learn, code_changed = self._steps, self._cfg.learn, self._code.has_changed()
+        if code_changed:
+            weights.check_parts()
+            self._may_have_modes = not is_stock(self.policy.model)
+        self._settings["learning_rate"] = learn.learning_rate  # it goes into a tensor, which a recording follows
+        if code_changed or learn != self._settings:
+            self._settings = plain(learn)
+            for step, objective in zip(steps, self._objectives(), strict=True):
+                step.objective, step.max_grad_norm = objective, learn.max_grad_norm
+                step.take.forget()
+            self._forwards.clear()
+        for step in steps:
+            step.follow_freezing()
+
+    def observe(self, trajectories: Any) -> None:
+        """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""
+        rollout = map_leaves(torch.as_tensor, to_dict(trajectories))
+        self.normalizer.update(map_leaves(as_array, rollout))
+        if self.scalers:
+            valid = rollout.get("valid", torch.ones_like(rollout["reward"], dtype=torch.bool)).flatten().nonzero()[:, 0]
+            self.fit_scalers(take_rows(flatten_steps({"obs": rollout["obs"]}), valid)["obs"], len(valid))
+
+    @cached_property
+    def scalers(self) -> list[Scaler]:
+        """The stock encoders'."""
+        return [module for module in self.weights.module.modules() if isinstance(module, Scaler)]
+
+    def fit_scalers(self, obs: Any, weight: float) -> None:
+        """Add raw `[B, ...]` observations that stand for `weight` steps."""
+        spaces = self.policy.spaces
+        listed = spaces.listed(to_device({"obs": obs}, self.device)["obs"])
+        with torch.no_grad():
+            for module in self.weights.module.modules() if len(listed[0]) else ():
+                if isinstance(module, Encoder):
+                    module.fit_scalers(spaces.nested(listed), weight)
+
+    def value(self, obs: Any) -> Tensor:
+        """The critic's estimates for raw `[B, ...]` observations, on their device."""
+        if self.policy.memory is not None:
+            raise PipelineError("a recurrent critic needs its state: use learn_mode.value_and_state")
+        return self.value_and_state({"obs": obs})[0]
+
+    def value_and_state(self, rows: Any) -> tuple[Tensor, Tree]:
+        """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
+        given = map_leaves(as_float32_tensor, inputs_in(rows, self.policy))
+        home = self.policy.spaces.listed(given["obs"])[0].device
+        out, state = self.assess(to_device(given, self.device), ("value",))
+        return out["value"].to(home), map_leaves(lambda leaf: leaf.to(home), state)
+
+    def assess(self, rows: Any, names: tuple[str, ...]) -> tuple[dict[str, Tensor], Tree]:
+        """The same for any of the model's outputs, without the mask."""
+        self.weights.gather()
+        if self._forwards_code.has_changed():
+            self._forwards.clear()
+        if names not in self._forwards:
+            self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self._plan_capture)
+        return self._forwards[names](rows, self.device)
+
+    def snapshot(self) -> Snapshot:
+        """The present weights, for `ctx.weights`."""
+        dumped = self.weights.dump()
+        if not math.isfinite(dumped["flat"].dot(dumped["flat"])):
+            raise RunError(
+                f"the weights are no longer finite after {self._steps[0].steps} updates. "
+                "Lower learn.learning_rate, set learn.max_grad_norm, or scale the rewards."
+            )
+        self._versions += 1
+        return Snapshot(self._versions, dumped | self.statistics())
+
+    def freezing(self) -> dict[str, bool]:
+        """`requires_grad` of the parameters for which the program has changed it during the run."""
+        now = {name: it.requires_grad for name, it in self.weights.module.named_parameters()}
+        return {name: flag for name, flag in now.items() if flag != self._trained_at_first.get(name, flag)}
+
+    def set_freezing(self, changes: dict[str, bool]) -> None:
+        for name, parameter in self.weights.module.named_parameters():
+            parameter.requires_grad_(changes.get(name, self._trained_at_first[name]))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.weights.by_name(self.weights.dump()),
+            "requires_grad": self.freezing(),
+            **{_optimizer_key(step): step.state_dict() for step in self._steps},
+            "algorithm": self.policy.state_dict(),
+            "rng": {"cpu": torch.get_rng_state().numpy()}
+            | ({"cuda": torch.cuda.get_rng_state(self.device).numpy()} if self.device.type == "cuda" else {}),
+            **self.statistics(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.team is not None:
+            self.team.is_in_step = False
+        self.weights.load_named(state["model"])
+        self.set_freezing(self.freezing() | state.get("requires_grad", {}))
+        for step in self._steps:
+            if (key := _optimizer_key(step)) not in state:
+                raise ConfigError(f"the algorithm does not fit the checkpoint, which has no {key}")
+            step.load_state_dict(state[key])
+        self.policy.load_state_dict(state["algorithm"])
+        if self.normalizer.learns:
+            self.normalizer.load(state["normalizer"])
+        torch.set_rng_state(torch.from_numpy(state["rng"]["cpu"]))
+        if self.device.type == "cuda" and "cuda" in state["rng"]:
+            torch.cuda.set_rng_state(torch.from_numpy(state["rng"]["cuda"]), self.device)
+
+    def facts(self) -> dict[str, Any]:
+        """For the run's summary."""
+        named = self.weights.by_name(self.weights.dump()) | dict(leaves(self.statistics(), "/"))
+        return {"device": str(self.device), "weights_sha256": sha256(named)}
+
+    def statistics(self) -> Tree:
+        return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}
+
+
+def joined_measurements(rounds: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return rounds[0] if len(rounds) == 1 else {name: torch.cat([it[name] for it in rounds]) for name in rounds[0]}
+
+
+def _by_name(steps: list[UpdateStep], results: list[Any]) -> dict[str, Tensor]:
+    """`results` has what each of `steps` gave on each minibatch."""
+    measured: dict[str, Tensor] = {}
+    for place, step in enumerate(steps if results else ()):
+        if results[place] is not None:
+            own = step.by_name(results[place :: len(steps)])
+            measured |= (
+                {f"{step.objective.name}_{it}" if it in measured else it: own[it] for it in own} if place else own
+            )
+    return measured
+
+
+def _optimizer_key(step: UpdateStep) -> str:
+    return f"{step.objective.name}_optimizer" if step.objective.name else "optimizer"

@@ -1,0 +1,46 @@
+"""A learner's part of a minibatch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ding_like.framework.parallel.roles import Seat
+from ding_like.values.tree import Tree, leaves, map_leaves
+
+
+class Share(NamedTuple):
+    batch: Tree
+    rows: range
+    total: int
+    copies: int
+    """How many learners have these rows."""
+
+    def joined(self, means: Tensor, by_row: Tensor, add_up: Callable[[Tensor], None]) -> Tensor:
+        """The whole minibatch's: first what `means` has for these rows, then `by_row`, which may be empty."""
+        whole = torch.cat([means * (len(self.rows) / self.total), means.new_zeros(self.total if len(by_row) else 0)])
+        whole[len(means) :][self.rows.start : self.rows.stop] = by_row
+        add_up(whole.div_(self.copies) if self.copies > 1 else whole)
+        return whole
+
+
+def share_of(batch: Tree, seat: Seat, is_recurrent: bool) -> Share:
+    """A recurrent model's minibatch is dealt out in whole sequences."""
+    steps, total = batch["first"].shape if is_recurrent else (1, len(next(leaves(batch))[1]))
+    if total < seat.size or steps * total < 2 * seat.size:  # batch norm cannot train on one row
+        return Share(batch, range(total), total, seat.size)
+    rows = seat.share(total)
+    own = slice(rows.start, rows.stop)
+
+    def cut(leaf: Tensor) -> Tensor:
+        return torch.unflatten(leaf, 0, (steps, total))[:, own].flatten(0, 1)
+
+    apart = (
+        {"first": batch["first"][:, own], "state": map_leaves(lambda leaf: leaf[own], batch["state"])}
+        if is_recurrent
+        else {}
+    )
+    share = map_leaves(cut, {name: it for name, it in batch.items() if name not in apart}) | apart
+    whole = {name: it for name, it in batch.items() if isinstance(it, Tensor) and it.dim() == 1 and name not in apart}
+    return Share(share | {"whole": whole}, rows, total, 1)

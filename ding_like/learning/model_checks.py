@@ -1,0 +1,102 @@
+"""Tries a model or encoder once when the policy is built, so that a misfit is named before the first step."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ding_like.envs.spaces import Spaces
+from ding_like.errors import ConfigError
+from ding_like.learning.modes import evaluating
+from ding_like.learning.recurrent_state import Memory
+from ding_like.values.tensors import shapes_of
+from ding_like.values.tree import map_leaves
+
+_STEPS, _ROWS = 2, 3
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def count_features(encoder: nn.Module, spaces: Spaces) -> int:
+    with _trying(encoder, spaces, _ROWS) as obs:
+        features = encoder(obs)
+    if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != _ROWS:
+        raise ConfigError(f"an encoder must return [B, F], but for B = {_ROWS} it gave {shapes_of([features])}")
+    return features.shape[1]
+
+
+def check_model(model: nn.Module, spaces: Spaces, outputs: Shapes, policy: str) -> None:
+    with _trying(model, spaces, _ROWS) as obs:
+        out = model(obs)
+    _check_shapes(out, outputs, {"B": _ROWS}, policy)
+
+
+def check_critic(model: Any, spaces: Spaces, policy: str) -> None:
+    need = f"{policy} needs a model with a module `critic`, for which critic(obs, action) gives a list of [B] tensors"
+    if not isinstance(getattr(model, "critic", None), nn.Module):
+        raise ConfigError(f"{need}, but it has none")
+    with _trying(model, spaces, _ROWS) as obs:
+        qs = model.critic(obs, torch.zeros(_ROWS, math.prod(spaces.action.shape)))
+    given = qs if isinstance(qs, list | tuple) else None
+    if not given or not all(isinstance(q, Tensor) and q.shape == (_ROWS,) for q in given):
+        shown = f"no list, but {shapes_of([qs])}" if given is None else shapes_of(given)
+        raise ConfigError(f"{need}, but for B = {_ROWS} it gave {shown}")
+
+
+def check_recurrent_model(model: Any, memory: Memory, spaces: Spaces, outputs: Shapes, policy: str) -> None:
+    first = torch.ones(_STEPS, _ROWS, dtype=torch.bool)
+    with _trying(model, spaces, _STEPS, _ROWS) as obs:
+        result = model(obs, model.initial_state(_ROWS), first)
+        if isinstance(result, tuple) and len(result) == 2:
+            _check_shapes(result[0], outputs, {"T": _STEPS, "B": _ROWS}, policy)
+        obs, initial = map_leaves(lambda leaf: leaf.flatten(0, 1), obs), memory.initial(model, _ROWS)
+        used = map_leaves(lambda leaf: leaf + 0.5 if leaf.is_floating_point() else leaf, initial)
+        late = first.clone()
+        late[0] = False
+        results: list[list[Tensor]] = [[], []]
+        for state, seen in zip((initial, used), results, strict=True):
+            for firsts, rows in ((first, slice(None)), (late, slice(-_ROWS, None))):
+                with torch.random.fork_rng(devices=[]):
+                    out, after = memory.unroll(model, obs, map_leaves(torch.clone, state), firsts)
+                seen += [*(out[name][rows] for name in outputs), *after.values()]
+    if not all(a.double().allclose(b.double(), atol=1e-6, equal_nan=True) for a, b in zip(*results, strict=True)):
+        raise ConfigError(
+            "the model's result depends on its state though `first` is true, so one episode would leak into the next. "
+            "Before step t, reset the state of the envs for which first[t] is true."
+        )
+
+
+def _check_shapes(out: object, outputs: Shapes, lead: dict[str, int], policy: str) -> None:
+    expected = ", ".join(f"{name} [{', '.join(map(str, [*lead, *shape]))}]" for name, shape in outputs.items())
+    need = f"{policy} needs a model that returns a dict with {expected}"
+    if not isinstance(out, Mapping):
+        raise ConfigError(f"{need}, but it returned {shapes_of([out])}")
+    for name, shape in outputs.items():
+        if name not in out:
+            raise ConfigError(f"{need}, but its keys are {list(out)}")
+        allowed = [(*lead.values(), *shape), *[shape] * (name == "log_std")]
+        if not isinstance(out[name], Tensor) or out[name].shape not in allowed:
+            sizes = " and ".join(f"{letter} = {size}" for letter, size in lead.items())
+            raise ConfigError(f"{need}, but for {sizes} its {name} is {shapes_of([out[name]])}")
+
+
+@contextmanager
+def _trying(module: nn.Module, spaces: Spaces, *lead: int) -> Iterator[Any]:
+    given = [torch.from_numpy(leaf) for leaf in spaces.listed(spaces.empty_observations(*lead))]
+    obs = spaces.nested(given)
+    try:
+        with torch.no_grad(), evaluating(module):
+            yield obs
+    except ConfigError:
+        raise
+    except Exception as error:
+        shown = map_leaves(lambda leaf: f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}", obs)
+        error.add_note(f"Raised by a trial of the model on observations of {shown}.")
+        raise
+    if any(leaf._version for leaf in given):
+        raise ConfigError(
+            "the model changes its observation in place, which would change the rollout too. "
+            "Write `obs = obs / 255`, not `obs /= 255`."
+        )

@@ -1,0 +1,132 @@
+"""From a rollout's raw observations and rewards to what the model and the loss see.
+
+The learner alone updates the statistics. They reach the actors in its snapshots.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from ding_like.envs.spaces import MASK, Spaces
+from ding_like.model.layers import Array
+from ding_like.model.scaler import SMALLEST_VARIANCE, joined_moments
+from ding_like.values.tree import Tree
+
+LIMIT = 10.0
+"""Normalised values are clipped here."""
+
+
+class Moments:
+    """A running mean and variance. `shift` and `scale` are changed in place, so a captured update follows them."""
+
+    def __init__(self, shape: tuple[int, ...], convert: Callable[[Array], Any], in_any_unit: bool = False) -> None:
+        """Without `in_any_unit`, a deviation far below 1e-4 counts as 1e-4."""
+        self._convert, self._in_any_unit = convert, in_any_unit
+        self.shift, self.scale = convert(np.zeros(shape, np.float32)), convert(np.ones(shape, np.float32))
+        self.state: Tree = {"count": 0, "mean": np.zeros(shape), "variance": np.ones(shape)}
+
+    def add(self, rows: Array) -> None:
+        if len(rows):
+            old, count = (self.state["mean"], self.state["variance"]), self.state["count"] + len(rows)
+            mean, variance = joined_moments(len(rows) / count, old, (rows.mean(0, np.float64), rows.var(0, np.float64)))
+            self.load({"count": count, "mean": np.array(mean), "variance": np.array(variance)})
+
+    def load(self, state: Tree) -> None:
+        self.state = state
+        self.shift[...] = self._convert(np.array(state["mean"], np.float32))
+        variance = state["variance"]
+        variance = np.where(variance > SMALLEST_VARIANCE, variance, 1) if self._in_any_unit else variance + 1e-8
+        self.scale[...] = self._convert(np.array(variance**-0.5, np.float32))
+
+
+class Normalizer:
+    def __init__(self, cfg: Any, spaces: Spaces, convert: Callable[[Array], Any] = lambda array: array) -> None:
+        """It works on numpy arrays, or on whatever `convert` makes of one."""
+        self._spaces, self._cfg, self._clip = spaces, cfg, cfg.env.clip_reward
+        self._leaves = {
+            place: Moments(spaces.leaves[place].space.shape, convert, cfg.model.scale_inputs)
+            for place in _normalized_places(cfg, spaces)
+        }
+        self._returns = Moments((), convert) if "reward" in _wanted(cfg, spaces) else None
+        self._running: Any = 0.0
+        """Each env's discounted return so far."""
+        self._as_it_is = not self._leaves and not spaces.leaves[0].path
+        self.learns = bool(self._leaves or self._returns)
+
+    def observation(self, stored: Any) -> Any:
+        """Nested as the env nests it."""
+        if self._as_it_is:
+            return stored
+        values = self._spaces.listed(stored)
+        for place, moments in self._leaves.items():
+            values[place] = ((values[place] - moments.shift) * moments.scale).clip(-LIMIT, LIMIT)
+        return self._spaces.nested(values)
+
+    def reward(self, reward: Any) -> Any:
+        """Divided by the deviation of the discounted return. It is not shifted, which would change the task."""
+        reward = self._clipped(reward)
+        return reward if self._returns is None else (reward * self._returns.scale).clip(-LIMIT, LIMIT)
+
+    def batch(self, batch: Tree) -> Tree:
+        steps = {
+            "obs": self.observation,
+            "next_obs": self.observation,
+            "reward": self.reward,
+            "nstep_reward": self.reward,
+        }
+        return batch | {name: step(batch[name]) for name, step in steps.items() if name in batch}
+
+    def update(self, rollout: Tree) -> None:
+        """Take in a rollout of `[T, N, ...]` arrays."""
+        valid = rollout.get("valid", np.ones(rollout["reward"].shape, bool))
+        observations = self._spaces.listed(rollout["obs"])
+        for place, moments in self._leaves.items():
+            moments.add(observations[place][valid])
+        if self._returns is not None:
+            returns = self._clipped(rollout["reward"]).astype(np.float64)
+            carries = self._cfg.learn.discount * ~(rollout["terminated"] | rollout["truncated"])
+            for row, carry in zip(returns, carries, strict=True):
+                row += self._running
+                self._running = row * carry
+            self._returns.add(returns[valid])
+
+    def dump(self) -> Tree:
+        """Under `obs`, each leaf's statistics by its place among the leaves."""
+        dumped: Tree = {"obs": {str(place): moments.state for place, moments in self._leaves.items()}}
+        return dumped if self._returns is None else {**dumped, "return": self._returns.state}
+
+    def load(self, dumped: Tree) -> None:
+        for place, moments in self._leaves.items():
+            moments.load(dumped["obs"][str(place)])
+        if self._returns is not None:
+            self._returns.load(dumped["return"])
+
+    def _clipped(self, reward: Any) -> Any:
+        return reward if self._clip is None else reward.clip(-self._clip, self._clip)
+
+
+def is_normalizing(cfg: Any, spaces: Spaces) -> bool:
+    return bool(_wanted(cfg, spaces))
+
+
+def paths_to_scale(cfg: Any, spaces: Spaces) -> list[tuple[Any, ...]]:
+    """The leaves that the stock encoder scales: each Box that the normaliser leaves as it is."""
+    if cfg.env.normalize is False or not cfg.model.scale_inputs:
+        return []
+    done = _normalized_places(cfg, spaces)
+    return [leaf.path for place, leaf in enumerate(spaces.leaves) if isinstance(leaf.space, Box) and place not in done]
+
+
+def _wanted(cfg: Any, spaces: Spaces) -> tuple[str, ...]:
+    asked = {True: ("obs", "reward"), False: (), "auto": ()}.get(cfg.env.normalize, (cfg.env.normalize,))
+    return (*asked, *spaces.normalized)
+
+
+def _normalized_places(cfg: Any, spaces: Spaces) -> list[int]:
+    return [
+        place
+        for place, leaf in enumerate(spaces.leaves if "obs" in _wanted(cfg, spaces) else ())
+        if leaf.dtype.kind == "f" and not (spaces.mask == "obs" and leaf.path == (MASK,))
+    ]

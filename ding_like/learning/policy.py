@@ -1,0 +1,87 @@
+"""The base class of every algorithm: it builds and checks the model, and the three modes that use it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ding_like.config.defaults import ALGORITHMS
+from ding_like.config.own_defaults import defaults_of, spelled
+from ding_like.config.sources import plain
+from ding_like.envs.spaces import MASK, Spaces
+from ding_like.errors import ConfigError
+from ding_like.learning import model_checks, sizes
+from ding_like.learning.actor import Actor
+from ding_like.learning.algorithm import Algorithm
+from ding_like.learning.learner import Learner
+from ding_like.learning.normalizer import paths_to_scale
+from ding_like.learning.recurrent_state import Memory
+from ding_like.model.encoders import Encoder
+from ding_like.system.threads import torch_threads
+
+
+class Policy(Algorithm):
+    """An algorithm. `model` replaces its whole network, and `encoder` the part before the stock heads."""
+
+    def __init__(
+        self, cfg: Any, spaces: Spaces, model: nn.Module | None = None, encoder: nn.Module | None = None
+    ) -> None:
+        if model is not None and encoder is not None:
+            raise ConfigError("pass a model or an encoder, not both: a model already includes its encoder")
+        for given in (model, encoder):
+            if not isinstance(given, nn.Module | None):
+                raise ConfigError(f"a model or encoder must be an instance of nn.Module, not {given!r}")
+        if self.name and cfg.algo in ALGORITHMS and cfg.algo != self.name:
+            raise ConfigError(
+                f"the pipeline builds {type(self).__name__}, but the config's algo is {cfg.algo!r}, whose defaults "
+                f"it has. Set algo to {self.name!r}, or use `ditask train {cfg.algo}`."
+            )
+        own = spelled(self.config_from) or cfg.algo, plain(self.config_defaults)
+        if (self.config_from or self.config_defaults) and defaults_of(cfg.algo) != own:
+            raise ConfigError(
+                f"the config's algo is {cfg.algo!r}, so it lacks the defaults of {type(self).__name__}. "
+                f"Set algo to '{type(self).__module__}:{type(self).__name__}'."
+            )
+        self.cfg, self.spaces = cfg, spaces
+        self.own = "model" if model is not None else "encoder" if encoder is not None else None
+        """The part of the network that the user gave, and has to give again to load a checkpoint."""
+        self.outputs = self.output_shapes()
+        if model is None:
+            sizes.check_model(cfg, spaces)
+        with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count
+            self.model = (self.build_model(encoder) if model is None else model).cpu()
+        self.memory = Memory(self.model) if hasattr(self.model, "initial_state") else None
+        self._check_model()
+        self.collect_mode, self.eval_mode, self.learn_mode = Actor(self), Actor(self), Learner(self)
+
+    def encoder_with_size(
+        self, encoder: nn.Module | None, gain: float | None = None, hidden: Sequence[int] | None = None
+    ) -> tuple[nn.Module, int]:
+        """`encoder`, or the stock one, and how many features it gives. `hidden` takes the place of `model.hidden`."""
+        if encoder is not None:
+            return encoder, model_checks.count_features(encoder.cpu(), self.spaces)
+        # Without the mask, so that the result is the same wherever the env gives it.
+        leaves = [leaf for leaf in self.spaces.leaves if not (self.spaces.mask == "obs" and leaf.path == (MASK,))]
+        hidden, scaled = self.cfg.model.hidden if hidden is None else hidden, paths_to_scale(self.cfg, self.spaces)
+        stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain, hidden, scaled)
+        return stock, stock.features
+
+    def _check_model(self) -> None:
+        name = type(self).__name__
+        if self.off_policy and (self.memory or self.cfg.model.rnn):
+            raise ConfigError(
+                f"{name} learns from single transitions, so it cannot train a recurrent model. "
+                "Use PPO, or stack observations with gymnasium.wrappers.FrameStackObservation."
+            )
+        if self.off_policy and self.cfg.learn.batch_size is None:
+            raise ConfigError(f"{name} draws its minibatches from replay, so learn.batch_size must be a number")
+        if self.cfg.model.rnn and self.memory is None:
+            raise ConfigError(f"model.rnn is set, but {name}'s model is not recurrent: it has no initial_state(n)")
+        if self.spaces.mask and not {"logits", "q"} & self.outputs.keys():
+            raise ConfigError(f"the env has an action mask, but {name} has no output `logits` or `q` to apply it to")
+        if self.memory is None:
+            model_checks.check_model(self.model, self.spaces, self.outputs, name)
+            if self.has_q_critic:
+                model_checks.check_critic(self.model, self.spaces, name)
+        else:
+            model_checks.check_recurrent_model(self.model, self.memory, self.spaces, self.outputs, name)

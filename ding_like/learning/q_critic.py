@@ -1,0 +1,50 @@
+"""What SAC and TD3 share: actions between -1 and 1, and a `critic` that values them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from ding_like.envs.actions import bounded_components
+from ding_like.errors import ConfigError
+from ding_like.learning.update import Loss, Objective
+from ding_like.model.layers import Array
+
+
+def count_actions(space: Any, algorithm: str) -> int:
+    if not isinstance(space, Box):
+        raise ConfigError(f"{algorithm} needs a Box of actions, but the env has {space}. Use PPO for these.")
+    if not bounded_components(space).all():
+        raise ConfigError(
+            f"{algorithm} needs finite bounds on its actions, but the env has {space}. "
+            "Give the space bounds, or use PPO."
+        )
+    return math.prod(space.shape)
+
+
+def squash(x: Any) -> Any:
+    return x.tanh() if isinstance(x, Tensor) else np.tanh(x)
+
+
+def normal_and_uniform(rng: np.random.Generator, steps: int, actions: int) -> Array:
+    """`[steps, 2, actions]`. The second serves as the action while the replay warms up."""
+    drawn = [rng.standard_normal((steps, actions)), rng.uniform(-1, 1, (steps, actions))]
+    return np.stack(drawn, 1, dtype=np.float32)
+
+
+def q_values(model: Any, obs: Any, action: Tensor) -> list[Tensor]:
+    """Each critic's `[B]`."""
+    return [q.float() for q in model.critic(obs, action)]
+
+
+def critic_then_actor(
+    model: Any, learn: Any, losses: tuple[Loss, Loss], then: Callable[[], None], *further: Tensor, every: int = 1
+) -> list[Objective]:
+    """What the two share, such as an encoder, learns from the critic's loss alone."""
+    critic: list[nn.Parameter] = list(model.critic.parameters())
+    taken = set(critic)
+    actor = [*(parameter for parameter in model.parameters() if parameter not in taken), *further]
+    return [Objective(losses[0], critic), Objective(losses[1], actor, "actor", every, learn.actor_learning_rate, then)]

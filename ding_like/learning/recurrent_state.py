@@ -1,0 +1,55 @@
+"""A recurrent model's state, which is any nest of tensors, in the form that a rollout holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ding_like.errors import ConfigError
+from ding_like.values.tensors import shapes_of
+from ding_like.values.tree import Tree, map_leaves
+
+
+class Memory:
+    """Stored, a state is a dict with a `[B, ...]` tensor for each leaf, whichever dimension the model keeps `B` in."""
+
+    def __init__(self, model: Any) -> None:
+        (two, self._structure), (three, _) = (tree_flatten(model.initial_state(count)) for count in (2, 3))
+        self._batch_dims: list[int] = []
+        for fewer, more in zip(two, three, strict=False):
+            sizes = list(zip(fewer.shape, more.shape, strict=False)) if isinstance(fewer, Tensor) else []
+            if [pair for pair in sizes if pair[0] != pair[1]] == [(2, 3)]:
+                self._batch_dims.append(sizes.index((2, 3)))
+        if not two or not len(self._batch_dims) == len(two) == len(three):
+            raise ConfigError(
+                "initial_state(n) must return a tensor, or a tuple or dict of tensors, each with one dimension of "
+                f"size n, but for n = 3 it gave {shapes_of(three)}"
+            )
+
+    def initial(self, model: Any, count: int) -> Tree:
+        with torch.no_grad():
+            return map_leaves(Tensor.detach, self._stored(tree_leaves(model.initial_state(count))))
+
+    def unroll(self, model: Any, obs: Any, state: Tree, first: Tensor) -> tuple[dict[str, Any], Tree]:
+        """`first` is `[T, B]`. `obs` and the outputs are flat, `[T * B, ...]`."""
+        given = [state[str(place)].movedim(0, dim).contiguous() for place, dim in enumerate(self._batch_dims)]
+        result = model(
+            map_leaves(lambda leaf: leaf.unflatten(0, first.shape), obs), tree_unflatten(given, self._structure), first
+        )
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], dict)):
+            raise ConfigError("a model with initial_state must return (dict, state) from forward(obs, state, first)")
+        out, after = result[0], tree_leaves(result[1])
+        if shapes_of(after) != shapes_of(given):
+            raise ConfigError(f"the model was given a state of {shapes_of(given)}, but returned {shapes_of(after)}")
+        flat = {}
+        for name, value in out.items():
+            if isinstance(value, Tensor) and value.shape[:2] == first.shape:
+                flat[name] = value.flatten(0, 1)
+            elif name == "log_std":  # one may serve the whole batch
+                flat[name] = value
+        return flat, self._stored(after)
+
+    def _stored(self, leaves: Sequence[Tensor]) -> Tree:
+        return {str(place): leaves[place].movedim(dim, 0) for place, dim in enumerate(self._batch_dims)}

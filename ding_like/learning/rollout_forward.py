@@ -1,0 +1,73 @@
+"""The learner's model over a whole rollout, without gradients."""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ding_like.capture.captured import Captured, Plan
+from ding_like.learning.algorithm import Algorithm
+from ding_like.learning.modes import evaluating
+from ding_like.learning.normalizer import Normalizer
+from ding_like.system.threads import torch_threads
+from ding_like.values.tensors import is_tensor_tree, to_dict
+from ding_like.values.tree import Tree, map_leaves
+
+_ROWS, _ELEMENTS = 1024, 2**22
+"""Its batches. On the CPU they should fit the cache."""
+
+
+def inputs_in(rows: Any, policy: Algorithm) -> Tree:
+    """What the model takes of them, in plain dicts."""
+    given = {name: rows[name] for name in (("obs", "state", "first") if policy.memory else ("obs",))}
+    return map_leaves(lambda leaf: to_dict(leaf) if is_tensor_tree(leaf) else leaf, given)
+
+
+class RolloutForward:
+    """Gives the outputs in `names`. A captured pass skips what only the others need."""
+
+    def __init__(
+        self, policy: Algorithm, names: Sequence[str], normalizer: Normalizer, choose: Callable[[], Plan]
+    ) -> None:
+        self._policy, self._normalizer = policy, normalizer
+        self._shapes = {name: policy.outputs[name] for name in names}
+        self.captured = Captured(
+            lambda rows: self._joined(policy.model(normalizer.observation(rows["obs"])), rows), None, choose
+        )
+
+    def __call__(self, rows: Any, device: torch.device) -> tuple[dict[str, Tensor], Tree]:
+        """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
+        policy, memory = self._policy, self._policy.memory
+        given = inputs_in(rows, policy)
+        elements = sum(math.prod(leaf.space.shape) for leaf in policy.spaces.leaves)
+        size, results, states = min(_ELEMENTS // elements + 1, _ROWS if device.type == "cpu" else _ELEMENTS), [], []
+        with torch.no_grad(), evaluating(policy.model), torch_threads(policy.cfg.learn.threads):
+            self.captured.check()
+            for start in range(0, self._count(given), size):
+                part = map_leaves(itemgetter(slice(start, start + size)), given)
+                if memory is None:
+                    result, state = self.captured(part), dict[str, Any]()
+                else:
+                    obs = self._normalizer.observation(part["obs"])
+                    out, state = memory.unroll(policy.model, obs, part["state"], part["first"][None])
+                    result = self._joined(out, part)
+                results.append(result)
+                states.append(state)
+        after = {name: torch.cat([state[name] for state in states]) for name in states[0]}
+        return self._parted(results[0] if len(results) == 1 else torch.cat(results)), after
+
+    def _count(self, rows: Tree) -> int:
+        return len(self._policy.spaces.listed(rows["obs"])[0])
+
+    def _joined(self, out: dict[str, Tensor], rows: Tree) -> Tensor:
+        count = self._count(rows)  # one `log_std` may serve them all
+        return torch.cat(
+            [out[name].expand(count, *shape).reshape(count, -1) for name, shape in self._shapes.items()], 1
+        )
+
+    def _parted(self, joined: Tensor) -> dict[str, Tensor]:
+        parts = joined.split_with_sizes([math.prod(shape) for shape in self._shapes.values()], 1)
+        return {name: it.reshape(-1, *self._shapes[name]) for name, it in zip(self._shapes, parts, strict=True)}

@@ -1,0 +1,84 @@
+"""The signals that reach a launcher, as something that it can wait on beside its nodes."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import connection
+from typing import Any
+
+from ding_like.system.finalizers import outlasting_finalizers
+from ding_like.system.interrupts import Interrupted
+from ding_like.system.signals import SignalHistory, handling_signals
+
+
+def wait(watched: Sequence[Any], timeout: float | None) -> list[Any]:
+    """Those of these bells, sockets, pipes and sentinels that are ready."""
+    return connection.wait(watched, timeout)
+
+
+class Wakeup:
+    """Readable from `ring` until `hush`."""
+
+    def __init__(self) -> None:
+        self._ear, self._clapper = socket.socketpair()
+        self._ear.setblocking(False)
+        self._clapper.setblocking(False)
+        self.fileno = self._ear.fileno
+
+    def ring(self) -> None:
+        with suppress(OSError):  # it is ringing already, or nobody listens any more
+            self._clapper.send(b".")
+
+    def hush(self) -> None:
+        with suppress(BlockingIOError):
+            self._ear.recv(4096)
+
+    def close(self) -> None:
+        self._ear.close()
+        self._clapper.close()
+
+
+class SignalWakeup(Wakeup):
+    def __init__(self) -> None:
+        super().__init__()
+        self.signum: int | None = None
+        self.at_once = False
+        self.started = False
+        """Until a `main` has begun there is nothing to save, so the first signal stops at once."""
+        self._history = SignalHistory()
+        self._open = False
+
+    @contextmanager
+    def armed(self) -> Iterator[None]:
+        try:
+            with handling_signals(self._on_signal):
+                yield
+        finally:
+            self.close()
+
+    @contextmanager
+    def abandonable(self) -> Iterator[None]:
+        """A second signal ends this block, which may stand in a callback or at a console nobody reads."""
+        try:
+            self._open = True
+            yield
+        except Interrupted:
+            if not self.at_once:
+                raise
+        finally:
+            self._open = False
+
+    def note(self, signum: int) -> None:
+        """A signal to another process. It never counts as a second one: a scheduler sends one to every process."""
+        if self.signum is None:
+            self.signum, self.at_once = signum, not self.started
+        self.ring()
+
+    @outlasting_finalizers
+    def _on_signal(self, signum: int, frame: object) -> None:
+        self.note(signum)
+        if self._history.is_second(signum):
+            self.at_once = True
+            if self._open:
+                self._open = False
+                raise Interrupted(signum, orderly=False)
