@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -144,13 +145,18 @@ class Stages(Guess):
 
     def __init__(self, stage=1):
         super().__init__()
-        self.stage = stage
+        self.rules, self.reports = SimpleNamespace(stage=stage), 0
+
+    stage = property(lambda self: self.rules.stage, lambda self, stage: self.go_to(stage))
 
     def draw(self):
         return self.stage - 1
 
     def go_to(self, stage):
-        self.stage = stage
+        self.rules.stage = stage
+
+    def report(self):
+        self.reports += 1
 
     def step(self, action):
         obs, reward, *rest = super().step(action)

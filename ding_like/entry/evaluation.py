@@ -27,7 +27,10 @@ from ding_like.values.tree import leaves, nested
 
 _USUAL_FPS = 30
 _EVALUATION_KEYS = ("seed", "env.", "eval.")
-_TRAINING_KEYS = {"env.num", "env.normalize", "env.clip_reward", "eval.every", "eval.stop_value", "eval.lag"}
+_TRAINING_KEYS = {
+    *("env.num", "env.normalize", "env.clip_reward", "env.take_over_wrappers"),
+    *("eval.every", "eval.stop_value", "eval.lag"),
+}
 
 
 def command(
@@ -55,11 +58,18 @@ def command(
     arguments = plain(cfg.env.kwargs) | plain(cfg.env.eval_kwargs)
     # They are set after the env is built, so they would undo an argument that was asked for.
     asked = {name for key in ("kwargs", "eval_kwargs") for name in changes.get("env", {}).get(key, ())}
-    attributes = {name: it for name, it in policy._env_attributes.items() if name not in asked}
+    attributes = {name: it for name, it in policy._eval_task["attributes"].items() if name not in asked}
+    calls = [] if asked else policy._eval_task["calls"]
+    if lost := [call["name"] for call in calls if "args" not in call]:
+        raise UsageError(
+            f"the run changed its task with call({lost[0]!r}, ...), whose arguments a checkpoint cannot hold. "
+            "Give the env the task as an argument, with --set env.kwargs.NAME=VALUE."
+        )
+    task = {"attributes": attributes, "calls": calls}
     with single_threaded(), reporting_hangs("the evaluation"), ending_programs():
         path = Path(run_dir).expanduser() / "video.mp4"
-        recorded = {"video": str(_record(cfg, policy, attributes, path))} if video else {}
-        with _opened(cfg, policy, attributes) as (envs, count):
+        recorded = {"video": str(_record(cfg, policy, task, path))} if video else {}
+        with _opened(cfg, policy, task) as (envs, count):
             played = evaluate(cfg, policy._actor, envs, count)
     row = {name: None if math.isnan(value) else value for name, value in summarize(cfg, played).items()}
     result = {
@@ -76,6 +86,7 @@ def command(
         "env": cfg.env.id,
         "env_kwargs": arguments,
         "env_attributes": {name: repr(value) for name, value in attributes.items()},
+        "env_calls": [_as_typed(call["name"], call["args"], call["kwargs"]) for call in calls],
         **recorded,
     }
     return json.dumps(result) if as_json else _described(result)
@@ -94,13 +105,16 @@ def _config(policy: LoadedPolicy, changes: dict[str, Any]) -> Any:
     return EasyDict(resolve(stored, [changes]))
 
 
+def _as_typed(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
+    return f"{name}({', '.join([*map(repr, args), *(f'{key}={value!r}' for key, value in kwargs.items())])})"
+
+
 def _described(result: dict[str, Any]) -> str:
-    arguments = ", ".join(f"{name}={value!r}" for name, value in result["env_kwargs"].items())
-    attributes = ", ".join(f"{name}={value}" for name, value in result["env_attributes"].items())
+    changes = [f"{name}={value}" for name, value in result["env_attributes"].items()] + result["env_calls"]
     lines = [
         f"The {result['which']} checkpoint, from step {result['env_step']:,}, over {result['episodes']} "
-        f"{'sampled' if result['sample'] else 'greedy'} episodes of {result['env']}({arguments})"
-        f"{attributes and f', with {attributes}'}:"
+        f"{'sampled' if result['sample'] else 'greedy'} episodes of "
+        f"{_as_typed(result['env'], [], result['env_kwargs'])}{', with ' * bool(changes)}{', '.join(changes)}:"
     ]
     if scores := [score for score in result["returns"] if score is not None]:
         lines.append(
@@ -115,17 +129,23 @@ def _described(result: dict[str, Any]) -> str:
 
 
 @contextmanager
-def _opened(cfg: Any, policy: LoadedPolicy, attributes: dict[str, Any]) -> Iterator[tuple[EnvBatch, int]]:
+def _opened(cfg: Any, policy: LoadedPolicy, task: dict[str, Any]) -> Iterator[tuple[EnvBatch, int]]:
     with closing(make_envs(cfg)[1]) as envs:
         if not policy.spaces.fits(envs.spaces) or bool(policy.spaces.mask) != bool(envs.spaces.mask):
             raise ConfigError(f"the policy was trained for {policy.spaces}, but the env has {envs.spaces}")
-        for name, value in attributes.items():
+        if envs.spaces.normalized and not policy.spaces.normalized:
+            raise ConfigError("the env has a normalising wrapper, and the policy was trained without it")
+        for name, value in task["attributes"].items():
             envs.set_attr(name, value)
         envs.open(range(count := count_eval_envs(cfg, envs)))
+        if task["calls"]:
+            envs.reset()
+        for call in task["calls"]:
+            envs.call(call["name"], *call["args"], **call["kwargs"])
         yield envs, count
 
 
-def _record(cfg: Any, policy: LoadedPolicy, attributes: dict[str, Any], path: Path) -> Path:
+def _record(cfg: Any, policy: LoadedPolicy, task: dict[str, Any], path: Path) -> Path:
     """The evaluation's first episode."""
     import imageio_ffmpeg
 
@@ -133,7 +153,7 @@ def _record(cfg: Any, policy: LoadedPolicy, attributes: dict[str, Any], path: Pa
     cfg = EasyDict(resolve(cfg, [rendering]))
     with ExitStack() as stack:
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory())) / path.name
-        envs, count = stack.enter_context(_opened(cfg, policy, attributes))
+        envs, count = stack.enter_context(_opened(cfg, policy, task))
         writer: Any = None
 
         def film() -> None:

@@ -74,7 +74,7 @@ class LoadedPolicy:
         self.config: Any = EasyDict(resolve(saved["config"], []))
         self.spaces = spaces = spaces_from(saved["spaces"])
         self.which, self.env_step = which, saved["env_step"]
-        self._own_env, self._env_attributes = saved["own_env"], saved.get("eval_task", {}).get("attributes", {})
+        self._own_env, self._eval_task = saved["own_env"], {"attributes": {}, "calls": [], **saved.get("eval_task", {})}
         self._rng = generator(self.config.seed, "sampling")
         parts = {name: part for name, part in {"model": model, "encoder": encoder}.items() if part is not None}
         with torch.random.fork_rng(devices=[]):

@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
-
-import numpy as np
 
 from ding_like.errors import UsageError, suggest
 
@@ -44,11 +43,13 @@ def set_attribute(env: Any, name: str, value: Any) -> bool:
     return owner is not None
 
 
-def plain_attributes(env: Any) -> dict[str, str]:
-    """Those that hold numbers, text or collections of them, as text to compare."""
-    kinds = (bool, int, float, str, type(None), np.generic, np.ndarray, list, tuple, dict, set)
-    owners = [getattr(layer, "__dict__", {}) for layer in layers(env)]
-    return {name: repr(value) for own in owners for name, value in own.items() if isinstance(value, kinds)}
+def names_in(function: Any) -> Iterator[str]:
+    """The globals and attributes that a function, a property or a piece of code mentions."""
+    code = getattr(getattr(function, "fget", function), "__code__", function)
+    if isinstance(code, CodeType):
+        yield from code.co_names
+        for constant in code.co_consts:
+            yield from names_in(constant)
 
 
 def call_attribute(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

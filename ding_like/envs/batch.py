@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,12 +10,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_hexdigest
 
 from ding_like.config.seeds import generator
 from ding_like.config.sources import plain
-from ding_like.envs.attributes import plain_attributes
+from ding_like.envs.adapters.wrappers import has_recorder
 from ding_like.envs.buffers import Buffers
+from ding_like.envs.changes import Calls, digest_of
 from ding_like.envs.contract import find_illegal
 from ding_like.envs.factory import InTurn, Recipe
 from ding_like.envs.global_generators import seed_globals
@@ -32,13 +31,12 @@ from ding_like.framework.scope import running_scope
 from ding_like.run.options import current_options
 from ding_like.system.activity import board
 from ding_like.system.env_programs import runs_env_code
-from ding_like.values.packing import clone, pack
+from ding_like.values.packing import clone
 from ding_like.values.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
 EnvFn = Callable[..., Any]
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def make_envs(cfg: Any, env_fn: EnvFn | Sequence[EnvFn] | None = None) -> tuple["EnvBatch", "EnvBatch"]:
@@ -71,8 +69,7 @@ class EnvBatch:
         self._attributes: dict[str, Any] = {}
         self.lasting_attributes: dict[str, Any] = {}
         """Those that a checkpoint can hold. Each change makes a new dict."""
-        self._changed_by_calls: dict[str, str] = {}
-        """For the evaluator's envs: the first one's attributes that a `call` has changed, as text."""
+        self._calls = Calls()
         self._manager: Manager | None = None
         self._scope: object = None
         self._warned: set[str] = set()
@@ -98,16 +95,13 @@ class EnvBatch:
         return len(self._recipe.source) if isinstance(self._recipe.source, InTurn) else 1
 
     def describe_changes(self) -> dict[str, Any]:
-        """What the program has changed in them: the `attributes` that a checkpoint can hold, and a `digest` of all."""
-        skeleton, arrays = pack(dict(sorted(self.lasting_attributes.items())))
-        # Without addresses, which differ between equal objects.
-        others = {
-            name: _ADDRESS.sub("", f"{it!r} {getattr(it, '__dict__', '')}") for name, it in self._attributes.items()
-        }
-        others = {name: text for name, text in others.items() if name not in self.lasting_attributes}
-        texts = sorted((others | self._changed_by_calls).items())
-        digest = xxh3_64_hexdigest(b"".join([repr((skeleton, texts)).encode(), *(it.tobytes() for it in arrays)]))
-        return {"attributes": self.lasting_attributes, "digest": digest if texts or self.lasting_attributes else None}
+        """The `attributes` and `calls` with which the program has changed them, and a `digest` of all changes."""
+        digest = digest_of(self._attributes, self.lasting_attributes, self._calls)
+        return {"attributes": self.lasting_attributes, "calls": self._calls.made, "digest": digest}
+
+    def has_recorded_scores(self) -> bool:
+        assert self._manager is not None
+        return any(self._manager.read(has_recorder))
 
     @runs_env_code
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -120,10 +114,7 @@ class EnvBatch:
             )
         if self.name != "evaluator":
             return self._manager.call(name, args, kwargs)
-        before, results = self._manager.read(plain_attributes), self._manager.call(name, args, kwargs)
-        for then, now in zip(before, self._manager.read(plain_attributes)[:1], strict=False):
-            self._changed_by_calls |= dict(now.items() - then.items())
-        return results
+        return self._calls.make(self._manager, name, args, kwargs)
 
     @runs_env_code
     def set_attr(self, name: str, value: Any) -> None:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from ding_like.envs.contract import number
 
-_NAMED_LIKE_A_FLAG = re.compile(r"(^|[./])(is|has)_[^.]*$|success|solved", re.IGNORECASE)
+_NAMED_LIKE_A_FLAG = re.compile(
+    r"(^|[./])(is|has)_[^.]*$|success|solved|reached|crash|collided|(^|[./_])(won|win)$", re.IGNORECASE
+)
 
 
 class Episode(NamedTuple):

@@ -11,13 +11,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ding_like.envs.attributes import layers, own_attribute
+from ding_like.envs.attributes import layers, names_in, own_attribute
 from ding_like.errors import ConfigError
 
 _LIBRARIES = ("abc", "builtins", "ding_like", "gym", "gymnasium", "typing")
 _SPACES = ("observation_space", "action_space")
 _in_use: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _owned_spaces: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_seeded_by_run: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def give_own_spaces(env: Any) -> None:
@@ -33,9 +34,18 @@ def give_own_spaces(env: Any) -> None:
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
-    """Many envs forget to seed `np_random` in their `reset`, and nearly all their spaces."""
+    """Many envs forget to seed `np_random` in their `reset`, and nearly all their spaces.
+
+    One that has seeded it in its constructor keeps that, since its seed may choose the task.
+    """
     core = env.unwrapped
-    gym.Env.reset(core, seed=seed)
+    generator = own_attribute(core, "_np_random")
+    if _seeded_by_run.get(id(core)) is core or _has_no_chosen_seed(generator):
+        _seeded_by_run[id(core)] = core
+        if isinstance(generator, np.random.RandomState):
+            core.np_random = np.random.RandomState(seed)
+        else:
+            gym.Env.reset(core, seed=seed)
     for place, name in enumerate(_SPACES, 1):
         if isinstance(space := getattr(core, name, None), gym.Space):
             space.seed(seed + place * 2**31)
@@ -56,7 +66,7 @@ def release(env: Any) -> None:
 
 def compare_copies(one: Any, other: Any) -> str | None:
     """Refuse them if they are one env. Gives the name of a generator that both were handed, if there is one."""
-    if same := [core for core in _cores(one) if any(core is it for it in _cores(other))]:
+    if same := [core for core in _cores_and_held(one) if any(core is it for it in _cores_and_held(other))]:
         raise _used_twice(same[0])
     for ours, theirs in zip(layers(one), layers(other), strict=False):
         for name, value in getattr(ours, "__dict__", {}).items():
@@ -82,16 +92,10 @@ class SharedState:
     def _shared(self) -> Iterator[tuple[str, Any]]:
         kinds = [kind for layer in layers(self._env) for kind in type(layer).__mro__]
         for kind in (kind for kind in kinds if kind.__module__.partition(".")[0] not in _LIBRARIES):
-            used = {name for it in vars(kind).values() for name in _names_in(getattr(it, "__code__", None))}
+            used = {name for it in vars(kind).values() for name in names_in(it)}
             module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
             yield from ((f"{kind.__name__}.{name}", it) for name, it in vars(kind).items() if name[:2] != "__")
             yield from ((f"{kind.__module__}.{name}", module[name]) for name in sorted(used & module.keys()))
-
-
-def _names_in(code: Any) -> Iterator[str]:
-    yield from getattr(code, "co_names", ())
-    for constant in getattr(code, "co_consts", ()):
-        yield from _names_in(constant)
 
 
 def _is_generator(value: Any) -> bool:
@@ -102,13 +106,20 @@ def _is_generator(value: Any) -> bool:
     )
 
 
+def _has_no_chosen_seed(generator: Any) -> bool:
+    """Given no seed, numpy takes 128 bits from the system."""
+    bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
+    entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
+    return generator is None or (isinstance(entropy, int) and entropy >= 2**64)
+
+
 def _mark(value: Any) -> Any:
     """A value that changes when `value` does, for the kinds of state that are quick to compare."""
     if isinstance(value, gym.Space):
         return value._np_random and repr(value._np_random.bit_generator.state)
     if isinstance(value, int | float | str | itertools.count):
         return repr(value)
-    return len(value) if isinstance(value, list | set) else None
+    return len(value) if isinstance(value, list | set | dict) else None
 
 
 def _cores(env: Any) -> list[Any]:
@@ -116,6 +127,13 @@ def _cores(env: Any) -> list[Any]:
     *_, core = layers(env)
     inner = own_attribute(core, "envs", ()) if isinstance(core, gym.vector.VectorEnv) else ()
     return [core, *(it for each in inner for it in _cores(each))]
+
+
+def _cores_and_held(env: Any) -> list[Any]:
+    """With those of the envs that it keeps in an attribute of any name, as an adapter does."""
+    cores = _cores(env)
+    held = [it for core in cores for it in getattr(core, "__dict__", {}).values() if isinstance(it, gym.Env)]
+    return [*cores, *(core for it in held for core in _cores(it))]
 
 
 def _used_twice(env: Any) -> ConfigError:

@@ -14,6 +14,9 @@ SMALLEST_VARIANCE = 1e-24
 """Below it a number counts as constant, and is only shifted."""
 _MOST_ELEMENTS = 2**21
 """Of a larger batch, `fit` takes evenly spaced rows."""
+_LARGEST = 1e25
+"""Inputs are cut here, so that no product with a scale overflows."""
+_REACH = 5
 
 
 def joined_moments(share: Any, old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any]:
@@ -22,8 +25,27 @@ def joined_moments(share: Any, old: Sequence[Any], new: Sequence[Any]) -> tuple[
     return old[0] + share * gap, (1 - share) * (old[1] + share * gap**2) + share * new[1]
 
 
+def _are_usual(rows: Array) -> Array:
+    """False for a column's stray values, such as a 9999 for "no reading", which would drown the rest.
+
+    They lie beyond the range of the inner values by `_REACH` times its width. A value counts once however often it
+    occurs, so a frequent code is stray too. Only a zero that fills most of its column never is.
+    """
+    ordered = np.sort(np.ascontiguousarray(rows.T))
+    gaps = np.diff(ordered, prepend=ordered[:, :1])
+    ranks = np.cumsum(gaps > 0, 1, np.int32)
+    highest = ranks[:, -1:]
+    stray = np.minimum(highest // 2, 1 + highest // 128)
+    low, high = (ordered[range(len(ordered)), (ranks < rank).sum(1)] for rank in (stray, highest - stray))
+    is_sparse = ordered[:, len(rows) // 2] == 0
+    low, high = np.where(is_sparse, np.minimum(low, 0), low), np.where(is_sparse, np.maximum(high, 0), high)
+    reach = _REACH * np.maximum(high - low, gaps.min(1, where=gaps > 0, initial=_LARGEST))
+    usual: Array = (low - reach <= rows) & (rows <= high + reach)
+    return usual
+
+
 class Scaler(nn.Module):
-    """Shifts and scales each number by its running mean and deviation.
+    """Shifts and scales each number by its running mean and deviation, without outliers.
 
     The statistics are buffers, so the model takes raw observations wherever its weights go. Until `fit`, it only
     multiplies by `scale`. Large results are squeezed towards a limit: clipping would make rare values all alike.
@@ -37,7 +59,7 @@ class Scaler(nn.Module):
     _LIMIT = 10.0
 
     def __init__(self, shape: tuple[int, ...], scale: float) -> None:
-        """Where `shape` has a 1, or an input has further leading dimensions, the numbers share their statistics."""
+        """The numbers along an input's further leading dimensions share their statistics."""
         super().__init__()
         self.register_buffer("moments", torch.zeros(3, *shape, dtype=torch.float64))
         self.register_buffer("terms", torch.stack([torch.zeros(shape), torch.full(shape, scale)]))
@@ -48,14 +70,21 @@ class Scaler(nn.Module):
         return bool(self.limit.isfinite())
 
     def forward(self, x: Tensor) -> Tensor:
-        z = (x.float() - self.terms[0]) * self.terms[1]
+        if x.is_floating_point() or x.element_size() < 4:
+            z = (x.float().clamp(-_LARGEST, _LARGEST) - self.terms[0]) * self.terms[1]
+        else:  # float32 would lose the last digits of a large count
+            z = (x.double() - self.moments[1]).float() * self.terms[1]
         return z / (z.abs() / self.limit + 1)
 
     def in_numpy(self) -> Twin:
-        (shift, scale), limit = self.terms.numpy(), self.limit.numpy()
+        (shift, scale), limit, mean = self.terms.numpy(), self.limit.numpy(), self.moments.numpy()[1]
+        lowest, highest = np.array([[-_LARGEST], [_LARGEST]], np.float32)
 
         def scaled(x: Array) -> Array:
-            z = (x.astype(np.float32, copy=False) - shift) * scale
+            if x.dtype.kind == "f" or x.itemsize < 4:
+                z = (np.minimum(np.maximum(x, lowest), highest, dtype=np.float32) - shift) * scale
+            else:
+                z = (x - mean).astype(np.float32) * scale
             result: Array = z / (np.abs(z) / limit + 1)
             return result
 
@@ -70,12 +99,16 @@ class Scaler(nn.Module):
         if (rows := max(_MOST_ELEMENTS // x[0].numel(), 2)) < len(x):
             x = x[:: len(x) // rows | 1]  # odd, or it might meet only some of the envs
         count, mean, variance = self.moments
-        shared = [dim for dim in range(-x.dim(), 0) if -dim > mean.dim() or mean.shape[dim] == 1]
-        new = [it.reshape(mean.shape) for it in torch.var_mean(x.float().double(), shared, correction=0)]
-        mean, variance = joined_moments(weight / (count + weight), (mean, variance), new[::-1])
+        new = [it.to(mean.device).reshape(mean.shape) for it in self._moments_of(x.double())]
+        mean, variance = joined_moments(weight / (count + weight), (mean, variance), new)
         self.moments.copy_(torch.stack([count + weight, mean, variance]))
         self.terms.copy_(torch.stack([mean, torch.where(variance > SMALLEST_VARIANCE, variance.rsqrt(), 1)]))
         self.limit.fill_(self._LIMIT)
+
+    def _moments_of(self, x: Tensor) -> Sequence[Tensor]:
+        rows = x.reshape(-1, x.shape[-1]).clamp(-_LARGEST, _LARGEST).cpu().numpy()
+        usual = _are_usual(rows)
+        return [torch.from_numpy(it) for it in (rows.mean(0, where=usual), rows.var(0, where=usual))]
 
 
 class ImageScaler(Scaler):
@@ -86,3 +119,7 @@ class ImageScaler(Scaler):
     def forward(self, x: Tensor) -> Tensor:
         shifted = x - self.terms[0] if x.is_floating_point() else x.float().sub_(self.terms[0])
         return shifted.mul_(self.terms[1]).clamp_(-self.limit, self.limit)
+
+    def _moments_of(self, x: Tensor) -> Sequence[Tensor]:
+        """Of all pixels: in a small palette, the background would often pass for a stray value."""
+        return torch.var_mean(x, (0, 2, 3), correction=0)[::-1]

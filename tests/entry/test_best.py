@@ -12,6 +12,7 @@ import ding_like
 from ding_like.entry import cli
 from ding_like.framework import Role, tag
 from ding_like.run import read_checkpoint
+from ding_like.run.checkpoint import write_checkpoint
 from ding_like.system.interrupts import handling_signals
 from tests.pipelines import train
 from tests.quizzes import quiz
@@ -62,7 +63,7 @@ def test_so_does_a_middleware_that_changes_the_envs_of_the_evaluator(how, evalua
             def set_stage(ctx):
                 stage = 1 if ctx.total_step < 3 else 2
                 envs.set_attr("stage", stage) if how == "set_attr" else envs.call("go_to", stage)
-                envs.call("draw")
+                envs.call("report")
 
             return tag(envs.name)(set_stage)
 
@@ -72,9 +73,21 @@ def test_so_does_a_middleware_that_changes_the_envs_of_the_evaluator(how, evalua
     summary = train(short("ppo", env=quiz("Stages"), max_env_step=2048, **STAGES), edit)
     assert scores_in_files() == {"best": 5, "best-task-1": 50}
     assert summary["best_eval_return"] == 5
-    if how == "set_attr":
-        assert "with stage=2" in evaluate()
-        assert evaluate("--json")["mean_return"] == 5
+    assert ("with stage=2:" if how == "set_attr" else "with go_to(2):") in evaluate()
+    assert evaluate("--json")["mean_return"] == 5
+
+
+@pytest.mark.parametrize(
+    ("env", "is_kept"),
+    [(quiz("Delivery"), True), (quiz("Delivery") | {"score_key": "is_success"}, False), (quiz("as_in_cleanrl"), False)],
+)
+def test_an_earlier_formats_best_stays_only_if_its_score_means_the_same(env, is_kept):
+    ding_like.train(short("ppo", run_dir="run", env=env))
+    for path in Path("run/ckpt").glob("*.safetensors"):
+        state = {name: it for name, it in read_checkpoint(path).items() if name != "eval_task"}
+        write_checkpoint(path, state | {"eval_return": 999.0})
+    summary = ding_like.train({"run_dir": "run", "max_env_step": 1024}, resume=True)
+    assert (summary["best_eval_return"] == 999) == is_kept == ("best-task-1" not in scores_in_files())
 
 
 def test_eval_says_what_it_plays_and_takes_set(evaluate):

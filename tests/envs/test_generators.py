@@ -155,6 +155,23 @@ def test_an_env_that_seeds_neither_itself_nor_the_space_of_its_class_repeats(cap
     assert caplog.text == ""
 
 
+class SelfSeeded(Careless):
+    def __init__(self, make, seed):
+        self.np_random, self.kind = make(seed), type(make(seed))
+
+    def reset(self, *, seed=None, options=None):
+        assert type(self.np_random) is self.kind
+        return np.float32(self.np_random.random(2)), {}
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_a_generator_keeps_its_kind_and_a_seed_that_the_constructor_chose(make):
+    chosen, unseeded, again = (numbers(range(2), env_fn=lambda it=it: SelfSeeded(make, it)) for it in (7, None, None))
+    assert np.array_equal(chosen[:, 0], chosen[:, 1])
+    assert np.array_equal(unseeded, again)
+    assert not np.array_equal(unseeded[:, 0], unseeded[:, 1])
+
+
 def test_evaluations_do_not_reseed_the_training_envs():
     shown = []
 
@@ -207,12 +224,19 @@ def test_an_env_that_shares_nothing_gets_no_warning(caplog):
 ONE = Guess()
 
 
+class Adapter(Guess):
+    def __init__(self, game):
+        super().__init__()
+        self.game = game
+
+
 @pytest.mark.parametrize(
     ("env_fn", "settings"),
     [
         (lambda: ONE, {}),
         (lambda: gym.wrappers.TimeLimit(ONE, 9), {"manager": "subprocess", "per_worker": 1}),
         ([Guess, lambda: ONE], {}),
+        (lambda: Adapter(gym.wrappers.TimeLimit(ONE, 9)), {}),
         (lambda num_envs: gym.vector.SyncVectorEnv([lambda: ONE] * num_envs), {}),
     ],
 )

@@ -83,6 +83,43 @@ def test_a_wrapper_that_needs_the_normalised_values_is_refused():
         train(short("ppo"), env_fn=lambda: WRAPPERS.TransformReward(WRAPPERS.NormalizeReward(Wage()), np.tanh))
 
 
+class Changing(gym.Wrapper):
+    def __init__(self, env, obs=lambda it: it, reward=lambda it: it):
+        super().__init__(env)
+        self.changes = obs, reward
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return self.changes[0](obs), self.changes[1](reward), *rest
+
+
+class Doubling(WRAPPERS.NormalizeObservation):
+    def observation(self, observation):
+        return 2 * super().observation(observation)
+
+
+def clip(value):
+    return np.clip(value, -10, 10)
+
+
+@pytest.mark.parametrize(
+    "env_fn",
+    [
+        lambda: Changing(WRAPPERS.NormalizeObservation(Guess()), obs=clip),
+        lambda: Changing(WRAPPERS.NormalizeReward(Guess()), reward=clip),
+        lambda: Doubling(Guess()),
+    ],
+)
+def test_so_is_a_step_or_a_subclass_of_ones_own(env_fn):
+    with pytest.raises(ConfigError, match=r"(Changing|Doubling) changes what .* gives"):
+        train(short("ppo"), env_fn=env_fn)
+
+
+def test_a_wrapper_that_changes_only_the_other_value_stays():
+    with opened(1, lambda: Changing(WRAPPERS.NormalizeObservation(Wage()), reward=clip)) as envs:
+        assert (envs.spaces.normalized, drive(envs, 5)[1][0].score) == (("obs",), 50)
+
+
 KEYS = ["is_success", "arrived", "minutes", "cost.fuel"]
 
 

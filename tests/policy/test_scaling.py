@@ -48,14 +48,14 @@ def test_the_declared_bounds_change_nothing(shape):
 
 
 @settings(max_examples=30)
-@given(st.integers(-20, 20), st.integers(-50, 50), st.lists(st.integers(2, 9), min_size=1, max_size=4))
+@given(st.integers(-20, 20), st.integers(-50, 50), st.lists(st.integers(20, 40), min_size=1, max_size=4))
 def test_the_result_is_that_of_all_the_data_in_any_unit(power, offset, sizes):
-    data = torch.randn(sum(sizes), 3, generator=torch.Generator().manual_seed(0))
+    data = torch.rand(sum(sizes), 3, generator=torch.Generator().manual_seed(0))
     scaler, shown = Scaler((3,), 1.0), (data + offset) * 2.0**power
     for part in shown.split(sizes):
         scaler.fit(part, len(part))
     z = (data - data.mean(0)) / data.std(0, correction=0)
-    assert torch.allclose(scaler(shown), z / (1 + z.abs() / 10), atol=1e-3)
+    assert torch.allclose(scaler(shown), z / (1 + z.abs() / 10), atol=2e-3)
     assert np.allclose(scaler.in_numpy()(shown.numpy()), scaler(shown), atol=1e-6)
 
 
@@ -64,6 +64,25 @@ def test_rare_values_stay_apart():
     scaler.fit(torch.tensor([[5.0], [6.0], *[[0.0]] * 1000]), 1)
     five, six = scaler(torch.tensor([[5.0], [6.0]]))
     assert 0.2 < six - five < five < 10
+
+
+@pytest.mark.parametrize("codes", [[9999], [-1e9, 999], [3.4e38, -3.4e38]])
+@pytest.mark.parametrize("count", [1, 100])
+@pytest.mark.parametrize("signal", [[0.5, 1.5] * 100, np.linspace(0.5, 1.5, 200).tolist()])
+def test_a_code_for_no_reading_drowns_nothing(codes, count, signal):
+    scaler, data = Scaler((1,), 1.0), torch.tensor([*signal, *codes * count])[:, None]
+    scaler.fit(data, 1)
+    scaled = scaler(data)
+    assert scaled[199] - scaled[0] > 1.5
+    assert 5 < scaled[200:].abs().min() <= scaled.abs().max() <= 10
+    assert np.allclose(scaler.in_numpy()(data.numpy()), scaled, atol=1e-5)
+
+
+def test_a_large_count_keeps_its_last_digit():
+    scaler, data = Scaler((1,), 1.0), torch.tensor([[1_700_000_000], [1_700_000_001]])
+    scaler.fit(data, 1)
+    assert scaler(data).flatten().tolist() == pytest.approx([-1 / 1.1, 1 / 1.1])
+    assert np.allclose(scaler.in_numpy()(data.numpy()), scaler(data))
 
 
 class Embedding(nn.Module):

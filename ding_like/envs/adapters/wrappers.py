@@ -30,6 +30,8 @@ def take_over_normalizing(env: Any) -> tuple[str, ...]:
             kinds = [kind for name, kind in _NORMALIZING.items() if name in _gym_classes(layer)]
             # With frozen statistics it is the same fixed function in every copy.
             for kind in kinds if getattr(layer, "update_running_mean", True) else ():
+                if _has_own(layer, "step", "reset", "observation", "observations"):
+                    raise _refusal(layer, "its base class")
                 for outer in chain[:place]:
                     _drop_clipping(outer, layer, kind)
                 _bypass(layer)
@@ -37,9 +39,23 @@ def take_over_normalizing(env: Any) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
+def check_outer_wrappers(env: Any) -> None:
+    """Refuse a user's wrapper whose `step` needs normalised values. It steps `env`, so that must be a trial env."""
+    for chain in _chains(env):
+        for place, layer in enumerate(chain):
+            for name in _NORMALIZING.keys() & _gym_classes(layer) if "step" in vars(layer) else ():
+                for outer in chain[:place]:
+                    if _has_own(outer, "step") and not _suits_any_scale(outer, _NORMALIZING[name]):
+                        raise _refusal(outer, name)
+
+
 def find_recorder(env: Any) -> Any:
     """The wrapper that puts an episode's score into `info`, if there is one."""
     return next((layer for layer in layers(env) if _RECORDING & {it.__name__ for it in type(layer).__mro__}), None)
+
+
+def has_recorder(env: Any) -> bool:
+    return find_recorder(env) is not None
 
 
 def recorded_steps(recorder: Any) -> int:
@@ -73,10 +89,7 @@ def _drop_clipping(outer: Any, normalizing: Any, kind: str) -> None:
     if not classes & _CHANGING[kind] or classes & _FOR_ANY_SCALE or "step" in vars(outer):
         return
     if not _only_clips(outer, normalizing, kind):
-        raise ConfigError(
-            f"the env's {type(outer).__name__} changes what {type(normalizing).__name__} gives, so the run cannot do "
-            "that normalising itself, and its statistics would be lost. Make the normalising wrapper the outer one."
-        )
+        raise _refusal(outer, type(normalizing).__name__)
     _bypass(outer)
 
 
@@ -90,6 +103,43 @@ def _only_clips(outer: Any, normalizing: Any, kind: str) -> bool:
         kept = all(it.shape == shape and (it == given).all() for it, given in zip(got, small, strict=False))
         return bool(kept and (got[-2] <= -1).all() and (got[-1] >= 1).all())
     return False
+
+
+def _has_own(layer: Any, *methods: str) -> bool:
+    """Whether a class that is not Gymnasium's defines one of them."""
+    kinds = [kind for kind in type(layer).__mro__ if not kind.__module__.startswith(("gym.", "gymnasium."))]
+    return any(name in vars(kind) for kind in kinds for name in methods)
+
+
+def _suits_any_scale(outer: Any, kind: str) -> bool:
+    """Whether observations come through unchanged, or rewards in proportion, as when frames are stacked or skipped."""
+    inner, given, passed, ratios = outer.env, 0.0, True, []
+    step = inner.step
+
+    def substituted(action: Any) -> Any:
+        obs, reward, *rest = step(action)
+        if kind == "obs":
+            return np.full_like(obs, given) if isinstance(obs, np.ndarray) else obs, reward, *rest
+        return obs, reward * 0.0 + given, *rest
+
+    inner.step = substituted
+    with suppress(Exception):  # the run will report an env that fails
+        for given in (0.25, -1e3, 1e3):
+            outer.reset(seed=0)
+            outer.action_space.seed(0)
+            obs, reward, *_ = outer.step(outer.action_space.sample())
+            passed &= not isinstance(obs, np.ndarray) or given in obs
+            ratios.append(np.mean(reward) / given)
+    inner.step = step
+    return passed if kind == "obs" else np.allclose(ratios, ratios[:1])
+
+
+def _refusal(wrapper: Any, normalizing: str) -> ConfigError:
+    return ConfigError(
+        f"the env's {type(wrapper).__name__} changes what {normalizing} gives, so the run cannot do that normalising "
+        "itself, and its statistics would be lost. Make Gymnasium's own normalising wrapper the outer one. The run "
+        "clips at 10 by itself."
+    )
 
 
 def _bypass(wrapper: Any) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ding_like.envs import contract
+from ding_like.envs.adapters.wrappers import check_outer_wrappers
 from ding_like.envs.attributes import get_attribute, has_attribute
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.factory import Recipe
@@ -129,6 +130,9 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
                 make = recipe.make_any if manager == "auto" else recipe.make
             with _built(make, announce) as env:
                 spaces = replace(contract.spaces_of(env), normalized=recipe.take_over_wrappers(env))
+                if spaces.normalized:
+                    announce(0, phase := Phase.STEP)
+                    check_outer_wrappers(env)
                 shared = SharedState(env)
                 if spaces.choices:
                     announce(0, phase := Phase.RESET)

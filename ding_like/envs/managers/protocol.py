@@ -99,7 +99,7 @@ class Manager(Protocol):
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
 
     def read(self, fn: Callable[[Any], Any]) -> list[Any]:
-        """What `fn` gives for each env object."""
+        """What `fn` gives for each env object. A vector env comes after those that it holds."""
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
         """For each env, whether it had the attribute before."""

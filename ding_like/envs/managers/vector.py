@@ -72,7 +72,7 @@ class VectorManager:
             return [call_attribute(self._env, name, args, kwargs)]
 
     def read(self, fn: Callable[[Any], Any]) -> list[Any]:
-        return [fn(env) for env in vars(self._env.unwrapped).get("envs", [self._env])]
+        return [fn(env) for env in [*vars(self._env.unwrapped).get("envs", ()), self._env]]
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
         if not has_attribute(self._env, "set_attr"):

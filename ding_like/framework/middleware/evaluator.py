@@ -72,7 +72,7 @@ class interaction_evaluator(KeepsEnvState):
         ctx.eval_value = ctx.last_eval_value = mean = -math.inf if math.isnan(row["return"]) else row["return"]
         returns, lengths = np.array([it.score for it in episodes]), np.array([it.length for it in episodes])
         ctx.eval_output = {"returns": returns, "lengths": lengths}
-        ctx.eval_task = self._envs.describe_changes()
+        ctx.eval_task = self._envs.describe_changes() | {"recorded": self._envs.has_recorded_scores()}
         ctx.last_eval_iter = ctx.train_iter
         task.log({f"eval/{name}": value for name, value in row.items()})
         if self._is_enough(mean):

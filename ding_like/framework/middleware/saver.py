@@ -72,7 +72,8 @@ class CkptSaver(Stock):
     def _on_reply(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
         score = written.get("eval_value", -math.inf)
         if (task := written.get("eval_task")) is not None:
-            if task["digest"] != self._task["digest"]:
+            # Up to format 3 the score was the sum of the rewards, also where a wrapper had recorded another.
+            if task["digest"] != self._task["digest"] or (task["recorded"] and "recorded" not in self._task):
                 self._retire_best()
                 self._lead.record.restart_best(score if score > -math.inf else None)
             self._task = task
@@ -133,6 +134,8 @@ class CkptSaver(Stock):
 
     def _scored_differently(self, saved: dict[str, Any]) -> bool:
         """Whether its evaluations had another task, or another kind of score."""
+        if "eval_task" not in saved and self._config["env"]["score_key"]:  # up to format 3, rewards stood in for it
+            return True
         return _evaluated_task(saved["config"], self._own_env) != _evaluated_task(self._config, self._own_env)
 
     def _retire_best(self) -> None:

@@ -18,7 +18,8 @@ def report():
     frames = sys._current_frames().values()
     calls = {frame.f_code.co_qualname for frame in frames}
     names = {thread.name for thread in threading.enumerate()}
-    print(sorted(calls & {"PullSocket.receive", "PushSocket.send"}), sorted(names & {"ding_like-receive", "ding_like-drops"}))
+    waiting = calls & {"PullSocket.receive", "PushSocket.send"}
+    print(sorted(waiting), sorted(names & {"ding_like-receive", "ding_like-drops"}))
 
 atexit.register(report)  # it runs just before pynng's handler
 
