@@ -17,12 +17,12 @@ test-cluster: .venv/installed-all
 	tests/cluster/run $(BIN)/pytest tests/cluster
 
 test-spawn: .venv/installed-all
-	DITASK_START_METHOD=spawn $(BIN)/pytest --numprocesses 2 tests/framework tests/entry
+	DITASK_START_METHOD=spawn $(BIN)/pytest --numprocesses 2 tests/framework tests/system tests/entry
 
 # The tests that lean most on the dependencies. torch is not lowered: see tests/lowest.py.
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest --numprocesses 2 -W ignore::DeprecationWarning \
-		tests/config tests/data tests/run tests/test_packing.py \
+		tests/config tests/data tests/run tests/values \
 		tests/envs/test_families.py tests/envs/test_native.py tests/entry/test_cli.py tests/entry/test_loading.py \
 		tests/entry/test_watching.py tests/framework/parallel/test_runner.py tests/compat/test_scripts.py
 

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import re
 import signal
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from ding_like.envs.managers import choice
 from ding_like.framework.parallel import runner
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # test traffic stays on loopback
@@ -25,6 +27,13 @@ def in_own_folder(tmp_path, monkeypatch):
 def seeded_torch():
     """Or a test's random tensors would depend on which tests its worker ran before."""
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def envs_in_this_process(request, monkeypatch):
+    """On a busy machine `auto` starts workers for toy envs, which takes longer than these tests' runs do."""
+    if request.path.parent.name in ("capture", "learning", "model", "policy"):
+        monkeypatch.setattr(choice, "WORTH_WORKERS_S", math.inf)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ding_like.framework import Parallel, Role, tag, task
-from tests.framework.parallel.test_recovery import ENDS, first_time
+from tests.framework.parallel.launch.test_recovery import ENDS, first_time
 from tests.pipelines import train
 from tests.support import ditask, read_json, read_metrics, short
 

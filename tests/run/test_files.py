@@ -11,7 +11,7 @@ from ding_like.errors import RunError, UsageError
 from ding_like.run import read_checkpoint
 from ding_like.run.checkpoint import write_checkpoint
 from ding_like.run.folder import RunFolder
-from tests.values import assert_same, values
+from tests.values.samples import assert_same, values
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=50)

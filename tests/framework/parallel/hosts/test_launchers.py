@@ -26,7 +26,7 @@ from ding_like.framework.parallel.transport.connections import Connections
 from ding_like.framework.parallel.transport.router import Router
 from ding_like.framework.parallel.transport.signed_messages import launch_id, shared_token
 from ding_like.system import clock
-from tests.framework.parallel.test_recovery import ENDS, Adder, first_time
+from tests.framework.parallel.launch.test_recovery import ENDS, Adder, first_time
 from tests.support import free_ports, started
 
 pytestmark = pytest.mark.usefixtures("light_nodes")

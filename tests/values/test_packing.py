@@ -8,7 +8,7 @@ from hypothesis import given
 from ding_like.errors import PayloadError
 from ding_like.values.packing import clone, pack
 from ding_like.values.tensors import collate, to_dict, to_tree
-from tests.values import assert_same, values
+from tests.values.samples import assert_same, values
 
 
 @given(values)

@@ -85,7 +85,7 @@ def test_forgotten_programs_end_with_a_finished_run(workers):
 
 USERS_OWN = """
 import concurrent.futures, json, subprocess, ding_like, psutil
-from tests.framework.test_programs import living
+from tests.system.test_programs import living
 
 def start():
     own.append(subprocess.Popen(["sleep", "100"]))

@@ -25,7 +25,7 @@ from ding_like.learning.data_parallel import members
 from ding_like.learning.data_parallel.process_group import ProcessGroup, WireStore
 from ding_like.learning.device import allowed_gpus, assign_gpus
 from ding_like.learning.minibatch_share import share_of
-from tests.framework.parallel.test_recovery import ENDS, first_time
+from tests.framework.parallel.launch.test_recovery import ENDS, first_time
 from tests.pipelines import resume, train, weights_of
 from tests.support import DITASK, ditask, read_json, read_metrics, short, started, write_config
 

@@ -9,7 +9,7 @@ import pytest
 from ding_like.framework import Parallel, Role, tag, task
 from ding_like.framework.runtime.cores import own_cores, share_of_cores
 from ding_like.system import cgroups
-from tests.framework.parallel.test_recovery import ENDS, first_time
+from tests.framework.parallel.launch.test_recovery import ENDS, first_time
 
 
 def node(host, affinity, **quotas):

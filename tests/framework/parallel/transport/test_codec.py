@@ -11,7 +11,7 @@ from ding_like.errors import PayloadError
 from ding_like.framework.parallel.transport import sockets
 from ding_like.framework.parallel.transport.codec import Encoded, decode
 from ding_like.framework.parallel.transport.pickling import Pickled
-from tests.values import assert_same, values
+from tests.values.samples import assert_same, values
 
 
 def encode(value):
