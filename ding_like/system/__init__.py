@@ -1,3 +1,3 @@
-"""What the runtime needs of the operating system: signals, threads, clocks, the console and other processes."""
+"""The runtime's use of the operating system: signals, threads, clocks, the console and other processes."""
 
 __all__: list[str] = []

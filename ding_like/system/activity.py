@@ -1,4 +1,6 @@
-"""What a node is doing, in a small mapped file that its launcher can read even when the node is frozen or dead."""
+"""Publishes what a node is doing in a small mapped file, which its launcher can read even if the node is frozen or
+dead.
+"""
 
 import mmap
 import struct
@@ -13,12 +15,12 @@ _LAYOUT = struct.Struct(f"<QQ?{TEXT_BYTES}s{TEXT_BYTES}s")
 _BEATS, _MOVES, _CLOSING, _RUNNING, _WAITING = 0, 1, 16, 17, 17 + TEXT_BYTES
 _NOTHING = bytes(TEXT_BYTES)
 WAITING, IN_RUNTIME = "waiting", ""
-"""Where a node's time goes, if not to a middleware."""
+"""The labels for time that a node spends outside any middleware's own work."""
 
 GRACE_S = 3.0
 """How long a node may take to stop once it is told to."""
 CLOSING_GRACE_S = 60.0
-"""The same, while it is in its middleware's `close()`."""
+"""How long a node may take to stop while it is in a middleware's `close()`."""
 
 
 class Activity(NamedTuple):
@@ -58,7 +60,7 @@ def label(text: str) -> bytes:
 
 
 class _Board:
-    """This process's own activity. Until `publish`, nobody reads it."""
+    """Records this process's activity. No other process can read it until `publish` is called."""
 
     def __init__(self) -> None:
         self._use(bytearray(_LAYOUT.size))
@@ -71,13 +73,13 @@ class _Board:
         return _parse(bytes(self._bytes))
 
     def start_timing(self, each_middleware: bool = False) -> None:
-        """Without `each_middleware` it only tells waiting from working."""
+        """Reset the timings. Without `each_middleware`, only waiting and working are told apart."""
         self._in_detail = each_middleware
         self._spent: defaultdict[bytes, float] = defaultdict(float)
         self._payer, self._since = self._running, perf_counter()
 
     def spent(self) -> dict[str, float]:
-        """Seconds since `start_timing`, by middleware. One that calls another is not charged for that."""
+        """Return each middleware's seconds since `start_timing`, without the time of any middleware that it calls."""
         spent = self._spent.copy()
         spent[self._payer] += perf_counter() - self._since
         return {_text(name): seconds for name, seconds in spent.items()}
@@ -99,7 +101,7 @@ class _Board:
             self.move()
 
     def follow(self, owner: object, counter: str) -> None:
-        """A change of that attribute counts as a move. It is read at each beat, so it costs its owner nothing."""
+        """Count changes of `owner`'s attribute `counter` as progress. Only the heartbeat pays for reading it."""
         others = [(it, name) for it, name in self._counters if it() is not None and it() is not owner]
         self._counters = [*others, (weakref.ref(owner), counter)]
 
@@ -107,7 +109,7 @@ class _Board:
         self._counts[_MOVES] += 1
 
     def run(self, middleware: bytes) -> bytes:
-        """Returns the label that it replaces."""
+        """Record that this middleware is now running, and return the previous label."""
         before = self._running
         self._bytes[_RUNNING:_WAITING] = self._running = middleware
         self._counts[_MOVES] += 1

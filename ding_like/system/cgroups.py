@@ -8,7 +8,7 @@ _PROC = Path("/proc/self")
 
 
 def cgroup_folders(resource: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in version 2 and in version 1's hierarchy for `cpu` or `memory`."""
+    """Yield the folders of this process's cgroup and its ancestors, in cgroup v2 and in v1's `cpu` or `memory` tree."""
     try:
         groups, mounts = (os.fsdecode((_PROC / name).read_bytes()).splitlines() for name in ("cgroup", "mountinfo"))
     except OSError:  # not Linux

@@ -1,7 +1,7 @@
-"""The clock of every time-out. It stands still while this process does, as after Ctrl-Z or `scontrol suspend`.
+"""The clock for all time-outs. It stops while this process is paused, as by Ctrl-Z or `scontrol suspend`.
 
 No system clock does that, and a frozen container gets no signal. So a thread reads the system's clock ten times a
-second, and a longer gap between two readings is a pause. The thread runs only while a `Stopwatch` exists.
+second, and treats a longer gap between two readings as a pause. The thread runs only while a `Stopwatch` exists.
 """
 
 import os
@@ -17,7 +17,7 @@ _TICK_S = 0.1
 _LONGEST_GAP_S = 2 * _TICK_S
 """The most that one pause adds to the clock."""
 _LONGEST_WAIT_S = 3600.0
-"""The system's waits refuse a huge time-out."""
+"""A cap on each wait, because system calls refuse a huge time-out."""
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class _Clock:
         self._lock, self._is_ticking = threading.RLock(), False
 
     def read(self, moment: float | None = None) -> float:
-        """Its value now, or at an earlier `time.monotonic()`, going back no further than the last pause."""
+        """Return the clock's value now, or at an earlier `time.monotonic()`, but not from before the last pause."""
         with self._lock:
             real = self._system()
             if (gap := real - self._read_at) > _LONGEST_GAP_S:
@@ -45,7 +45,7 @@ class _Clock:
         with self._lock:
             self._users.add(user)
             if not self._is_ticking:
-                # Python 3.12 starts no thread at exit. Deadlines then pass late, but they pass.
+                # Python 3.12 cannot start a thread at exit. Without the thread, deadlines still pass, but late.
                 with suppress(RuntimeError):
                     threading.Thread(target=self._tick, name="ding_like-clock", daemon=True).start()
                     self._is_ticking = True
@@ -67,7 +67,7 @@ if hasattr(os, "register_at_fork"):
 
 class Stopwatch:
     def __init__(self, since: float | None = None) -> None:
-        """It starts now, or at `since`, which is a `time.monotonic()` of any process on this host."""
+        """Start now, or at `since`, which is a `time.monotonic()` of any process on this host."""
         _clock.run_for(self)
         self._began = _clock.read(since)
 
@@ -80,7 +80,10 @@ class Stopwatch:
 
 
 class Deadline(Stopwatch):
-    """A system call's own time-out runs on during a pause. So wait through `wait` or `get`, or ask `passed` after."""
+    """A time limit that does not count pauses.
+
+    A system call's own time-out does count them, so wait through `wait` or `get`, or check `passed` afterwards.
+    """
 
     def __init__(self, seconds: float, since: float | None = None) -> None:
         super().__init__(since)
@@ -102,7 +105,7 @@ class Deadline(Stopwatch):
         return result
 
     def get(self, attempt: Callable[[float], T]) -> T:
-        """Like `wait`, for an attempt that raises `queue.Empty` or `TimeoutError`. The last one's error is raised."""
+        """Like `wait`, but retry while `attempt` raises `queue.Empty` or `TimeoutError`. The last error is raised."""
         while True:
             try:
                 return attempt(self.left_s)

@@ -1,6 +1,6 @@
-"""Keeps a run apart from its console, which may close, fill up or stall at any moment.
+"""Shields a run from its console, which may close, fill up or stall at any moment.
 
-During a run descriptors 1 and 2 lead to the relay, so the same holds for C code, nodes, env workers and programs.
+During a run, descriptors 1 and 2 lead to a relay process, which also shields C code, nodes, env workers and programs.
 """
 
 import os
@@ -20,7 +20,7 @@ if sys.platform != "win32":
 
 
 def fill_closed_streams(undo: ExitStack) -> None:
-    """Or the next files to be opened would get the numbers 0 to 2, and with them whatever is printed."""
+    """Point closed standard streams at the null device, or new files would get descriptors 0 to 2 and printed text."""
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
         undo.callback(os.close, null)
@@ -42,11 +42,11 @@ console = SharedState(_protect)
 
 
 def _consoles() -> list[list[int]]:
-    """Descriptors that lead to one place are listed together, so that their text stays in order."""
+    """Group descriptors 1 and 2 by destination, so that text for the same destination stays in order."""
     found: dict[tuple[int, int], list[int]] = {}
     null = os.stat(os.devnull)  # noqa: PTH116
     for file in (1, 2):
-        # One that cannot be inherited is a file of the user's, which took the number of a closed console.
+        # A descriptor that is not inheritable is a user's file that took the number of a closed console.
         if os.get_inheritable(file) and not os.path.samestat(status := os.fstat(file), null):
             found.setdefault((status.st_dev, status.st_ino), []).append(file)
     return list(found.values())
@@ -74,18 +74,18 @@ def _relay(consoles: list[list[int]], undo: ExitStack) -> None:
                 for file, original in originals.items():
                     os.dup2(original, file)
             try:
-                with suppress(OSError):  # it has finished already
+                with suppress(OSError):  # the relay may have exited already
                     control.send(b".", getattr(socket, "MSG_NOSIGNAL", 0))
                 with suppress(OSError):
                     reply = (control.recv(1) or [console_relay.FAILED])[0]
             finally:
                 if not reply & console_relay.STAYS:
                     helper.wait()
-                elif not console.lasts_until_exit:  # a process that the user started meanwhile still writes to it
+                elif not console.lasts_until_exit:  # a process that the user started still writes to the relay
                     in_thread("relay", helper.wait)
             if (
                 reply & console_relay.FAILED and console.lasts_until_exit
-            ):  # or Python's last flush changes the exit code
+            ):  # otherwise Python's last flush would fail and change the exit code
                 _discard(originals)
 
         for (_, sink), files in zip(pipes, consoles, strict=True):
@@ -94,7 +94,7 @@ def _relay(consoles: list[list[int]], undo: ExitStack) -> None:
 
 
 def _pipe_like(file: int, ends: ExitStack) -> tuple[int, int]:
-    """The end to read and the end to write. A terminal gets a terminal, for progress bars, colours and debuggers."""
+    """Return a pipe's read and write ends. A terminal gets a pty, for progress bars, colours and debuggers."""
     pair = None
     if os.isatty(file):
         with suppress(OSError):

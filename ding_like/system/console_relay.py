@@ -1,8 +1,8 @@
-"""The process between a run and its console. It always reads, so no write of the run's can fail or block for long.
+"""The relay process, which copies a run's output to the console. It always reads, so no write fails or blocks for long.
 
 It runs as a script, and imports only the standard library. Its arguments are the control socket, and then pairs of a
-descriptor to read and one to write. A process is used because a thread would lose the last words of a crash, and would
-wait for the GIL while C code waits for it to read.
+descriptor to read and one to write. It is a process because a thread would lose the last output before a crash, and
+would wait for the GIL while C code waits for the thread to read.
 """
 
 import fcntl
@@ -15,13 +15,13 @@ import time
 from contextlib import suppress
 
 _LAG_BYTES, _PAUSE_S = 2**16, 0.5
-"""A slow console holds the run back, as it would any program. One that takes nothing for so long no longer does."""
+"""A console that lags by `_LAG_BYTES` slows the run down, as it would any program, unless it stalls for `_PAUSE_S`."""
 _BACKLOG_BYTES, _STALL_S = 16 * 2**20, 3.0
-"""Text is dropped only if the console has taken nothing for so long, and the backlog is full or the run is over."""
+"""Text is dropped only if the console has taken nothing for `_STALL_S`, and the backlog is full or the run is over."""
 FAILED, STAYS = 1, 2
 """Bits of the reply on the control socket."""
 _WRITE_BYTES = 4096
-"""A pipe keeps so much in one piece, whoever else writes to it."""
+"""A pipe never interleaves a write of up to this size with those of other writers."""
 _PIPE_BYTES, _TAIL_BYTES = 2**20, 2**18
 _QUIET_S = 0.05
 
@@ -43,7 +43,7 @@ class Channel:
     def read(self) -> None:
         try:
             data = os.read(self.source, 2**16)
-        except OSError:  # how a terminal says that its other end has closed
+        except OSError:  # a terminal reports in this way that its other end has closed
             data = b""
         self.is_open = bool(data)
         if self._is_terminal:
@@ -57,7 +57,7 @@ class Channel:
             self._shrink_to(_BACKLOG_BYTES)
 
     def finish(self) -> None:
-        """Wait for the console. A pipe that is not being read is enlarged, so that a pager still gets the end."""
+        """Wait for the backlog to drain. A pipe that is not being read is enlarged, so a pager still gets the end."""
         with self._changed:
             self._shrink_to(_TAIL_BYTES)
             if not self._changed.wait_for(lambda: not self._waiting(), _QUIET_S):
@@ -70,7 +70,7 @@ class Channel:
         return len(self._backlog) + self._is_writing
 
     def _await(self, size: int, patience_s: float = _STALL_S) -> bool:
-        """False if the console stalls before the backlog has shrunk to this size."""
+        """Wait until the backlog has shrunk to `size`. Return False if the console stalls first."""
         while self._waiting() > size:
             if (left := self._moved_at + patience_s - time.monotonic()) <= 0:
                 return False
@@ -97,7 +97,7 @@ class Channel:
             self._write(data)
 
     def _write(self, data: bytearray) -> None:
-        """What cannot be written is dropped. The next write tries again, since a full disk may recover."""
+        """Write to the console, dropping what fails. Later writes still try, since a full disk may recover."""
         while data:
             try:
                 del data[: os.write(self._console, data)]
@@ -109,7 +109,7 @@ class Channel:
 
 
 def _read(channels: list[Channel], others: list[int], timeout: float | None) -> list[int]:
-    """Returns the descriptors that were ready. `select` would refuse the high numbers of a busy process."""
+    """Read the channels that have data, and return the ready descriptors. `select` would refuse high descriptors."""
     poller = select.poll()
     for file in [*(channel.source for channel in channels if channel.is_open), *others]:
         poller.register(file, select.POLLIN)
@@ -121,7 +121,7 @@ def _read(channels: list[Channel], others: list[int], timeout: float | None) -> 
 
 
 def _catch_up(channels: list[Channel]) -> int:
-    for _ in range(64):  # more than a pipe or a terminal holds, since some other process may never stop writing
+    for _ in range(64):  # enough reads to empty a pipe or terminal, but bounded: a writer may never stop
         if not (any(channel.is_open for channel in channels) and _read(channels, [], _QUIET_S)):
             break
     for channel in channels:
@@ -130,7 +130,7 @@ def _catch_up(channels: list[Channel]) -> int:
 
 
 def main(control: int, *files: int) -> None:
-    """Until every writer has closed. The run's process asks once to catch up, unless it is killed."""
+    """Relay until all writers have closed. Unless it is killed, the run asks once on `control` for a flush."""
     channels = [Channel(*pair) for pair in zip(files[::2], files[1::2], strict=True)]
     while any(channel.is_open for channel in channels) and control not in _read(channels, [control], None):
         pass

@@ -1,6 +1,6 @@
-"""Ends the programs that a run in one process has started, also if that process is killed.
+"""Ends the programs that a single-process run has started, even if that process is killed.
 
-In a user's process those are the envs' programs alone. `ditask` ends all that its process has started.
+In a user's process only the programs started by envs are ended. `ditask` ends all that its process has started.
 """
 
 import threading
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _of_envs: Mark | None = None
-"""What the envs' programs carry, if this process is to end them."""
+"""The mark that the envs' programs carry, or None if this process does not end them."""
 _probe_left_programs = False
 
 
@@ -56,18 +56,18 @@ def _run(undo: ExitStack) -> None:
     if _probe_left_programs:
         _probe_left_programs = False
         marking.release()
-    if marking.lasts_until_exit and _of_envs:  # now, or Python's exit would wait for a forgotten `Process`
+    if marking.lasts_until_exit and _of_envs:  # otherwise Python's exit would wait for a forgotten `Process`
         undo.callback(kill_marked, _of_envs)
 
 
 marking = SharedState(_watch)
 ending_programs = SharedState(_run).held
-"""For a run. When the last one in this process ends, so do the envs' programs."""
+"""A context manager for a run. When the last run in this process ends, the envs' programs are ended."""
 
 
 @contextmanager
 def watching_probe() -> Iterator[None]:
-    """A script may probe its env before its run. What the probe leaves may serve the run's envs, and ends with them."""
+    """Track the programs that an env probe starts before a run. They may serve the run's envs, and end with those."""
     global _probe_left_programs
     with marking.held():
         try:
@@ -79,7 +79,7 @@ def watching_probe() -> Iterator[None]:
 
 
 def runs_env_code(fn: Callable[P, T]) -> Callable[P, T]:
-    """The programs and threads that `fn` starts count as the envs'."""
+    """Decorate `fn` so that the programs and threads that it starts are marked as belonging to the envs."""
 
     @wraps(fn)
     def marked(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""A signal handler may run inside a finalizer, where Python prints its exception and carries on."""
+"""Keeps a signal handler's exception from being lost inside a finalizer, where Python would print it and carry on."""
 
 import _thread
 import signal
@@ -17,10 +17,11 @@ _nudging = _thread.allocate_lock()
 
 
 def outlasting_finalizers(handler: Callable[P, None]) -> Callable[P, None]:
-    """If a finalizer drops what `handler` raises, the signal comes again as that finalizer ends, and raises it.
+    """Wrap `handler` so that an exception which a finalizer drops is raised again, by a new signal, as the finalizer
+    ends.
 
-    So it lands only where any signal may, and never between a `with` block and the release of its lock.
-    It cuts short the finalizers that follow in the same statement too, since any of them might block.
+    The exception therefore lands only where any signal may, and never between a `with` block and the release of its
+    lock. It also cuts short later finalizers in the same statement, since any of them might block.
     """
 
     @wraps(handler)
@@ -41,7 +42,7 @@ def outlasting_finalizers(handler: Callable[P, None]) -> Callable[P, None]:
 
 
 class _OnRelease(partial[None]):
-    """It is called without a Python frame, in which the signal would be handled and dropped once more."""
+    """Calls its function when it is freed. No Python frame runs, in which the signal would be dropped once more."""
 
     __del__ = partial.__call__
 
@@ -51,7 +52,7 @@ class _Hook:
         self._previous = previous
 
     def __call__(self, dropped: "sys.UnraisableHookArgs") -> _OnRelease | None:
-        """Python releases the result at once."""
+        """Keep a signal's dropped exception. Python frees the returned object at once, which repeats the signal."""
         if (error := dropped.exc_value) is not None and vars(error).get(_MARK):
             _dropped[:] = [error]
             _start_nudging()
@@ -61,9 +62,10 @@ class _Hook:
 
 
 def _start_nudging() -> None:
-    """The thread may begin to block before it looks for signals, and then only a real one wakes it.
+    """Send SIGURG to this thread until the dropped exception has been raised.
 
-    That is one which means nothing, or it could count as a second interrupt.
+    The thread may block before it checks for signals, and then only a real signal wakes it. SIGURG is used because a
+    stop signal could count as a second interrupt.
     """
     if sys.platform != "win32" and _nudging.acquire(blocking=False):
         if signal.getsignal(signal.SIGURG) in (signal.SIG_DFL, signal.SIG_IGN):

@@ -1,4 +1,4 @@
-"""Finds what a `module:name` text refers to."""
+"""Imports the object that a `module:name` string refers to."""
 
 from importlib import import_module
 from typing import Any
@@ -7,7 +7,7 @@ from ding_like.errors import ConfigError, suggest
 
 
 def import_named(module_name: str, what: str) -> Any:
-    """`what` says where the name came from. A failure inside the module itself is left as it is."""
+    """Import a module. `what` tells errors where the name came from. An error inside the module passes unchanged."""
     if not all(part.isidentifier() or part.replace("-", "_").isalnum() for part in module_name.split(".")):
         raise ConfigError(
             f"{what}: {module_name!r} is no module name. Write it with dots, and give its folder as --package."

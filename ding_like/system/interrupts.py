@@ -1,4 +1,4 @@
-"""The first stop signal ends a run where its state is whole, a second stops it at once."""
+"""Handles stop signals: the first ends a run at a point where its state is consistent, and a second ends it at once."""
 
 import os
 import signal
@@ -19,11 +19,11 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(signum)
         self.signum = signum
         self.orderly = orderly
-        """False if it may have cut an update in two, so that nothing may be saved."""
+        """False if the signal may have come in the middle of an update, in which case nothing may be saved."""
 
 
 def signal_again(signum: int) -> None:
-    """After an orderly stop, pass the signal to whoever handled it before. By default that ends this process."""
+    """After an orderly stop, pass the signal to its previous handler. The default handler ends this process."""
     if signal.getsignal(signum) == signal.SIG_DFL:
         end_all()
     signal.raise_signal(signum)
@@ -34,7 +34,7 @@ _asked: list[int] = []
 
 @outlasting_finalizers
 def raise_interrupted(signum: int, frame: object) -> None:
-    """For a process that is to end. It remembers, since an import may swallow the exception."""
+    """A signal handler that raises `Interrupted`. It also records the signal, since an import may swallow the error."""
     if not _asked or signum not in REPEATING:
         _asked.append(signum)
         raise Interrupted(signum)
@@ -45,10 +45,10 @@ def asked_to_stop() -> int | None:
 
 
 class Interrupts:
-    """Holds a signal, or another thread's error, back until `check()`, except inside an `abandonable()` block."""
+    """Defers a signal, or another thread's error, until `check()`. An `abandonable()` block is interrupted at once."""
 
     def __init__(self, cause: Callable[[], BaseException | None] | None = None) -> None:
-        """A node passes `cause`, which gives the error behind a signal, if any. Its launcher acts on a second one."""
+        """A node passes `cause`, which returns any error behind a signal. Its launcher handles second signals."""
         self.signum: int | None = None
         self._cause = cause
         self._error: BaseException | None = None
@@ -57,14 +57,14 @@ class Interrupts:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """After an orderly stop, the signal goes to whoever handled it before, as if it had only now arrived."""
+        """Defer stop signals during the block. After an orderly stop, the signal goes to its previous handler."""
         if signum := asked_to_stop():
             raise Interrupted(signum)
         try:
             with handling_signals(self._handle):
                 yield
         except Interrupted:
-            if self.signum is None:  # it happened on another node
+            if self.signum is None:  # another node was interrupted
                 raise
         finally:
             signum, self.signum, self._history = self.signum, None, SignalHistory()

@@ -1,7 +1,7 @@
-"""Has glibc keep freed memory while a run lasts.
+"""Makes glibc keep freed memory during a run.
 
-It would hand a large batch's activations back to the system after every gradient step, and fault them in again in the
-next. That takes up to a third of a CNN's update.
+Otherwise glibc returns a large batch's activations to the system after every gradient step, and faults them in again in
+the next. That takes up to a third of a CNN's update.
 """
 
 import ctypes
@@ -25,6 +25,6 @@ def keeping_freed_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        # The old values cannot be read. These are where glibc's own adjustment ends.
+        # The old thresholds cannot be read, so use the values at which glibc's own adjustment ends.
         libc.mallopt(_TRIM_THRESHOLD, 2 * _FROM_HEAP)
         libc.malloc_trim(0)

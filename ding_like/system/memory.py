@@ -1,4 +1,4 @@
-"""How much memory this process can have."""
+"""Finds out how much memory this process may use."""
 
 from contextlib import suppress
 from itertools import product
@@ -12,7 +12,7 @@ _ALWAYS_THERE = 10**7
 
 
 def memory_limit() -> int:
-    """The host's, or less in a container or a Slurm job."""
+    """Return the host's memory in bytes, or the lower limit of a container or a Slurm job."""
     limits = [psutil.virtual_memory().total]
     for folder, name in product(cgroup_folders("memory"), ("memory.max", "memory.limit_in_bytes")):
         with suppress(OSError, ValueError):  # no such file, or "max"
@@ -21,7 +21,7 @@ def memory_limit() -> int:
 
 
 def require_memory(size: float, setting: str) -> None:
-    """`setting` names the key that asks for `size` bytes."""
+    """Raise a ConfigError if `size` bytes exceed the memory limit. `setting` names the key that asks for them."""
     if size > _ALWAYS_THERE and size > (limit := memory_limit()):
         raise ConfigError(
             f"{setting} needs at least {size / 1e9:,.1f} GB of memory, but there are {limit / 1e9:,.1f} GB. Lower it."

@@ -1,7 +1,7 @@
-"""A tiny process that outlives a killed run, just long enough to remove what that left.
+"""A tiny process that outlives a killed run, just long enough to clean up after it.
 
-Nodes notice the launcher's death by themselves. This process is for those that cannot act on it, for the time before
-there are any, and for the programs that the run has started.
+Nodes notice the launcher's death by themselves. This process covers nodes that cannot react, the time before any node
+has started, and the programs that the run has started.
 """
 
 import _multiprocessing  # type: ignore[import-not-found]
@@ -23,8 +23,8 @@ from ding_like.system.process_marks import Mark, kill_marked, start_helper
 
 _FILE_CLOCK_S = 0.01
 """How far a file's time may lag behind the clock."""
-# It imports next to nothing unless its parent dies, and so takes a few MB.
-# A fork of the parent may hold the pipe open, so it also looks whether it has another parent.
+# The program imports almost nothing unless its parent dies, so it takes only a few MB. A fork of the parent may hold
+# the pipe open, so the program also checks whether its parent has changed.
 _PROGRAM = f"""
 import os, select, sys
 told = b""
@@ -46,7 +46,7 @@ if told := [json.loads(line) for line in told.split(b"\\n")[:-1]]:
 
 class OrphanCleanup:
     def __init__(self, mark: Mark) -> None:
-        """It kills the processes that have this mark."""
+        """Start the cleanup process. If this process dies, the cleanup kills all processes that carry `mark`."""
         self.mark = mark
         self._process = start_helper(["-c", _PROGRAM, str(os.getpid())], stdin=subprocess.PIPE, bufsize=0)
         self._tell(list(map(str, sys.path)))
@@ -56,14 +56,14 @@ class OrphanCleanup:
         self._tell({"folder": str(folder)})
 
     def mind_semaphore(self, name: str) -> None:
-        """Before it is made."""
+        """Register a semaphore for removal. Call this before the semaphore is created."""
         self._tell({"semaphore": name, "making_since": time.time()})
 
     def semaphores_are_made(self) -> None:
         self._tell({"making_since": None})
 
     def mind_process(self, pid: int, activity_file: Path | None = None) -> None:
-        """A node, which has an activity file, gets time to stop. A helper process gets none."""
+        """Register a process to kill. A node, which has an activity file, gets time to stop, and a helper gets none."""
         with suppress(psutil.Error):
             born = psutil.Process(pid).create_time()
             self._tell({"pid": pid, "born": born, "activity": activity_file and str(activity_file)})
@@ -83,7 +83,7 @@ def clean_up(told: list[dict[str, Any]]) -> None:
     for entry in sorted((entry for entry in told if "pid" in entry), key=lambda entry: bool(entry["activity"])):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(entry["pid"])
-            if process.create_time() != entry["born"]:  # the id has gone to another process
+            if process.create_time() != entry["born"]:  # another process has reused the pid
                 continue
             while entry["activity"] and process.status() != psutil.STATUS_ZOMBIE:
                 if (left := read_activity(Path(entry["activity"])).grace_s - ending.elapsed_s) <= 0:
@@ -103,7 +103,7 @@ def clean_up(told: list[dict[str, Any]]) -> None:
 
 
 def _remove_semaphore_draft(since: float, until: float) -> None:
-    """glibc makes a semaphore under a random name first, which stays if the process is killed at that moment."""
+    """Remove the randomly named file in which glibc prepares a semaphore. A kill at that moment leaves it behind."""
     for path in Path("/dev/shm").glob("sem.??????"):
         with suppress(OSError):
             if (status := path.stat()).st_uid == os.getuid() and since - _FILE_CLOCK_S <= status.st_mtime <= until:

@@ -1,4 +1,4 @@
-"""The versions of the packages that decide a run's result, for its hosts to compare."""
+"""Lists the versions of the packages that affect a run's result, so that its hosts can compare them."""
 
 import sys
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def package_versions(config: Mapping[str, Any] | None) -> dict[str, str]:
-    """The build is left out, so torch's CPU and CUDA builds of one release agree."""
+    """Return the versions by name, without build suffixes, so that torch's CPU and CUDA builds of a release agree."""
     names: list[str] = [name for name in ("numpy", "torch", "gymnasium") if name in sys.modules]
     names += _env_packages((config["env"]["id"] if config else None) or "")
     return {name: version.partition("+")[0] for name in names if name and (version := _version_of(name))}
@@ -24,7 +24,7 @@ def _env_packages(env_id: str) -> list[str]:
 
 
 def _version_of(name: str) -> str | None:
-    """A simulator may be imported only in the env workers."""
+    """Return a package's version, if need be from its metadata: only the env workers may have imported a simulator."""
     if version := getattr(sys.modules.get(name), "__version__", None):
         return str(version)
     try:

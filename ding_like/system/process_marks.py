@@ -1,10 +1,10 @@
-"""Marks that a process passes to every program that it starts, so that a run can find them all again.
+"""Marks processes in a way that the programs they start inherit, so that a run can find all of them again.
 
-The mark of a run is a random value of RLIMIT_LOCKS, which Linux does not enforce. Unlike a variable, a process group
-or a parent, it survives `env={}`, `setsid` and a double fork. Other systems get a variable.
+A run's mark is a random value of RLIMIT_LOCKS, which Linux does not enforce. Unlike an environment variable, a process
+group or a parent, it survives `env={}`, `setsid` and a double fork. Other systems use an environment variable.
 
-In a user's process only the envs' programs belong to the run, and a limit holds for all threads. So env code also runs
-under an I/O priority of its own, one step from the default. That holds for one thread, and programs inherit it too.
+In a user's process only the envs' programs belong to the run, but a limit applies to all threads. So env code also runs
+under its own I/O priority, one step from the default. That priority is per thread, and programs inherit it too.
 """
 
 import ctypes
@@ -27,7 +27,7 @@ from ding_like.system.signals import STOP_SIGNALS
 _VARIABLE = "DITASK_LAUNCH"
 _RLIMIT_LOCKS = 10
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "ppc64le": 273}.get(platform.machine())
-"""The system call's number. psutil's wrapper reads /proc at each call, which is too slow for each rollout."""
+"""The number of the ioprio_set system call. psutil's wrapper reads /proc at each call, too slow for each rollout."""
 _CLASS_SHIFT, _BEST_EFFORT, _ONE_THREAD = 13, 2, 1
 
 if sys.platform == "linux":
@@ -63,7 +63,7 @@ def set_mark(run: int | None, pid: int = 0) -> int | None:
 
 
 def io_priority(pid: int = 0) -> int | None:
-    """Of a process, by default of this thread. None where the system does not tell."""
+    """Return the I/O priority of a process, by default of this thread, or None if the system does not tell."""
     if not (_USES_LIMIT and _IOPRIO_SET) or (value := _syscall(_IOPRIO_SET + 1, _ONE_THREAD, pid)) < 0:
         return None
     return int(value) if value >> _CLASS_SHIFT else 0
@@ -81,7 +81,7 @@ def unused_io_priority() -> int | None:
 
 
 def start_helper(arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-    """A small Python process that must last longer than the run. It has no mark, and no stop signal reaches it."""
+    """Start a small Python process that must outlive the run. It has no mark, and no stop signal reaches it."""
     command = [sys.executable, "-P", "-S", *arguments]
     if sys.platform == "win32":
         return subprocess.Popen(command, **options)
@@ -96,7 +96,7 @@ def start_helper(arguments: Sequence[str], **options: Any) -> "subprocess.Popen[
 
 
 def find_marked(mark: Mark) -> list[psutil.Process]:
-    """The living processes, other than this one. A resource tracker is left out: it frees shared memory, and exits."""
+    """Return the other live processes with this mark, except resource trackers, which free shared memory and exit."""
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
@@ -108,16 +108,16 @@ def find_marked(mark: Mark) -> list[psutil.Process]:
 
 
 def kill_marked(mark: Mark) -> None:
-    """Until none is left, since one may start another meanwhile."""
+    """Kill the marked processes, and repeat until none is left, since one may start another meanwhile."""
     deadline, killed = time.monotonic() + GRACE_S, set[psutil.Process]()
     while (living := {*find_marked(mark), *filter(_lives, killed)}) and time.monotonic() < deadline:
         for process in living - killed:
             with suppress(psutil.Error):
                 process.kill()
                 killed.add(process)
-        time.sleep(0.002)  # only a parent can wait for a process
+        time.sleep(0.002)  # poll, since only a parent can wait for a process
     if killed and (multiprocessing := sys.modules.get("multiprocessing")):
-        multiprocessing.active_children()  # it must collect its own, or it takes them for alive
+        multiprocessing.active_children()  # multiprocessing must reap its own children, or it thinks they are alive
     for process in killed:
         with suppress(psutil.Error):
             process.wait(0)

@@ -1,4 +1,4 @@
-"""Changes to the whole process that overlapping runs share: the first to begin makes them, and the last undoes them."""
+"""Process-wide settings that overlapping runs share: the first run applies them, and the last one undoes them."""
 
 import atexit
 import os
@@ -12,7 +12,7 @@ _active: list["SharedState"] = []
 
 class SharedState:
     def __init__(self, begin: Callable[[ExitStack], object]) -> None:
-        """`begin` makes the changes, and pushes what undoes them."""
+        """`begin` makes the changes, and pushes the callbacks that undo them onto the stack that it is given."""
         self._begin = begin
         self._undo, self._lock = ExitStack(), threading.RLock()
         self.users = 0
@@ -44,12 +44,12 @@ class SharedState:
             self.users = max(self.users - 1, 0)
 
     def keep_until_exit(self) -> None:
-        """For `ditask`, whose process ends with its run."""
+        """Keep the changes until the process exits. `ditask` does this, since its process ends with its run."""
         self.lasts_until_exit = True
         self.acquire()
 
     def inherit(self) -> None:
-        """For a node, whose launcher makes and undoes the changes."""
+        """Count the changes as already made. A node does this, since its launcher makes and undoes them."""
         self.users += 1
 
     def end(self) -> None:
@@ -67,14 +67,14 @@ class SharedState:
 
 
 def end_all() -> None:
-    """Call it when this process is about to end."""
+    """Undo all active changes. Call this when the process is about to end."""
     for state in _active[::-1]:
         state.end()
 
 
 @atexit.register
 def _at_exit() -> None:
-    # A pool of multiprocessing's must be ended first: it would wait for a lock that a killed worker still holds.
+    # End multiprocessing's pools first, or they would wait for a lock that a killed worker still holds.
     if _active and (util := sys.modules.get("multiprocessing.util")):
         util._run_finalizers(0)
     end_all()

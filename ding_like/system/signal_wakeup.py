@@ -1,4 +1,4 @@
-"""The signals that reach a launcher, as something that it can wait on beside its nodes."""
+"""Turns a launcher's signals into a readable socket, so that it can wait for signals and nodes together."""
 
 import socket
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,12 @@ from ding_like.system.signals import SignalHistory, handling_signals
 
 
 def wait(watched: Sequence[Any], timeout: float | None) -> list[Any]:
-    """Those of these bells, sockets, pipes and sentinels that are ready."""
+    """Wait until some of these wakeups, sockets, pipes or process sentinels are ready, and return those."""
     return connection.wait(watched, timeout)
 
 
 class Wakeup:
-    """Readable from `ring` until `hush`."""
+    """Lets one thread wake another from `wait`. It is readable from a call of `ring` until a call of `hush`."""
 
     def __init__(self) -> None:
         self._ear, self._clapper = socket.socketpair()
@@ -26,7 +26,7 @@ class Wakeup:
         self.fileno = self._ear.fileno
 
     def ring(self) -> None:
-        with suppress(OSError):  # it is ringing already, or nobody listens any more
+        with suppress(OSError):  # the socket is already readable, or closed
             self._clapper.send(b".")
 
     def hush(self) -> None:
@@ -44,7 +44,7 @@ class SignalWakeup(Wakeup):
         self.signum: int | None = None
         self.at_once = False
         self.started = False
-        """Until a `main` has begun there is nothing to save, so the first signal stops at once."""
+        """True once a `main` has begun. Before that there is nothing to save, so the first signal stops at once."""
         self._history = SignalHistory()
         self._open = False
 
@@ -58,7 +58,7 @@ class SignalWakeup(Wakeup):
 
     @contextmanager
     def abandonable(self) -> Iterator[None]:
-        """A second signal ends this block, which may stand in a callback or at a console nobody reads."""
+        """Let a second signal abort this block, which may be stuck in a callback or on a console that nobody reads."""
         try:
             self._open = True
             yield
@@ -69,7 +69,7 @@ class SignalWakeup(Wakeup):
             self._open = False
 
     def note(self, signum: int) -> None:
-        """A signal to another process. It never counts as a second one: a scheduler sends one to every process."""
+        """Record a signal, perhaps another process's. It never counts as a second: schedulers signal all of them."""
         if self.signum is None:
             self.signum, self.at_once = signum, not self.started
         self.ring()

@@ -1,4 +1,4 @@
-"""The signals that stop a run, and which of them stop it at once."""
+"""Defines which signals stop a run, and which of them stop it at once."""
 
 import ctypes
 import signal
@@ -10,7 +10,7 @@ from typing import Any
 
 Handler = Callable[[int, Any], None]
 
-# `timeout` and `make` pass on a signal that the process group has had already.
+# Signals this close together count as one: `timeout` and `make` pass on a signal that the process group already got.
 ECHO_S = 0.2
 
 
@@ -19,13 +19,13 @@ def _named(*names: str) -> list[int]:
 
 
 _WARNINGS = _named("SIGUSR1", "SIGUSR2", "SIGXCPU")
-"""Schedulers send these before a time limit. A program may have a use of its own for them, which then wins."""
+"""Schedulers send these before a time limit. If the program has its own handler for one, that handler stays."""
 REPEATING = [*_named("SIGHUP"), *_WARNINGS]
-"""These may come again without anyone's wish."""
+"""These may repeat without anyone asking for an immediate stop."""
 STOP_SIGNALS = [*_named("SIGINT", "SIGTERM"), *REPEATING]
 
 _c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-"""Unlike `signal.getsignal`, it also sees what `faulthandler.register` or a C library has installed."""
+"""Returns a signal's C handler. Unlike `signal.getsignal`, it sees those of `faulthandler.register` and C libraries."""
 _ours: dict[int, tuple[Any, int | None]] = {}
 
 
@@ -55,10 +55,10 @@ def handling_signals(handler: Handler) -> Iterator[None]:
 
 
 class SignalHistory:
-    """Tells a demand to stop at once from signals that merely come together.
+    """Distinguishes a demand to stop at once from signals that merely arrive together.
 
-    A closed terminal sends SIGHUP twice, SIGXCPU comes every second, and SIGTERM may follow a scheduler's warning.
-    None of those may cut a save short.
+    A closed terminal sends SIGHUP twice, SIGXCPU comes every second, and SIGTERM may follow a scheduler's warning. None
+    of those may cut a save short.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Digests of the code that a host runs, by which the hosts of one run make sure that it is the same."""
+"""Computes digests of source code, so that the hosts of a run can check that they run the same code."""
 
 import hashlib
 import sys
@@ -16,7 +16,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 @cache
 def own_version() -> str:
-    """With a digest of the source, since two checkouts may have the same number."""
+    """Return ding_like's version with a digest of its source, since two checkouts may have the same version number."""
     root = Path(ding_like.__file__).parent
     files = sorted(
         file for file in root.rglob("*") if file.suffix in (".py", ".c") and root / "example" not in file.parents
@@ -25,7 +25,7 @@ def own_version() -> str:
 
 
 def users_modules() -> dict[str, str]:
-    """The script, and the modules that are imported and not installed."""
+    """Return digests, by module name, of the script and of the imported modules that are not installed packages."""
     found, library = {}, sysconfig.get_path("stdlib")
     for name, module in list(sys.modules.items()):
         known = vars(module) if type(module) is ModuleType else {}

@@ -7,7 +7,7 @@ CLEAR_LINE = "\r\x1b[K"
 
 
 def clear_line() -> None:
-    """For a launcher or a signal handler. Not through sys.stderr, whose lock interrupted code may hold."""
+    """Clear the line from a launcher or signal handler, without sys.stderr: interrupted code may hold its lock."""
     if os.isatty(2):
         with suppress(OSError):
             os.write(2, CLEAR_LINE.encode())

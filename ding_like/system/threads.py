@@ -1,4 +1,4 @@
-"""The runtime's own threads, and limits on the pools of torch and the BLAS libraries."""
+"""Starts the runtime's threads, and limits the thread pools of torch and the BLAS libraries."""
 
 import os
 import sys
@@ -17,16 +17,16 @@ _for_good = ExitStack()
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """One thread in each pool, unless OMP_NUM_THREADS asks otherwise.
+    """Limit each thread pool to one thread, unless OMP_NUM_THREADS is set.
 
-    Workers then do not fight over cores, and since sums depend on the thread count, one process does the same.
+    Workers then do not compete for cores. A single process does the same, because sums depend on the thread count.
     """
     with ExitStack() as stack:
         if "OMP_NUM_THREADS" not in os.environ:
             if "torch" in sys.modules:
                 stack.enter_context(torch_threads(1))
             stack.enter_context(threadpool_limits(1))
-            # For libraries that are loaded later, by an env say, and for child processes.
+            # The variables reach child processes, and libraries that are loaded later, for example by an env.
             for name in _VARIABLES - os.environ.keys():
                 os.environ[name] = "1"
                 stack.callback(os.environ.pop, name, None)
@@ -34,7 +34,10 @@ def single_threaded() -> Iterator[None]:
 
 
 def cap_node(learns: bool) -> None:
-    """For a node's life. The learner's torch is free until its task runs, to build a model as one process does."""
+    """Limit a node's thread pools for the rest of its life.
+
+    The learner's torch stays unlimited until its task runs, so that it builds the model as a single process would.
+    """
     if not learns:
         _for_good.enter_context(single_threaded())
     elif "OMP_NUM_THREADS" not in os.environ:
