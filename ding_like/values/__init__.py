@@ -1,3 +1,3 @@
-"""Nested values, tensors, and their form for the wire and the disk."""
+"""Handles nested values and tensors, and packs them for messages and files."""
 
 __all__: list[str] = []

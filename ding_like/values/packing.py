@@ -1,6 +1,6 @@
 """Splits a value into a JSON skeleton and a list of arrays, and joins them again, without pickle.
 
-The wire, the checkpoint format and the one-process stand-in for the wire all use it, so they accept the same values.
+Messages, checkpoints and the copy that replaces a message in one process all use this, so they accept the same values.
 In a skeleton a plain scalar stands for itself, and anything else is a list that starts with its kind.
 """
 
@@ -85,7 +85,7 @@ def _unpack(skeleton: Any, arrays: Arrays, depth: int) -> Any:
 
 
 def clone(value: Any) -> Any:
-    """What another node would receive of `value`."""
+    """Return a copy of `value` that equals what another node would receive."""
     try:
         return _copy(value, MAX_DEPTH)
     except _Unusual:
@@ -98,7 +98,7 @@ class _Unusual(Exception):
 
 
 def _copy(value: Any, depth: int) -> Any:
-    """A short cut for values that packing would leave as they are. One process takes it twice an iteration."""
+    """Copy a value that packing would leave unchanged. This is a fast path: one process clones twice an iteration."""
     kind = type(value)
     if kind is Snapshot or kind in _SCALARS:
         return value
@@ -171,5 +171,5 @@ def _add(array: NDArray[Any], arrays: Arrays) -> int:
 
 
 def aligned(size: int) -> int:
-    """Rounded up to whole cache lines, for arrays that lie one behind another."""
+    """Round `size` up to whole cache lines, for arrays that are stored one after another."""
     return -(-size // 64) * 64

@@ -1,4 +1,4 @@
-"""The bridge to torch and treetensor for code that must load without them.
+"""Lazy access to torch and treetensor, for code that must load without them.
 
 A value can only be a tensor if torch is loaded already, and the libraries are imported only to rebuild such a value.
 """
@@ -39,22 +39,22 @@ def is_tensor(value: object) -> bool:
 
 
 def has_array_form(value: Any) -> bool:
-    """Whether it is a torch.Tensor, and no subclass, whose values a numpy array can hold."""
+    """True if `value` is a torch.Tensor, not a subclass, whose values a numpy array can hold."""
     if "torch" not in sys.modules or type(value) is not (torch := torch_module()).Tensor:
         return False
     return value.dtype in _array_dtypes() and value.layout is torch.strided and not value.is_meta
 
 
 def as_array(tensor: Any) -> Any:
-    """It may share the tensor's memory. `force=True` alone would dispatch four operations where none is needed."""
+    """Return a numpy array that may share the tensor's memory. Always using `force=True` would cost four operations."""
     try:
         return tensor.numpy()
-    except (RuntimeError, TypeError):  # it needs a gradient, or is on another device
+    except (RuntimeError, TypeError):  # the tensor requires a gradient, or is not on the CPU
         return tensor.numpy(force=True)
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether it would come back from a numpy array as it is."""
+    """True if `value` is a tensor that a round trip through numpy would leave unchanged."""
     return has_array_form(value) and value.is_cpu and not value.requires_grad and value.is_contiguous()
 
 
@@ -65,7 +65,7 @@ def _array_dtypes() -> frozenset[Any]:
 
 
 def shapes_of(values: Sequence[Any]) -> str:
-    """For a message."""
+    """Describe the values' shapes for an error message."""
     shown = [str(list(value.shape)) if is_tensor(value) else f"a {type(value).__name__}" for value in values]
     return ", ".join(shown) or "nothing"
 
@@ -81,7 +81,7 @@ def to_tree(tensors: Tree) -> Any:
 
 
 def to_dict(tree: Any) -> Tree:
-    """The same tensors in plain dicts. Keys are sorted, since their order after a tree op differs between processes."""
+    """Return the same tensors in plain dicts, with sorted keys: a tree op's order differs between processes."""
     # Not tree.items(): a key named `items` would hide that method.
     return _sorted(tree._detach().dump() if is_tensor_tree(tree) else tree)
 

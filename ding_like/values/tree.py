@@ -1,4 +1,4 @@
-"""Nested dicts of arrays."""
+"""Functions over nested dicts of arrays."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
@@ -12,7 +12,7 @@ _NODES = (dict, tuple)
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: _Nest) -> _Nest:
-    """It also takes a single leaf, and the tuples that an observation may hold."""
+    """Apply `fn` to each leaf. `tree` may also be a single leaf, or hold tuples, as an observation may."""
     node: Any = tree
     if type(node) is dict:
         node = {key: map_leaves(fn, value) if type(value) in _NODES else fn(value) for key, value in node.items()}
@@ -31,7 +31,7 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def nested(flat: Mapping[str, Any]) -> Tree:
-    """From values by their dotted paths."""
+    """Build a nested dict from values that are keyed by dotted paths."""
     tree: Tree = {}
     for path, value in flat.items():
         *parents, last = path.split(".")
@@ -40,7 +40,7 @@ def nested(flat: Mapping[str, Any]) -> Tree:
 
 
 def with_leaves(tree: Tree, values: Iterable[Any]) -> Tree:
-    """The same structure with other leaves, in the order of `leaves`."""
+    """Return the structure of `tree` with `values` as its leaves, in the order of `leaves`."""
     remaining = iter(values)
     return {
         key: with_leaves(value, remaining) if type(value) is dict else next(remaining) for key, value in tree.items()
