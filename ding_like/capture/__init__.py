@@ -1,3 +1,3 @@
-"""Runs a function of a batch again without its Python: from a tape on the CPU, and as a CUDA graph on a GPU."""
+"""Records a function of a batch and replays it without Python: from a tape on the CPU, as a CUDA graph on a GPU."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""A function of a batch that is recorded for each batch layout, and runs eagerly where it cannot be."""
+"""Records a function once for each batch layout and replays it, or runs it eagerly if it cannot be recorded."""
 
 import logging
 from collections import Counter
@@ -25,7 +25,7 @@ class _Recording(NamedTuple):
     replay: Callable[[], None]
     inputs: Table
     used: list[int]
-    """The places of the inputs that it reads."""
+    """The indices of the input columns that the replay reads."""
     result: Tensor
 
 
@@ -39,7 +39,10 @@ class Captured:
     def __init__(
         self, fn: Callable[[Tree], Tensor], what: str | None, choose: Callable[[], Plan], is_main: bool = False
     ) -> None:
-        """`what` names it, if it deserves notices. The main one also gives those that hold for all."""
+        """`what` names the function in warnings, and None silences them.
+
+        Only the function with `is_main` warns of what affects all functions, such as missing kernels.
+        """
         self.replays, self._is_main = 0, is_main
         self._fn, self._what, self._choose = fn, what, choose
         (self._is_wanted, self._owners), self._is_refused = choose(), False
@@ -47,7 +50,7 @@ class Captured:
         self._recordings: dict[Any, _Recording] = {}
         self._seen: Counter[Any] = Counter()
         self._patience = 1
-        """A layout's eager calls before it is recorded. One that never returns is not worth it."""
+        """How often a layout runs eagerly before it is recorded. A layout that never recurs is not worth recording."""
         self._attributes: dict[str, Any] = {}
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -68,7 +71,7 @@ class Captured:
         return self._record(layout, map_leaves(lambda leaf: leaf.detach().clone(), as_tree(batch)))
 
     def check(self) -> None:
-        """Call it when other code has run, which may have changed what the recordings froze."""
+        """Drop the recordings if Python state that they depend on has changed. Call this after other code has run."""
         if self._hooks_made != RemovableHandle.next_id:  # somewhere a hook was added, perhaps to a stock model
             self._hooks_made = RemovableHandle.next_id
             self._is_wanted, self._owners = self._choose()
@@ -76,7 +79,7 @@ class Captured:
             self.forget()
 
     def forget(self) -> None:
-        """Each time it waits longer before it records again, since what has changed may go on changing."""
+        """Drop the recordings, and wait longer before recording again, since what changed may keep changing."""
         if self._recordings:
             self._patience *= 4
         self._recordings.clear()
@@ -94,7 +97,7 @@ class Captured:
         else:
             with cuda_graph.side_stream(device) as stream:
                 trace, result = self._trace(inputs, device)
-            trace.operations.clear()  # they hold every activation
+            trace.operations.clear()  # the operations keep every activation alive
             if not trace.obstacle:
                 try:
                     replay, filled = cuda_graph.capture(lambda: self._fn(inputs), stream)

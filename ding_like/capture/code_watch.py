@@ -15,7 +15,7 @@ _GLOBAL_HOOKS = [getattr(torch_modules, f"_global{name}") for name in HOOKS]
 
 
 class CodeWatch:
-    """It is asked in every iteration, so it only compares short lists."""
+    """Detects replaced methods and submodules. It runs in every iteration, so it only compares short lists."""
 
     _values: list[Any]
     _sizes: list[int]
@@ -25,11 +25,11 @@ class CodeWatch:
         self._note()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy looks at its own policy anew."""
+        """Leave out the cached views, so that a copy inspects its own policy afresh."""
         return {"_policy": self._policy, "_modules": [], "_views": [], "_sizes": None}
 
     def has_changed(self) -> bool:
-        """Since the last call."""
+        """True if a method or a submodule has been replaced since the last call."""
         values, sizes = list(chain(*self._views)), list(map(len, self._modules))
         if sizes == self._sizes:
             try:
@@ -72,5 +72,5 @@ def _classes_outside_torch(parts: list[Any]) -> list[type]:
 
 
 def _file_of(function: Any) -> str:
-    """`functools.wraps` copies a function's module and name, but not its code."""
+    """Return the file of the function's code. Unlike the module and the name, `functools.wraps` does not copy it."""
     return str(getattr(getattr(getattr(function, "__func__", function), "__code__", None), "co_filename", ""))

@@ -1,4 +1,4 @@
-"""A function as a CUDA graph, which launches all its kernels in one call."""
+"""Captures a function as a CUDA graph, which launches all its kernels in one call."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @contextmanager
 def side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
-    """A capture cannot use the default stream, and libraries must have warmed up on the one that it uses."""
+    """Run the block on a new stream. A capture needs a non-default stream on which libraries have warmed up."""
     stream, current = torch.cuda.Stream(device), torch.cuda.current_stream(device)
     stream.wait_stream(current)
     try:
@@ -20,15 +20,15 @@ def side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
 
 
 def capture(fn: Callable[[], Tensor], stream: torch.cuda.Stream) -> tuple[Callable[[], None], Tensor]:
-    """Gives the replay, and the tensor that it fills. Nothing is computed until then."""
+    """Return a function that replays `fn`, and the tensor that it fills. Nothing is computed until a replay."""
     graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[stream.device.index]
     spare = generator.clone_state()
     try:
-        # A capture that fails leaves its stream as the current one, and the outer block puts that right.
-        # Thread-local, so that what a user's other threads do with CUDA cannot spoil it.
+        # A failed capture leaves its stream as the current one, so the outer block restores the previous stream. The
+        # mode is thread-local so that CUDA calls from a user's other threads cannot spoil the capture.
         with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             result = fn()
     except RuntimeError:
-        generator.graphsafe_set_state(spare)  # its own state may stay in capture mode, and refuse every draw
+        generator.graphsafe_set_state(spare)  # the generator may be stuck in capture mode and refuse every draw
         raise
     return graph.replay, result

@@ -1,4 +1,4 @@
-"""A stock MLP's layers, for acting, as one call of the kernels."""
+"""Runs a stock MLP's layers in one call of the C kernels, for acting."""
 
 import threading
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ _WHOLE_VECTORS = 64
 def fastest_chain(layers: Sequence[Layer]) -> Twin:
     try:
         return _InKernels(layers, library.load()) if layers else chain_in_numpy(layers)
-    except library.Unavailable:  # the learner says so
+    except library.Unavailable:  # the learner already warns about this
         return chain_in_numpy(layers)
 
 
 class _InKernels:
-    """Like numpy's, it gives a row the same bits in any batch: the product sums every row in one order."""
+    """Runs the layers in C. As with the numpy version, a row's bits do not depend on the batch: sums have one order."""
 
     def __init__(self, layers: Sequence[Layer], kernels: library.Library) -> None:
         self._layers, self._kernels = layers, kernels
@@ -36,11 +36,11 @@ class _InKernels:
         return last.copy()
 
     def _write(self, rows: int, thread: int) -> tuple[Array, Program, Array]:
-        """Each thread has its own, since a program's arrays hold one call's values."""
+        """Build the program for a batch size. Each thread needs its own, since its arrays hold one call's values."""
         program = Program(self._kernels)
         first = x = scratch(rows, self._layers[0].dense.in_features)
         for dense, activation in self._layers:
-            # Padded, since a loop's remainder is other machine code, which might round differently.
+            # Pad to whole vectors: a loop's remainder runs different machine code, which might round differently.
             size = rows * dense.out_features
             padded = scratch(-(-size // _WHOLE_VECTORS) * _WHOLE_VECTORS)
             out = padded[:size].view(rows, dense.out_features)

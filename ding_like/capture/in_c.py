@@ -1,4 +1,4 @@
-"""The commonest torch operations in terms of kernels.c. The results differ from torch's by rounding.
+"""Translates the commonest torch operations into instructions for kernels.c. Results differ from torch's by rounding.
 
 Each rule takes the program, the operation's output, and then the operation's own arguments.
 """
@@ -17,15 +17,15 @@ from ding_like.capture.trace import Operation, tensors_in
 
 Dims = Sequence[int] | None
 _MEAN = 1
-"""A loss's `reduction`."""
+"""torch's code for `reduction="mean"` in a loss."""
 _FOR_THREADS = 2**16
-"""With several threads, tensors of this many elements are left to torch, which can share them out."""
+"""With several threads, tensors of at least this many elements are left to torch, which can use all the threads."""
 _WITH_INDICES = ("gather", "scatter_add", "argmax")
-"""Other integers would lose bits, since the kernels compute in float32."""
+"""Only these operations may take int64 tensors. Others would lose bits, since the kernels compute in float32."""
 
 
 def translate(operation: Operation, program: Program) -> bool:
-    """Add the operation to the program, if there is a rule for it."""
+    """Add the operation to the program and return True, or return False if no rule covers it."""
     name, outputs = operation.name.strip("_"), operation.outputs
     kwargs = {key: value for key, value in operation.kwargs.items() if key != "out"}
     tensors = [*tensors_in((operation.args, tuple(kwargs.values()))), *outputs]
@@ -36,7 +36,7 @@ def translate(operation: Operation, program: Program) -> bool:
     arguments = program, outputs[0] if len(outputs) == 1 else outputs, *operation.args
     try:
         _signature(_RULES[name]).bind(*arguments, **kwargs)
-    except TypeError:  # another overload
+    except TypeError:  # the rule does not cover this overload
         return False
     length = len(program.instructions)
     try:
@@ -87,7 +87,7 @@ def _argmax(p: Program, out: Tensor, x: Tensor, dim: int | None, keepdim: bool =
     if dim is None or x.dtype != torch.float32 or not x.dim() or x.shape[dim] > 2**24:
         raise Unsupported
     x = x.movedim(dim, -1)
-    # Negated, so that the greatest is the first of equals. A NaN counts as the greatest value.
+    # The indices are negated so that `max` picks the first of equal values. A NaN counts as the greatest value.
     places, is_best = -torch.arange(x.shape[-1], dtype=torch.float32), p.map("eq", x, p.reduce("max", x, [-1]))
     first = p.reduce("max", p.map("where", p.map("add", is_best, p.map("ne", x, x)), places, -math.inf), [-1])
     p.map("abs", first.view(out.shape), out=out)

@@ -1,4 +1,4 @@
-"""A recorded operation as a torch call that writes into the recorded memory. Any operation has one."""
+"""Turns any recorded operation into a torch call that writes into the recorded memory."""
 
 import warnings
 from collections.abc import Callable
@@ -23,12 +23,12 @@ def in_torch(operation: Operation) -> Call:
     function, out = next((getattr(home, name) for home in homes if hasattr(home, name)), None), "out"
     if name.endswith(("_backward", "_backward_data")) and hasattr(op.overloadpacket, "grad_input"):
         function, out = op.overloadpacket.grad_input._op, "grad_input"
-    # A trial would use up random numbers.
+    # Random operations skip the trial call, which would use up random numbers.
     if function and len(outputs) == 1 and not operation.is_random and _reproduces(operation, function, out):
         return partial(function, *args, **kwargs, **{out: outputs[0]})
 
     def compute_and_copy() -> None:
-        with torch.set_grad_enabled(operation.with_grad):  # only then does an LSTM give what its backward pass needs
+        with torch.set_grad_enabled(operation.with_grad):  # an LSTM returns its backward state only in grad mode
             values = tensors_in(op._op(*args, **kwargs))
         for output, value in zip(outputs, values, strict=True):
             output.copy_(value)
@@ -37,7 +37,10 @@ def in_torch(operation: Operation) -> Call:
 
 
 def _reproduces(operation: Operation, function: Any, out: str) -> bool:
-    """A trial on copies. Some functions take other arguments than their operation, and some move their output."""
+    """Try `function` on copies, and return True if it writes the operation's result into the given output.
+
+    Some functions take other arguments than their operation, and some reallocate their output.
+    """
     args, kwargs = tree_map_only(Tensor, Tensor.clone, (operation.args, operation.kwargs))
     target = torch.zeros_like(operation.outputs[0])
     place = target.data_ptr(), target.stride()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 BUILDS = ("avx512", "avx2", "plain")
-"""Each also runs where the one before it does."""
+"""Fastest first. A processor that runs one build also runs all later ones."""
 
 
 class Unavailable(Exception):

@@ -16,7 +16,7 @@ _LOOPS, _SHORT = 3, 16
 
 
 class Unsupported(Exception):
-    """The operation is left to torch."""
+    """The kernels cannot run this operation, so it is left to torch."""
 
 
 class _Operand(ctypes.Structure):
@@ -34,7 +34,7 @@ class _Instruction(ctypes.Structure):
 
 
 class Program:
-    """Each method adds instructions, and returns the tensor that they will fill: `out`, or else a new one."""
+    """A list of kernel instructions. `map` and `reduce` return the tensor that they will fill: `out`, or a new one."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
@@ -58,7 +58,7 @@ class Program:
         return out
 
     def reduce(self, name: str, x: Tensor, dims: Sequence[int] | None = None, out: Tensor | None = None) -> Tensor:
-        """By `add` or `max`, over all dimensions if none is named. A new tensor keeps them, with a size of 1."""
+        """Reduce `x` by "add" or "max" over `dims`, by default all. A new result keeps those dimensions with size 1."""
         folded = {dim % max(x.dim(), 1) for dim in dims or range(x.dim())}
         shape = [1 if dim in folded else size for dim, size in enumerate(x.shape)]
         out = scratch(*shape) if out is None else out
@@ -73,7 +73,7 @@ class Program:
         return out
 
     def by_index(self, name: str, out: Tensor, source: Tensor, dim: int, index: Tensor) -> None:
-        """`gather`, or `scatter_add` into `out`."""
+        """Add a "gather" or a "scatter_add" that writes into `out`."""
         if (out.dtype, source.dtype, index.dtype) != (torch.float32, torch.float32, torch.int64):
             raise Unsupported
         if not out.dim() == source.dim() == index.dim() > 0:
@@ -92,7 +92,11 @@ class Program:
         self._add("product", tensors, (rows, columns, left.shape[1]), [[4 * s for s in it.stride()] for it in tensors])
 
     def adam(self, arrays: Sequence[Tensor], scalars: Sequence[Value], numbers: Sequence[float]) -> None:
-        """Weights, gradient, mean and square; steps, rate and the gradient's divisor; both betas and epsilon."""
+        """Add one Adam step.
+
+        `arrays` are the weights, the gradient and both moments. `scalars` are the step count, the learning rate and the
+        gradient's divisor. `numbers` are both betas and epsilon.
+        """
         tensors = [*arrays, *map(_tensor, scalars)]
         if not all(tensor.is_contiguous() for tensor in tensors):
             raise Unsupported
@@ -122,17 +126,17 @@ def _tensor(value: Value) -> Tensor:
 
 
 def _loops(tensors: list[Tensor]) -> tuple[list[int], list[list[int]]]:
-    """For tensors of one shape: the sizes of three nested loops, and each tensor's steps in them, in bytes."""
+    """Return the sizes of three nested loops over tensors of one shape, and each tensor's byte strides in them."""
     strides = zip(*([stride * it.element_size() for stride in it.stride()] for it in tensors), strict=True)
     loops: list[tuple[int, tuple[int, ...]]] = []
     for size, steps in zip(tensors[0].shape, strides, strict=True):
-        if loops and loops[-1][1] == tuple(step * size for step in steps):  # it continues the one before
+        if loops and loops[-1][1] == tuple(step * size for step in steps):  # contiguous, so merge the two loops
             loops[-1] = loops[-1][0] * size, steps
         elif size != 1:
             loops.append((size, steps))
     if len(loops) > _LOOPS:
         raise Unsupported
-    if loops and loops[-1][0] < _SHORT:  # the innermost loop should be worth entering
+    if loops and loops[-1][0] < _SHORT:  # a short innermost loop is slow, so put the longest there
         loops.sort(key=lambda loop: loop[0])
     loops = [(1, (0,) * len(tensors))] * (_LOOPS - len(loops)) + loops
     return [size for size, _ in loops], [list(own) for own in zip(*(steps for _, steps in loops), strict=True)]

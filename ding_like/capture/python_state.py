@@ -1,4 +1,4 @@
-"""What a function may depend on beside its tensors' values. A recording would freeze it."""
+"""Detects changes in the Python state that a function may depend on, which a recording would freeze."""
 
 import random
 from collections import deque
@@ -19,7 +19,7 @@ _IGNORED = frozenset(vars(nn.Module())) - _MATTERS
 
 
 def attributes(owners: Iterable[object]) -> dict[str, Any]:
-    """Each attribute of these objects and their submodules, by name, in a form that is equal while it is unchanged."""
+    """Return the attributes of these objects and their submodules, in a form that compares equal if unchanged."""
     found: dict[str, Any] = {}
     for number, owner in enumerate(owners):
         for path, part in owner.named_modules() if isinstance(owner, nn.Module) else [("", owner)]:
@@ -60,7 +60,7 @@ def _mark(value: Any, depth: int) -> Any:
 
 
 class _Same:
-    """Equal to another of the same object. It holds the object, whose id could otherwise be used again."""
+    """Compares an object by identity. It keeps the object alive, since its id could otherwise be reused."""
 
     __slots__ = ("value",)
 

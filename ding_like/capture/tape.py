@@ -1,8 +1,8 @@
-"""Replays a trace on the memory that it used.
+"""Replays a trace on the CPU, in the memory that the traced call used.
 
-It is to the CPU what a CUDA graph is to a GPU. Modules, autograd, views and allocations cost nothing on replay, and
-for small networks they are most of the time. Python is not run again, so whatever changes between calls must be in a
-tensor that was written in place.
+A tape is the CPU's counterpart of a CUDA graph. Modules, autograd, views and allocations take most of a small network's
+time, and cost nothing on replay. Python is not run again, so whatever changes between calls must be in a tensor that is
+written in place.
 """
 
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ from ding_like.capture.trace import Operation, address
 
 class Tape:
     def __init__(self, operations: Sequence[Operation], results: Sequence[Tensor], library: Library | None) -> None:
-        """Without a `library` every kernel is torch's own, and the results are those of the eager call to the bit."""
+        """Without a `library`, torch runs every operation, and the results equal the eager call's bit for bit."""
         needed = _without_constants(_needed(operations, set(map(address, results))))
         self.reads = set(map(address, results)).union(*(operation.reads for operation in needed))
-        """The memory that the results depend on."""
+        """The addresses of the memory that the results depend on."""
         self.left_to_torch: list[str] = []
         self._calls: list[Call] = []
         program = library and Program(library)
@@ -46,7 +46,7 @@ class Tape:
 
 
 def _needed(operations: Sequence[Operation], wanted: set[int]) -> list[Operation]:
-    """Those that lead to `wanted`, change memory that was there before, or draw random numbers."""
+    """Return the operations that contribute to `wanted`, change memory from before the call, or draw random numbers."""
     own = set().union(*(operation.creates for operation in operations))
     needed = []
     for operation in reversed(operations):
@@ -57,7 +57,7 @@ def _needed(operations: Sequence[Operation], wanted: set[int]) -> list[Operation
 
 
 def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
-    """What is computed from constants alone, and never written into, still stands in its memory."""
+    """Drop operations on constants whose results are never overwritten: those results are still in memory."""
     changed = set().union(*(operation.changes for operation in operations))
     constant: set[int] = set()
     varying = []

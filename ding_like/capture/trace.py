@@ -1,4 +1,4 @@
-"""Notes the torch operations of one call, backward pass included, and whether they can stand in for the call."""
+"""Records the torch operations of one call, backward pass included, and checks that they can replace the call."""
 
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 class Operation(NamedTuple):
-    """Its tensors are detached, so they hold the memory and the shape of that moment, but not the autograd graph."""
+    """One recorded operation. Its tensors are detached: they keep their memory and shape, but no autograd graph."""
 
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: list[Tensor]
     reads: set[int]
-    """Blocks of memory, by `address`."""
+    """This and the next two fields identify blocks of memory by `address`."""
     creates: set[int]
     changes: set[int]
     with_grad: bool
@@ -36,12 +36,12 @@ class Operation(NamedTuple):
 
 
 class Trace(TorchDispatchMode):
-    """Use it in a `with` block. Afterwards `obstacle` says why the call cannot be replayed, if it cannot."""
+    """Records the operations in a `with` block. If they cannot be replayed, `obstacle` says why afterwards."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
-        """Without views, which follow their base."""
+        """View operations are left out, since a view shares the memory of its base."""
         self.obstacle: str | None = None
         self._device, self._reads = device, _ValueReads(self)
         self._of_numpy: set[int] = set()
@@ -57,7 +57,7 @@ class Trace(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation imports torch._dynamo, which takes two seconds
+        return False  # otherwise the first operation imports torch._dynamo, which takes two seconds
 
     def refuse(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
@@ -79,12 +79,12 @@ class Trace(TorchDispatchMode):
             return self.refuse(f"it calls {op} on a tensor that is not on {self._device}")
         reads = set(map(address, given))
         creates, changes = set(map(address, made)) - reads, set(map(address, _written(op, args, kwargs)))
-        if op is torch.ops.aten.lift_fresh.default:  # values that have arrived without an operation
+        if op is torch.ops.aten.lift_fresh.default:  # a tensor made from Python or numpy values
             if made[0].untyped_storage().resizable():
                 op, args, reads, creates = torch.ops.aten.clone.default, (made[0].clone(),), set(), reads
             else:
                 self._of_numpy |= reads
-        if changes & self._of_numpy:  # which may be new in each call, or kept
+        if changes & self._of_numpy:  # a trace cannot tell whether the array is new in each call or kept
             return self.refuse("it writes into a numpy array")
         if creates or changes:
             kwargs = {name: _detached(value) for name, value in kwargs.items()}
@@ -94,7 +94,7 @@ class Trace(TorchDispatchMode):
 
 
 class _ValueReads(TorchFunctionMode):
-    """These hand a tensor's values to Python without an operation that the trace would see."""
+    """Refuses calls that pass a tensor's values to Python without an operation that the trace would see."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -129,7 +129,7 @@ def _detached(value: Any) -> Any:
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     schema = op._schema
-    # Batch norm moves its running statistics, though its schema does not say so.
+    # Batch norm updates its running statistics, though its schema does not say so.
     if not (schema.is_mutable or "batch_norm" in schema.name):
         return []
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
