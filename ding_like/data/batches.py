@@ -17,7 +17,7 @@ _NEARLY_ALL = 0.9
 
 
 def as_float32_tensor(leaf: Any) -> torch.Tensor:
-    """A user's code may give a numpy array, and so a float64. Integers stay as they are."""
+    """Convert a leaf to a tensor, with float64 as float32, since a user's code may give numpy arrays. Integers stay."""
     if type(leaf) is torch.Tensor and leaf.dtype is not torch.float64:
         return leaf
     tensor = torch.as_tensor(leaf)
@@ -25,14 +25,14 @@ def as_float32_tensor(leaf: Any) -> torch.Tensor:
 
 
 def to_device(batch: Tree, device: torch.device) -> Tree:
-    """However many leaves the tree has, they cross in one transfer."""
+    """Move all the leaves of `batch` to `device` in one transfer."""
     if device.type == "cpu" or not any(leaf.is_cpu for _, leaf in leaves(batch)):
         return batch
     return through_one_buffer(batch, device)
 
 
 def through_one_buffer(batch: Tree, device: torch.device) -> Tree:
-    """The CPU leaves of `batch`, as views of one buffer on `device`."""
+    """Return `batch` with its CPU leaves replaced by views of one buffer on `device`."""
     starts, size = {}, 0
     for _, leaf in leaves(batch):
         if leaf.is_cpu and id(leaf) not in starts:
@@ -53,7 +53,7 @@ def through_one_buffer(batch: Tree, device: torch.device) -> Tree:
 
 
 def flatten_steps(batch: Tree) -> Tree:
-    """`[T, N, ...]` to `[T * N, ...]`."""
+    """Reshape each leaf from `[T, N, ...]` to `[T * N, ...]`."""
     return map_leaves(lambda leaf: leaf.flatten(0, 1), batch)
 
 
@@ -67,17 +67,17 @@ def slices(batch: Tree, size: int) -> Iterator[Tree]:
 
 
 def _parts(rows: int, size: int) -> list[slice]:
-    """A last single row joins the one before: batch norm cannot train on it."""
+    """Split `rows` into slices of `size`. A single last row joins the previous slice: batch norm cannot train on it."""
     return [slice(*ends) for ends in itertools.pairwise([*range(0, max(rows - (size > 1), 1), size), rows])]
 
 
 def epochs(
     batch: Tree, size: int, count: int, rng: np.random.Generator, device: torch.device, usual: int = 0
 ) -> Iterator[Batch]:
-    """Minibatches for `count` passes over `batch`: one shuffle a pass, then slices of that order.
+    """Return minibatches for `count` epochs over `batch`, which is shuffled once for each epoch.
 
-    If it has a little less than the `usual` rows, each pass repeats some to fill its last minibatch. That keeps the
-    shapes as they were recorded.
+    If the batch has slightly fewer than the `usual` rows, each epoch repeats some rows to fill its last minibatch. The
+    shapes then stay those that the captured step has recorded.
     """
     rows, table = count_rows(batch), Table(map_leaves(torch.Tensor.contiguous, batch))
     total = min(-(-rows // size) * size, usual) if _NEARLY_ALL * usual <= rows < usual else rows
@@ -90,14 +90,14 @@ def epochs(
 
 
 def _orders(draw: Callable[[], NDArray[Any]], size: int, count: int, device: torch.device) -> Iterator[Any]:
-    """Drawn on the host, so that every device sees the same minibatches. Many cross to a GPU in one transfer."""
+    """Yield `count` row orders, drawn on the host so that all devices agree. Many go to a GPU in one transfer."""
     for some in in_rounds(count, size):
         orders = np.stack([draw() for _ in range(some)])
         yield from orders if device.type == "cpu" else to_device({"orders": torch.from_numpy(orders)}, device)["orders"]
 
 
 def in_rounds(count: int, size: int, most: int = 2**18) -> list[int]:
-    """`count` things of `size` rows each, in rounds of `most` rows, so that memory does not grow with `count`."""
+    """Split `count` items of `size` rows into rounds of about `most` rows, so memory does not grow with `count`."""
     at_once = max(most // size, 1)
     return [count] if count <= at_once else [min(at_once, count - done) for done in range(0, count, at_once)]
 
@@ -105,9 +105,9 @@ def in_rounds(count: int, size: int, most: int = 2**18) -> list[int]:
 def sequences(
     batch: Tree, size: int, length: int, count: int, rng: np.random.Generator, device: torch.device
 ) -> Iterator[Tree]:
-    """The same for a recurrent model. A minibatch is `B` runs of `L` consecutive steps, each from one `env`.
+    """Like `epochs`, for a recurrent model. A minibatch is `B` sequences of `L` consecutive steps, each from one `env`.
 
-    Its leaves are `[L * B, ...]`, but `first` is `[L, B]` and `state` is each run's first.
+    Its leaves are `[L * B, ...]`, except that `first` is `[L, B]` and `state` holds each sequence's initial state.
     """
     steps = dict(batch)
     envs = steps.pop("env").numpy(force=True)
@@ -115,7 +115,7 @@ def sequences(
     state = steps.pop("state")
     by_env = [np.flatnonzero(envs == env) for env in np.unique(envs)]
     length = min(length, size, *map(len, by_env))
-    # An env's last run overlaps the one before if the length does not divide its steps, so none needs padding.
+    # If the length does not divide an env's steps, its last sequence overlaps the previous one, so none needs padding.
     runs = np.array([own[min(at, len(own) - length) :][:length] for own in by_env for at in range(0, len(own), length)])
     for order in _orders(lambda: rng.permutation(runs).T, runs.size, count, device):
         for rows in torch.as_tensor(order).split(size // length, dim=1):

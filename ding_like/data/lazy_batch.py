@@ -1,4 +1,4 @@
-"""Minibatches that are only named, so that a captured step can gather them straight into its own inputs."""
+"""Minibatches held as row numbers, so that a captured step can gather the rows straight into its own inputs."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,7 +25,7 @@ _SAME_BITS = {
 
 
 def movable(tensor: Tensor) -> Tensor:
-    """The same memory in a type that both can index: torch lacks the wide unsigned ones, and numpy bfloat16."""
+    """View the tensor as a dtype that torch and numpy can index: torch lacks the wide unsigned ones, numpy bfloat16."""
     return tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
 
 
@@ -54,7 +54,7 @@ class Table:
         return take_rows(self.tree, torch.as_tensor(index))
 
     def copy_into(self, other: "Table", places: Sequence[int], index: Index | None) -> None:
-        """These rows, or all, of the columns at `places`."""
+        """Copy the rows at `index`, or all rows, into `other`. Only the columns at `places` are copied."""
         if index is None:
             for place in places:
                 other.columns[place].copy_(self.columns[place].detach())
@@ -63,7 +63,7 @@ class Table:
                 torch.index_select(movable(self.columns[place].detach()), 0, index, out=movable(other.columns[place]))
         else:
             sources, targets = self._arrays, other._arrays
-            for place in places:  # the default mode would write through a buffer
+            for place in places:  # "clip", because numpy's default mode would copy through a buffer
                 sources[place].take(index, 0, targets[place], "clip")
 
 

@@ -1,4 +1,4 @@
-"""`[T, N, ...]` arrays, allocated once and written in place."""
+"""Stores a rollout in `[T, N, ...]` arrays that are allocated once and written in place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ding_like.values.tensors import to_tree, treetensor_module
 from ding_like.values.tree import Tree, leaves, map_leaves
 
-treetensor_module()  # now, so that the nodes share it and the first rollout does not wait for it
+treetensor_module()  # imported now, so that forked nodes share it and the first rollout does not wait for it
 
 
 class Rollout:
@@ -20,7 +20,7 @@ class Rollout:
         self._tensors: Tree = {}
 
     def recorder(self, live: Tree) -> Callable[[int], None]:
-        """For `[N, ...]` arrays that change in place: a function that stores their present values as a given step."""
+        """Return a function that stores the current values of the `[N, ...]` arrays in `live` as a given step."""
         pairs = [(kept, now) for (_, kept), (_, now) in zip(leaves(self._allocate(live)), leaves(live), strict=True)]
 
         def record(step: int) -> None:
@@ -40,7 +40,7 @@ class Rollout:
         return map_leaves(lambda array: array[:steps], self.arrays)
 
     def tree(self, copy: bool) -> Any:
-        """A treetensor tree. Without `copy` it is over the same memory, and valid until the next rollout begins."""
+        """Return a treetensor tree. Without `copy` it shares the arrays, and is valid until the next rollout begins."""
         return to_tree(map_leaves(lambda array: torch.from_numpy(array.copy()), self.arrays) if copy else self._tensors)
 
     def _allocate(self, like: Tree) -> Tree:

@@ -1,4 +1,4 @@
-"""Experience replay."""
+"""`ReplayBuffer`, the public interface of experience replay."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +14,9 @@ from ding_like.values.tree import Tree, leaves, map_leaves
 
 
 class ReplayBuffer:
-    """Holds the latest `size` transitions, and each distinct frame of their observations once.
+    """Holds the latest `size` transitions, and stores each distinct frame of their observations once.
 
-    The first push allocates it, so it takes memory only on the node that learns.
+    Memory is allocated at the first push, so only the node that learns pays for it.
     """
 
     def __init__(self, size: int) -> None:
@@ -34,7 +34,7 @@ class ReplayBuffer:
 
     @property
     def held(self) -> range:
-        """Which transitions it holds, counted from the first that was ever pushed."""
+        """The numbers of the stored transitions, counted from the first that was ever pushed."""
         return range(0) if self._ring is None else self._ring.held
 
     @property
@@ -42,17 +42,17 @@ class ReplayBuffer:
         return 0 if self._ring is None else self._ring.row_bytes
 
     def rows(self, start: int, stop: int) -> Tree:
-        """A copy of some of `held`, as arrays."""
+        """Return a copy of the transitions from `start` to `stop` as arrays. The numbers are those of `held`."""
         return {} if self._ring is None else unpacked(self._ring.part(start, stop))
 
     def put_back(self, start: int, rows: Tree) -> None:
-        """What `rows` gave. Unless they follow on what it holds, they replace that."""
+        """Restore transitions that `rows` returned. If they do not directly follow those held, they replace them."""
         if start != self.held.stop:
             self._ring, self._first = None, start
-        self._add(map_leaves(lambda array: array[:, None], to_dict(rows)))  # a subclass's `push` has seen them before
+        self._add(map_leaves(lambda array: array[:, None], to_dict(rows)))  # not `push`: a subclass has seen these rows
 
     def push(self, trajectories: Any) -> None:
-        """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows that are not `valid` stay out."""
+        """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows whose `valid` is false are skipped."""
         self._add(map_leaves(_as_array, to_dict(trajectories)))
 
     def sample(self, count: int, rng: np.random.Generator) -> Tree:

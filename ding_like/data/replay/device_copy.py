@@ -1,6 +1,6 @@
-"""A copy of a replay on the learner's device, so that a transition crosses once, and not each time it is drawn.
+"""Mirrors a replay on the learner's device, so that a transition is transferred once and not each time it is drawn.
 
-The host keeps the original. Checkpoints are written from that, and it takes over if the copy outgrows the device.
+The host keeps the original, which is used for checkpoints, and for sampling if the copy outgrows the device.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from ding_like.data.replay.ring import Ring, pick
 from ding_like.values.tree import map_leaves
 
 SHARE_OF_FREE_MEMORY = 0.5
-"""The rest is for the model."""
+"""The share of the device's free memory that the copy may take. The rest is for the model."""
 _ROWS_AT_ONCE = 4096
 
 
@@ -59,7 +59,7 @@ class DeviceCopy:
     def _like(self, host: torch.Tensor) -> torch.Tensor:
         try:
             return torch.empty(host.shape, dtype=host.dtype, device=self._device)
-        except torch.OutOfMemoryError:  # another process has taken it meanwhile
+        except torch.OutOfMemoryError:  # another process has taken the memory since the check
             raise DoesNotFit("the device's memory is full") from None
 
     def _claim(self, size: int) -> None:

@@ -1,7 +1,7 @@
-"""A replay on disk, as parts beside the checkpoint that lists them.
+"""Saves and loads a replay as part files beside the checkpoint that lists them.
 
-A save writes only the parts that are new, one at a time and straight from the ring. Training may go on meanwhile:
-a push waits only if it would overwrite rows that are still to be written.
+A save writes only the parts that are new, one at a time and straight from the ring. Training may go on meanwhile: a
+push waits only if it would overwrite rows that are still to be written.
 """
 
 import math
@@ -19,7 +19,7 @@ from ding_like.run.files import owner_of, sync_folder
 
 PART_BYTES = 8 * 2**20
 Part = tuple[int, int]
-"""Transitions from and to, counted from the run's first."""
+"""The start and stop of a range of transitions, counted from the run's first."""
 
 
 class ReplayFiles:
@@ -36,11 +36,11 @@ class ReplayFiles:
         return sum(stop - start for start, stop in self._missing) * self._buffer.row_bytes
 
     def list_parts(self) -> dict[str, Any]:
-        """What the checkpoint holds. The rows stay as they are until `write` has stored them, or until `release`."""
+        """Return the list of parts for the checkpoint, and protect their rows until `write` or `release` frees them."""
         held = self._buffer.held
         rows = max(PART_BYTES // max(self._buffer.row_bytes, 1), 1)
         self._forget_deleted()
-        # The oldest part stays, though its first rows are gone.
+        # The oldest part on disk is reused, even though the ring has overwritten its first rows.
         kept = {stop: start for start, stop in self._on_disk if start <= held.start}
         cells = range(held.start // rows * rows, held.stop, rows)
         wanted = [(max(cell, held.start), min(cell + rows, held.stop)) for cell in cells]
@@ -56,7 +56,7 @@ class ReplayFiles:
                 write_checkpoint(self._path(part), ring_of(self._buffer).part(*part))
                 self._allow(part[1])
         except WriteError:
-            for part in self._missing:  # nothing lists them, and the disk may be full
+            for part in self._missing:  # no checkpoint lists these parts, and the disk may be full
                 with suppress(OSError):
                     self._path(part).unlink()
             raise
@@ -67,7 +67,7 @@ class ReplayFiles:
         self._allow(math.inf)
 
     def prune(self) -> None:
-        """Once the checkpoint that lists the parts is in place."""
+        """Delete the part files that are no longer listed. Call this once the new checkpoint is in place."""
         self._on_disk = set(self._parts)
         listed = set(map(self._path, self._parts))
         for path in self._folder.glob("*"):
@@ -85,7 +85,7 @@ class ReplayFiles:
         self._on_disk = set(self._parts)
 
     def _forget_deleted(self) -> None:
-        """So that those parts are written again."""
+        """Forget the parts whose files have been deleted, so that they are written again."""
         if owner := owner_of(self._folder):
             owner.replace_if_lost()
         names = {path.name for path in self._folder.glob("*")}

@@ -1,7 +1,7 @@
-"""Large observations in a replay, with each distinct frame held once.
+"""Stores a replay's large observations so that each distinct frame is held once.
 
-A frame is known by a 128-bit digest of its bytes. So nothing is assumed about the env: stacked frames, an observation
-that is also the last step's next one, and a screen that stands still are all shared, and nothing else is.
+A frame is identified by a 128-bit digest of its bytes, so nothing is assumed about the env. Only equal frames are
+shared: those of a frame stack, an `obs` that is the previous step's `next_obs`, or a screen that stands still.
 """
 
 import math
@@ -22,7 +22,7 @@ _MAX_STACK = 16
 class FramePool:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int) -> None:
         self.array = np.empty((capacity, *shape), dtype)
-        """Free slots are used again before new ones, so the rest never takes memory."""
+        """Freed slots are reused before new ones, so the untouched end of the array takes no memory."""
         self.stored = 0
         self.stored_as = np.zeros(capacity, np.int64)
         """What `stored` was when each slot was last written."""
@@ -34,7 +34,7 @@ class FramePool:
         return len(self._slots)
 
     def add(self, frames: NDArray[Any]) -> NDArray[np.int32]:
-        """Each frame's slot. It stays until it is released as often as it was added."""
+        """Store the frames and return their slots. A frame stays until it is released as often as it was added."""
         slots = []
         for frame in np.ascontiguousarray(frames, self.array.dtype):
             if (slot := self._slots.get(digest := xxh3_128_digest(frame))) is None:
@@ -69,11 +69,11 @@ class Stack(NamedTuple):
     """The dimension that counts the frames: the first, the last, or None if the leaf is one frame."""
 
     def cut(self, values: NDArray[Any]) -> NDArray[Any]:
-        """From `[rows, ...]` to `[rows, frames, ...]`."""
+        """Reshape observations from `[rows, ...]` to `[rows, frames, ...]`."""
         return values[:, None] if self.axis is None else np.moveaxis(values, self.axis or 1, 1)
 
     def join(self, frames: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        """From the pool's frames and `slots [rows, frames]` to `[rows, ...]`."""
+        """Rebuild `[rows, ...]` observations from the pool's `frames` and `slots [rows, frames]`."""
         stacked: torch.Tensor = take_rows(frames, slots.flatten()).unflatten(0, slots.shape)
         return stacked[:, 0] if self.axis is None else stacked.movedim(1, self.axis or 1).contiguous()
 

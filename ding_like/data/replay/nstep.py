@@ -8,18 +8,18 @@ import numpy as np
 from ding_like.values.tree import Tree, map_leaves
 
 RESTARTED = "restarted"
-"""A rollout's leaf that is true at its first step if the env has begun anew since the rollout before."""
+"""The name of a rollout's leaf that is true at the first step if the env was restarted since the previous rollout."""
 
 
 class NStep:
-    """The last `n - 1` steps of each env wait here for those that follow."""
+    """Builds n-step transitions. It keeps each env's last `n - 1` steps until the steps that follow them arrive."""
 
     def __init__(self, n: int) -> None:
         self._n = n
         self._waiting: Tree = {}
 
     def add(self, rollout: Tree) -> Iterator[Tree]:
-        """Takes `[T, N, ...]` arrays, and gives the transitions that are complete in the same form."""
+        """Take a rollout of `[T, N, ...]` arrays, and yield the transitions that are now complete, in the same form."""
         steps, waiting = {"valid": np.ones(rollout["reward"].shape, bool), **rollout}, self._waiting
         steps["valid"], restarted = steps["valid"].astype(bool, copy=False), steps.pop(RESTARTED, None)
         if waiting and waiting["reward"].shape[1] != steps["reward"].shape[1]:  # a resume with another env.num
@@ -49,10 +49,12 @@ def _joined(earlier: Any, later: Any) -> Any:
 
 
 def transitions(steps: Tree, count: int, n: int) -> Tree:
-    """One from each of the first `count` steps. It spans `n` steps, or fewer where its episode or `steps` ends.
+    """Build a transition from each of the first `count` steps. It spans `n` steps, or up to the end of the episode or
+    data.
 
-    `reward` gives way to `nstep_reward [count, N, n]` and `nstep_length`. They are not summed here, so that clipping
-    and normalising apply to each. The `next_` leaves and the two flags are the last step's, and the rest the first's.
+    `reward` is replaced by `nstep_reward [count, N, n]` and `nstep_length`. The rewards are not summed here, so that
+    clipping and normalising apply to each. The `next_` leaves, `terminated` and `truncated` come from the last step,
+    and all other leaves from the first.
     """
     reward, envs = steps["reward"], np.arange(steps["reward"].shape[1])
     goes_on = ~(steps["terminated"] | steps["truncated"])

@@ -1,4 +1,4 @@
-"""Prioritised sampling (Schaul et al., 2016), beside a replay that knows nothing of it."""
+"""Prioritised sampling (Schaul et al., 2016). The priorities are kept outside the replay's storage."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ FLOOR = 1e-6
 
 
 class Priorities:
-    """A transition's priority is `(|td_error| + FLOOR) ** alpha`. A new one gets the highest that there has been."""
+    """A transition's priority is `(|td_error| + FLOOR) ** alpha`. A new transition gets the highest priority so far."""
 
     def __init__(self, size: int) -> None:
         self._size, self._tree = size, SumTree(size)
@@ -22,11 +22,11 @@ class Priorities:
     def draw(
         self, ring: Ring, size: int, count: int, beta: float, rng: np.random.Generator
     ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """`[count, size]` places, and their importance weights, of which each minibatch's largest is 1."""
+        """Return `[count, size]` row indices, and importance weights scaled so that each minibatch's largest is 1."""
         if self._seen < ring.held.stop:
             self._tree.set(ring.places(max(self._seen, ring.held.start), ring.held.stop), self._highest)
             self._seen = ring.held.stop
-        shares = (np.arange(size) + rng.random((count, size))) / size  # one from each equal slice of the total
+        shares = (np.arange(size) + rng.random((count, size))) / size  # one draw from each equal slice of the total
         places = self._tree.find(shares.ravel()).reshape(count, size)
         priorities = self._tree.weights[places]
         return places, ((priorities.min(1, keepdims=True) / priorities) ** beta).astype(np.float32)

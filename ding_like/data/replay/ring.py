@@ -1,4 +1,4 @@
-"""A replay's storage: an array for each field, in which the oldest row makes way for the newest."""
+"""A replay's storage: an array for each field, in which the newest row overwrites the oldest."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,20 +14,20 @@ from ding_like.values.tree import Tree, leaves, map_leaves, with_leaves
 
 
 class Ring:
-    """For a large observation a row holds slots in a pool of frames."""
+    """A ring buffer of transitions. For a large observation, a row holds only the slots of its frames in a pool."""
 
     def __init__(self, size: int, like: Tree, first: int = 0) -> None:
-        """`like` has arrays of `[T, N, ...]`. Transitions are numbered from `first`."""
+        """`like` is a sample of the data, as `[T, N, ...]` arrays. Transitions are numbered from `first`."""
         self.size, self.held = size, range(first, first)
         self.arrays: list[NDArray[Any]] = []
         self.pools: list[FramePool] = []
         self.stacks: dict[int, Stack] = {}
-        """By the leaf's place."""
+        """How each large leaf is cut into frames, by the leaf's index."""
         numbers: dict[Any, int] = {}
         for place, (name, values) in enumerate(leaves(like)):
             shape, dtype = values.shape[2:], values.dtype
             if is_worth_sharing(name, shape, dtype):
-                kind = name.partition(".")[2], shape, dtype  # the same for a leaf of obs and of next_obs
+                kind = name.partition(".")[2], shape, dtype  # so that obs and next_obs share a pool
                 self.stacks[place] = stack = Stack(numbers.setdefault(kind, len(numbers)), stack_axis(shape))
                 count, *frame = stack.cut(np.empty((0, *shape))).shape[1:]
                 if stack.pool == len(self.pools):
@@ -37,7 +37,7 @@ class Ring:
         self._tree = with_leaves(like, self.arrays)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the table would no longer share the arrays' memory."""
+        """Leave out the cached table, since a copy of it would not share the arrays' memory."""
         return {name: value for name, value in vars(self).items() if name != "table"}
 
     @cached_property
@@ -46,7 +46,7 @@ class Ring:
 
     @property
     def row_bytes(self) -> int:
-        """In whole frames, so that it stays the same from one save to the next."""
+        """The bytes that a row takes, rounded to whole frames so that the figure is stable between saves."""
         frames = sum(pool.array[0].nbytes * max(round(len(pool) / max(len(self.held), 1)), 1) for pool in self.pools)
         return int(frames + sum(array[0].nbytes for array in self.arrays))
 
@@ -70,7 +70,7 @@ class Ring:
         return np.arange(start, stop) % self.size
 
     def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
-        """Places of held rows, uniformly with replacement."""
+        """Return the array indices of `count` stored rows, drawn uniformly with replacement."""
         held = self.held
         places = (rng.random(count) * len(held)).astype(np.intp)  # a third of the cost of rng.integers
         return places if not held.start or len(held) == self.size else (places + held.start) % self.size
@@ -79,7 +79,7 @@ class Ring:
         return pick(self.table, places, self.stacks, [torch.from_numpy(pool.array) for pool in self.pools])
 
     def read(self, places: NDArray[np.intp]) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
-        """A copy of these rows of each array, and for each pool the slots that they use, sorted."""
+        """Return a copy of these rows of each array, and for each pool the sorted slots that the rows use."""
         columns = [array[places] for array in self.arrays]
         return columns, [
             np.unique([columns[leaf] for leaf, stack in self.stacks.items() if stack.pool == number])
@@ -87,7 +87,7 @@ class Ring:
         ]
 
     def part(self, start: int, stop: int) -> Tree:
-        """A copy of these transitions, with each of their frames once. `unpacked` reads it."""
+        """Return a copy of these transitions that holds each of their frames once. `unpacked` expands it."""
         columns, slots = self.read(self.places(start, stop))
         frames = [pool.array[used] for pool, used in zip(self.pools, slots, strict=True)]
         for leaf, stack in self.stacks.items():
@@ -97,7 +97,7 @@ class Ring:
 
 
 def unpacked(part: Tree) -> Tree:
-    """Whole transitions, as arrays. Format 1 has nothing else."""
+    """Expand the result of `Ring.part` into whole transitions, as arrays. A part in format 1 has only "rows"."""
     stacks = {leaf: Stack(pool, axis) for leaf, pool, axis in part.get("stacks", ())}
     frames = list(map(torch.from_numpy, part.get("frames", ())))
     return map_leaves(torch.Tensor.numpy, _with_frames(map_leaves(torch.from_numpy, part["rows"]), stacks, frames))

@@ -1,4 +1,4 @@
-"""Minibatches from a replay, by the cheapest way to the learner's device."""
+"""Draws minibatches from a replay, and moves them to the learner's device by the cheapest route."""
 
 import logging
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def has_own_sample(buffer: ReplayBuffer) -> bool:
 
 
 class Sampler:
-    """Every way draws the same rows."""
+    """Samples on the host or from a copy on the device. Every route draws the same rows."""
 
     def __init__(self, buffer: ReplayBuffer, device: torch.device, on_device: bool) -> None:
         self._buffer, self._device, self._on_device = buffer, device, on_device
@@ -38,7 +38,7 @@ class Sampler:
     def _in_rounds(self, ring: Ring | None, size: int, count: int, rng: np.random.Generator) -> Iterator[Batch]:
         device_copy = self._copy_on_device(ring) if ring and self._device.type != "cpu" else None
         if ring is None or (device_copy is None and self._device.type != "cpu"):
-            for some in in_rounds(count, size, _ROWS_AT_ONCE):  # many minibatches are drawn, and moved, as one
+            for some in in_rounds(count, size, _ROWS_AT_ONCE):  # many minibatches in one draw and one transfer
                 yield from slices(to_device(self._buffer.sample(some * size, rng), self._device), size)
             return
         for some in in_rounds(count, size):
@@ -51,7 +51,7 @@ class Sampler:
                 )
 
     def weighted(self, places: NDArray[np.intp], importance: NDArray[np.float32]) -> Iterator[Batch]:
-        """The minibatches at `places [count, size]`, each with its `importance`."""
+        """Yield a minibatch for each row of `places [count, size]`, with its weights as the leaf `importance`."""
         ring, device = ring_of(self._buffer), self._device
         drawn = {"places": torch.from_numpy(places), "importance": torch.from_numpy(importance)}
         if device.type != "cpu" and (device_copy := self._copy_on_device(ring)):
