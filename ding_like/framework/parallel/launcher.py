@@ -26,7 +26,7 @@ from ding_like.system.signal_wakeup import SignalWakeup
 
 
 class _Job(NamedTuple):
-    """Its field names begin the key path in an error."""
+    """The function and its arguments. A pickling error's key path starts with one of these field names."""
 
     main: Callable[..., Any]
     args: Sequence[Any]
@@ -42,7 +42,7 @@ def run_nodes(
     kwargs: dict[str, Any] | None = None,
     on_call: Callable[[Any], object] | None = None,
 ) -> list[Any]:
-    """Run `main` on every node, and return the results of this launcher's. `on_call` serves `call_launcher`."""
+    """Run `main` on every node, and return the results of this launcher's nodes. `on_call` serves `call_launcher`."""
     refuse_launch_on_import()
     job, token = pickle_job(launch, main, args, kwargs), launch.choose_token()
     if launch.joins:
@@ -63,7 +63,7 @@ def supervise(
     new_local_nodes: Callable[[SignalWakeup, ExitStack], LocalNodes] | None,
     on_call: Callable[[Any], object] | None = None,
 ) -> dict[int, bytes]:
-    """Try until the run is over. Without `new_crew` all the nodes are on other hosts."""
+    """Supervise the run, restarting it as needed. Without `new_local_nodes`, all nodes belong to other launchers."""
     members = sorted({*launch.ids, *(node for group in remote for node in group.ids)}) if remote else launch.ids
     run = Run(launch, members, replace(launch.options, spread=bool(remote)), Losses(launch.options.retries), on_call)
     while True:
@@ -87,7 +87,7 @@ def pickle_job(
     try:
         return dumps(job, what)
     except PayloadError:
-        # A script's function whose globals cannot travel: each node has its own, from importing the script.
+        # If the globals of a script's function cannot be pickled, send its name: each node imports the script anyway.
         name = getattr(main, "__name__", "")
         if not (launch.script and script_is_a_file() and getattr(sys.modules["__main__"], name, None) is main):
             raise

@@ -1,4 +1,4 @@
-"""Which node holds which role."""
+"""Assigns roles to nodes."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Seat(NamedTuple):
     size: int = 1
 
     def share(self, total: int) -> range:
-        """This node's contiguous block of `total` things. Earlier nodes get the odd ones."""
+        """Return this node's contiguous block of `total` items. Earlier nodes each get one of the remainder."""
         each, odd = divmod(total, self.size)
         start = self.rank * each + min(self.rank, odd)
         return range(start, start + each + (self.rank < odd))
@@ -47,7 +47,7 @@ def default_roles(lead: str, others: Sequence[str], workers: int) -> list[list[s
 
 
 def roles_before_the_plan(rank: int, workers: int, given: list[list[str]] | None, claimed: Sequence[str]) -> set[str]:
-    """A node's roles by `--roles` and its own claims. Without either, those that it would have in a stock pipeline."""
+    """Return a node's roles from `--roles` and its own claims, or without either its roles in a stock pipeline."""
     if given is None and not claimed:
         given = default_roles(Role.LEARNER, [Role.COLLECTOR, Role.EVALUATOR], workers)
     return {*(given[rank] if given else ()), *claimed}

@@ -1,4 +1,4 @@
-"""`Parallel`: the way to launch nodes from Python, and a node's view of its run."""
+"""`Parallel` launches nodes from Python, and gives a node information about its run."""
 
 import math
 import sys
@@ -15,7 +15,7 @@ _WORTH_SHARING = ("torch", "gymnasium", "ding_like.framework.middleware")
 
 
 class Parallel:
-    """Every instance is a view of the same node."""
+    """Launches nodes, and describes the current node. All instances in a process share the same state."""
 
     @property
     def is_active(self) -> bool:
@@ -24,29 +24,29 @@ class Parallel:
 
     @property
     def node_id(self) -> int:
-        """In one process it is 0."""
+        """This node's id, or 0 in a single process."""
         return router.node_id if (router := current_router()) else 0
 
     @property
     def size(self) -> int:
-        """The number of this launcher's nodes, or with `--world-size` of the run's."""
+        """The number of this launcher's nodes, or of the whole run's nodes with `--world-size`."""
         return len(router.members) if (router := current_router()) else 1
 
     @property
     def labels(self) -> set[str]:
-        """Those that the launcher was given."""
+        """The labels that the launcher was given."""
         return set(current_options().labels)
 
     def emit(self, event: str, /, *args: Any, **kwargs: Any) -> None:
-        """Call the event's router listeners on the other nodes. It needs no task."""
+        """Send an event to the listeners that other nodes have added through `Parallel`. No task is needed."""
         router_events().emit(event, args, kwargs, local=False, remote=True)
 
     def on(self, event: str, fn: Callable[..., Any]) -> None:
-        """Listen for other nodes' router events."""
+        """Call `fn` whenever another node emits this event through `Parallel`."""
         router_events().on(event, fn)
 
     def once(self, event: str, fn: Callable[..., Any]) -> None:
-        """The same, for one event."""
+        """Like `on`, but call `fn` only for the next such event."""
         router_events().on(event, fn, once=True)
 
     def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:

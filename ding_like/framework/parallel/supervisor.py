@@ -1,4 +1,4 @@
-"""One try at a run: it watches the nodes on every host, and ends the run with the first cause, or recovers."""
+"""Supervises one attempt at a run: watches the nodes on all hosts, and recovers or ends with the first failure."""
 
 import logging
 import secrets
@@ -28,17 +28,17 @@ from ding_like.system.terminal import clear_line
 logger = logging.getLogger("ding_like")
 
 _CAUSE_S = 1.0
-"""How long a lost link waits for the news of what broke it."""
+"""How long the supervisor waits, after a lost link, for a report of what broke the link."""
 _ANSWERED = ("joined", "ended", "profile", "folder", "call")
 
 
 class _Restart(Exception):
-    """Every node is ended, and started again."""
+    """Raised to end every node and start the run again."""
 
 
 @dataclass
 class Run:
-    """What lasts from one try to the next."""
+    """The state that lasts from one attempt at a run to the next."""
 
     launch: Launch
     members: list[int]
@@ -46,7 +46,7 @@ class Run:
     losses: Losses
     on_call: Callable[[Any], object] | None = None
     folder: tuple[int, str] | None = None
-    """The node that keeps the run folder, and its path on that node's host."""
+    """The node that owns the run folder, and the folder's path on that node's host."""
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class _Node:
     roles: list[str] = field(default_factory=list)
     address: str | None = None
     introduced: bool = False
-    """Whether it has been given the others' addresses."""
+    """True once the node has been given the other nodes' addresses."""
     attached: bool = False
     joined: Joined | None = None
     vitals: Vitals | None = None
@@ -68,7 +68,7 @@ class _Node:
 
     @property
     def is_arriving(self) -> bool:
-        """Whether it is a replacement that the lead has yet to take in."""
+        """True if the node is a replacement that the lead has not yet admitted."""
         return self.generation > 0 and self.joined is None
 
     def tell(self, kind: str, value: Any = None) -> None:
@@ -91,7 +91,7 @@ class Supervisor:
             local_nodes,
             remote,
         )
-        # Its own comes last, because that start blocks.
+        # The local group comes last, because starting it blocks.
         self._groups: list[NodeGroup] = [*remote, *filter(None, [local_nodes])]
         groups = {node: group for group in self._groups for node in group.ids}
         self._nodes = {node: _Node(node, groups[node], 0) for node in run.members}
@@ -102,10 +102,10 @@ class Supervisor:
         self._resumable, self._ended = True, False
         self._stalls = Stalls(run.launch.heartbeat_timeout)
         self._verdict: tuple[Deadline, _Node, NodeError] | None = None
-        """When a node counts as lost, and why, unless something else happens first."""
+        """A node that has lost a link. It counts as lost at the deadline, unless another cause is reported first."""
 
     def run(self) -> bool:
-        """False if the run is to be started again."""
+        """Run one attempt. Return False if the run must be started again."""
         status, again = "failed", False
         try:
             start_by = Deadline(self._launch.start_timeout)
@@ -143,7 +143,7 @@ class Supervisor:
             yield from group.news(ready)
 
     def _watch(self, start_by: Deadline) -> None:
-        """Until every `main` has ended. The first failure is raised."""
+        """Handle the nodes' messages until every `main` has ended. Raise the first failure."""
         interrupted, period_s = False, beat_period(self._launch.heartbeat_timeout)
         while not self._wakeup.at_once and ((running := self._running()) or self._verdict):
             if self._wakeup.signum is not None and not interrupted:
@@ -170,7 +170,7 @@ class Supervisor:
         self._stalls.report({node.id: node.vitals for node in self._running() if node.vitals})
 
     def _pass_on(self, news: News) -> bool:
-        """Whether it is news that counts whatever has become of its node."""
+        """Handle logs, output and signals, which count even if their node is gone. Return False for any other news."""
         match news.kind:
             case "log" | "status":
                 self._keep(news.node, news.kind, news.value)
@@ -206,7 +206,7 @@ class Supervisor:
             case "ended":
                 self._ended = True
                 for other in self._nodes.values():
-                    if other.is_arriving:  # it has come too late
+                    if other.is_arriving:  # the run ended before this replacement joined
                         other.remove()
             case "profile":
                 self._profiles[node.id] = value
@@ -238,7 +238,7 @@ class Supervisor:
                     node.tell("answer", addresses)
 
     def _tell_folder(self, node: _Node) -> None:
-        """A node of another launcher gets no path, since it may see another file system."""
+        """Tell a node the run folder's path. Another launcher's node gets None: it may see another file system."""
         if self._run.folder is not None:
             folder_writer, path = self._run.folder
             node.tell("folder", path if node.group is self._nodes[folder_writer].group else None)
@@ -258,7 +258,7 @@ class Supervisor:
             raise failure.kind(f"{node}: {failure.message}" if node.group.where else failure.message)
 
     def _lose(self, node: _Node, error: NodeError, vanished: bool = False) -> None:
-        """Raise the error, start everything again, or replace the node. One that has `vanished` took its launcher."""
+        """Replace a lost node, restart the run, or raise `error`. `vanished` means that its launcher is lost too."""
         clear_line()
         run, options = self._run, self._run.options
         others = [other for other in self._nodes.values() if other is not node]
@@ -269,7 +269,7 @@ class Supervisor:
             if node.end != "died":
                 raise error
             if not spare:
-                run.folder = None  # its summary stands
+                run.folder = None  # so that the finished run is not marked as failed
                 raise NodeError(f"{error}\nThe run had finished and was saved, but main had not returned.")
             logger.warning("%s\nThe run had already ended.", error)
         elif vanished and not node.group.renewable:
@@ -279,7 +279,7 @@ class Supervisor:
             is_sequel = node.generation < self._since_loss and any(other.is_arriving for other in others)
             self._since_loss = self._since_loss if is_sequel else self._generation
             run.losses.count(node.id, error, "It is replaced, and the run goes on", is_sequel)
-            # Those would dial the lost one for ever.
+            # Replacements that are still joining would dial the lost node for ever, so they are replaced too.
             lost = [node, *(other for other in others if other.is_arriving and other.introduced)]
             for each in lost:
                 each.remove()
@@ -301,7 +301,7 @@ class Supervisor:
         if self._busy():
             with saying(lambda: f"the launchers of {listed(self._busy())} to end."), self._wakeup.abandonable():
                 while self._busy() and not self._wakeup.at_once:
-                    for news in self._news(NEVER_S):  # one that is stuck or silent is lost, which is news too
+                    for news in self._news(NEVER_S):  # this ends: a stuck or silent launcher is reported as lost
                         if not self._pass_on(news) and news.kind == "vanished":
                             logger.warning("%s %s", self._nodes[news.node], news.value)
 

@@ -1,3 +1,3 @@
-"""Events, by which the nodes of an untagged pipeline talk."""
+"""Events, through which the nodes of a pipeline without role tags communicate."""
 
 __all__: list[str] = []

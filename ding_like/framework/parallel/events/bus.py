@@ -1,4 +1,4 @@
-"""A process's one queue of events, and the thread that calls their listeners in order."""
+"""The event queue of a process, and the thread that calls the events' listeners in order."""
 
 import pickle
 import queue
@@ -35,11 +35,11 @@ class Subscription:
     once: bool
     owner: Owner
     shortcut: Callable[[list[Any]], None] | None = None
-    """For a thread that only waits: it may get the event's parts straight from the receive thread."""
+    """Set by a thread that only waits for the event. The receive thread may then pass it the event's parts directly."""
 
 
 class Bus:
-    """Nodes start at different times, so another node's event is held until something listens for it."""
+    """Delivers events. Nodes start at different times, so another node's event is held until it has a listener."""
 
     def __init__(self, router: Router | None, on_error: Callable[[BaseException], None]) -> None:
         self.router, self.fail = router, on_error
@@ -50,7 +50,7 @@ class Bus:
         self._held_bytes: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()
         self._handled: dict[int, int] = defaultdict(int)
-        self._queued = self._dequeued = 0  # of other nodes' events; each has one thread that writes it
+        self._queued = self._dequeued = 0  # counts of other nodes' events; only one thread writes each
         self._credits = Credits(self._listens)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.later = self._jobs.put
@@ -71,7 +71,7 @@ class Bus:
                 self.router.send_frame(node, _EVENT, frame)
 
     def deliver(self, name: str, owner: Owner, event: Pickled | Payload, waiting: Waiting) -> bool:
-        """To the listeners that `owner` has now, in this process. Whether there were any."""
+        """Queue the event for the listeners that `owner` now has in this process. Return True if there are any."""
         if subscriptions := self._claim(name, owner):
             amount = cost(event.size if isinstance(event, Pickled) else 0)
             self._credits.take(None, amount, None if self.in_listener else waiting)
@@ -90,7 +90,7 @@ class Bus:
                 self.later(partial(self._release, name))
 
     def unsubscribe(self, matches: Callable[[str, Subscription], bool], name: str | None = None) -> bool:
-        """Whether any matched."""
+        """Remove the subscriptions that match, and return True if there were any."""
         found = False
         with self._lock:
             for key in list(self._subscriptions) if name is None else [name]:
@@ -118,7 +118,7 @@ class Bus:
                 self.fail(error)
 
     def _received(self, node: int, frame: memoryview) -> None:
-        """On the receive thread. The shortcut saves waking one more thread, where it overtakes nothing."""
+        """Take an event on the receive thread. If no event is queued, the shortcut saves waking another thread."""
         parts, amount = split(frame), cost(len(frame))
         name = str(parts[0], "utf-8")
         if self._queued == self._dequeued and self._handled[node] + amount < _RECEIPT_BYTES:

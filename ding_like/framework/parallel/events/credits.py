@@ -1,4 +1,4 @@
-"""Bounds the bytes of events that each receiver has yet to handle, by making their sender wait."""
+"""Limits the bytes of events that each receiver has yet to handle, by making the sender wait."""
 
 import threading
 from collections import defaultdict
@@ -13,7 +13,7 @@ OVERDRAFT_BYTES = 2**30
 _OVERHEAD_BYTES = 512
 
 Receiver = int | None
-"""A node, or None for this one."""
+"""A node's id, or None for this node."""
 Waiting = Callable[[], AbstractContextManager[None]]
 
 
@@ -29,7 +29,10 @@ class Credits:
         self._changed = threading.Condition(self._lock)
 
     def take(self, receiver: Receiver, amount: int, waiting: Waiting | None) -> None:
-        """A listener passes no `waiting`, and overdraws: two that waited for each other's credit would deadlock."""
+        """Charge `amount` bytes to the receiver, and wait first if its window is full.
+
+        A listener passes no `waiting` and exceeds the window, since two that waited for each other would deadlock.
+        """
         with self._lock:
             if self._owed[receiver] >= WINDOW_BYTES:
                 self._await_room(receiver, waiting)
@@ -41,7 +44,7 @@ class Credits:
             self._changed.notify_all()
 
     def forgive(self, receiver: Receiver) -> None:
-        """It has left, or the run has failed."""
+        """Clear what the receiver has yet to handle, because it has left or the run has failed."""
         self.give(receiver, self._owed[receiver])
 
     def _await_room(self, receiver: Receiver, waiting: Waiting | None) -> None:

@@ -1,4 +1,4 @@
-"""Events, by which the nodes of an untagged pipeline talk. The task and the router each have a set of their own."""
+"""Emits events, listens for them and waits for them. The task and the router each have their own event names."""
 
 import fnmatch
 import logging
@@ -29,7 +29,7 @@ def install_bus(bus: Bus) -> None:
 
 
 def current_bus() -> Bus:
-    """A node's bus, or one for this process alone."""
+    """Return the node's bus. A process that is not a node gets a local bus on first use."""
     global _bus
     with _making_bus:
         _bus = _bus or Bus(
@@ -42,7 +42,7 @@ class Events:
     def __init__(
         self, space: str, on_error: Callable[[BaseException], None] | None = None, waiting: Waiting = nullcontext
     ) -> None:
-        """`waiting` is entered around each wait."""
+        """`space` is the prefix of the event names. The context `waiting` is entered around each wait."""
         self._bus, self._space, self._waiting = current_bus(), f"{space}:", waiting
         self._on_error = on_error or self._bus.fail
         self._waits: set[queue.SimpleQueue[Payload | None]] = set()
@@ -52,13 +52,13 @@ class Events:
 
     @property
     def ended(self) -> bool:
-        """Whether no further event is to be waited for."""
+        """True if waits should no longer block for new events."""
         router = self._bus.router
         return self._endings > 0 or (router is not None and (router.deserted or router.failure is not None))
 
     def emit(self, event: str, args: tuple[Any, ...], kwargs: dict[str, Any], local: bool, remote: bool) -> None:
         name = self._name(event)
-        # Pickled in one process too, so that a payload which could not travel is refused there as well.
+        # Pickle even in a single process, so that a payload which cannot be sent fails there too.
         frame = Pickled(name, args, kwargs, f"the event {event!r}") if remote else None
         if frame is not None:
             self._bus.send(frame, self._waiting)
@@ -70,7 +70,10 @@ class Events:
                 self._own.pop(name, None)
 
     def keep_own(self, keep: bool) -> None:
-        """Middleware that run side by side in a lone process may emit an event before another begins to wait for it."""
+        """Start or stop keeping local events that have no listener.
+
+        When middleware run concurrently in a single process, one may emit an event before another waits for it.
+        """
         self._keeping += 1 if keep else -1
         if not self._keeping:
             self._own.clear()
@@ -99,7 +102,7 @@ class Events:
             self._bus.deliver(name, self, own, self._waiting)
         if self.ended:
             self.wake()
-        if timeout != math.inf and self._bus.holds(name):  # however short the time-out, it is here already
+        if timeout != math.inf and self._bus.holds(name):  # an event that is already here beats any time-out
             self._bus.later((released := threading.Event()).set)
             released.wait()
         board.wait(f"the event {event!r}")
@@ -111,13 +114,13 @@ class Events:
             board.wait(None)
             self._waits.remove(arrived)
             claimed = payload is None and not self._bus.unsubscribe(lambda _, it: it is subscription, name)
-        if claimed:  # by an event that came just as the wait ended, and which must not be lost
+        if claimed:  # an event arrived just as the wait ended, and must not be lost
             self._bus.later(partial(arrived.put, _OVER))
             payload = next(filter(None, iter(arrived.get, _OVER)), None)
         return load(payload) if isinstance(payload, list) else payload
 
     def end_waits(self) -> None:
-        """From now on a wait gets an event that is here already, or None."""
+        """Stop waits from blocking. From now on a wait returns an event that has already arrived, or None."""
         self._endings += 1
         self.wake()
 
@@ -146,7 +149,7 @@ class Events:
         self._bus.on_deserted.discard(self.wake)
 
     def wake(self) -> None:
-        """End the waits in progress, behind the events that have arrived, so that each may still get one of those."""
+        """End the current waits. This is queued behind the events that have arrived, so a wait may still get one."""
         for arrived in list(self._waits):
             self._bus.later(partial(arrived.put, None))
 
@@ -162,7 +165,7 @@ def router_events() -> Events:
 
 
 def _forget_bus() -> None:
-    """A forked child has the bus but not its thread."""
+    """Drop the bus in a forked child, which inherits the object but not its thread."""
     global _bus
     _bus = None
     router_events.cache_clear()

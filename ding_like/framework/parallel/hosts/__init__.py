@@ -1,3 +1,3 @@
-"""One run on several hosts. The first launcher supervises every node, and the others act for it."""
+"""Spreads a run over several hosts. The first launcher supervises every node, and the others follow its orders."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""The first launcher waits for the others."""
+"""The first launcher's side of the start: it waits for the other launchers to join."""
 
 import ipaddress
 import logging
@@ -30,7 +30,7 @@ class _Arrival:
     connection: LauncherConnection
     theirs: str
     ours: str
-    """The two ends of its connection."""
+    """`theirs` and `ours` are the addresses of the connection's two ends."""
     hello: dict[str, Any]
     group: RemoteNodes | None = None
 
@@ -40,7 +40,7 @@ class _Arrival:
 
 
 def gather(launch: Launch, token: bytes, remote: list[RemoteNodes]) -> None:
-    """Wait for the other launchers. Each is added to `remote` as it comes, so that it hears of a failure too."""
+    """Wait for the other launchers. Each is added to `remote` on arrival, so that it is told of a failure too."""
     with ExitStack() as cleanup:
         servers = [cleanup.enter_context(listen(launch.address or "127.0.0.1", port)) for port in launch.meeting_ports]
         arrivals = _Arrivals(launch, token, servers, remote)
@@ -94,7 +94,7 @@ class _Arrivals:
         return " ".join([text, *self._refusals, "Allow more time with --start-timeout."])
 
     def share_addresses(self) -> None:
-        """A node that listens on every interface is reached as its launcher was."""
+        """Work out each host's address. A node that listens on every interface is reached at its launcher's address."""
         launch, far = self._launch, [guest for guest in self._guests if guest.group and guest.is_far]
         launch.outward_host = far[0].ours if far else "127.0.0.1"
         listeners = [(launch.ids, launch.advertise or launch.address, launch.outward_host)]
@@ -118,7 +118,7 @@ class _Arrivals:
                 guest.connection.close()
 
     def _arrive(self, connection: socket.socket, host: str) -> None:
-        """On the acceptor's thread, like `_note_refusal`."""
+        """Queue a new launcher's connection. This runs on the acceptor's thread, as `_note_refusal` does."""
         theirs, ours = (it.removeprefix(_IPV4_IN_IPV6) for it in (host, connection.getsockname()[0]))
         self._arrivals.append(
             _Arrival(LauncherConnection(lambda: connection, self._launch.heartbeat_timeout), theirs, ours, {})
@@ -157,7 +157,7 @@ class _Arrivals:
             raise RunError(f"with {name} there are {len(self.ids)} nodes, but --world-size is {launch.size}")
 
     def _see_off(self, guest: _Arrival) -> None:
-        """One that has left may come again."""
+        """Forget a launcher that has left, so that it can join again."""
         guest.connection.close()
         self._guests.remove(guest)
         if guest.group is not None:

@@ -1,4 +1,4 @@
-"""A launcher that has joined another's run. It holds its own nodes, and does with them what the supervisor says."""
+"""A launcher that has joined another's run. It starts and ends its own nodes as the supervisor orders."""
 
 import logging
 import math
@@ -24,21 +24,21 @@ logger = logging.getLogger("ding_like")
 
 class Agent:
     def __init__(self, launch: Launch, job: bytes, token: bytes, connection: LauncherConnection, name: str) -> None:
-        """`name` is the first launcher's, for messages."""
+        """`name` is what messages call the first launcher."""
         self._launch, self._job, self._token, self._connection, self._name = launch, job, token, connection, name
         self._results: dict[int, bytes] = {}
         self._local_nodes: LocalNodes | None = None
         self._cleanup, self._over = ExitStack(), False
 
     def serve(self, first: Order | None = None, hears_signals: bool = True) -> dict[int, bytes]:
-        """Until the run is over, and then end as the supervisor did. Gives the results of its own nodes."""
+        """Follow orders until the run is over, and end as the supervisor did. Return this launcher's nodes' results."""
         with ExitStack() as signals, ExitStack() as closing:
             closing.callback(self._connection.close)
-            # Starting its nodes and ending them are the longest things that it does.
+            # Starting and ending its nodes are the longest that an agent goes without reading its orders.
             self._connection.promise_to_take(self._launch.start_timeout + CLOSING_GRACE_S)
             try:
                 self._wakeup = wakeup = SignalWakeup()
-                wakeup.started = True  # only the supervisor knows
+                wakeup.started = True  # only the supervisor knows whether a main has begun
                 if hears_signals:
                     signals.enter_context(wakeup.armed())
                 self._folder_writer = FolderWriter(wakeup)
@@ -48,11 +48,11 @@ class Agent:
                     self._start(first)
                 self._relay()
             except Exception as error:
-                if not self._over:  # before its nodes are ended, or their news would pass for the cause
+                if not self._over:  # report before the nodes end, or their exits would look like the cause
                     self._connection.give_up(f"it failed with {type(error).__name__}: {error}".rstrip("."))
                 raise
         if wakeup.signum is not None:
-            signal.raise_signal(wakeup.signum)  # to whoever handled it before
+            signal.raise_signal(wakeup.signum)  # pass the signal to its previous handler
         return self._results
 
     def _relay(self) -> None:
@@ -64,7 +64,7 @@ class Agent:
                 with wakeup.abandonable():
                     logger.warning(STOPPING)
             if wakeup.at_once and wakeup.signum is not None and leave_by.seconds == math.inf:
-                leave_by = Deadline(GRACE_S)  # for the supervisor to mark the run, if it still answers
+                leave_by = Deadline(GRACE_S)  # time for the supervisor to mark the run, if it still answers
                 self._report(News(self._launch.ids[0], 0, "second signal", wakeup.signum))
             if leave_by.passed:
                 return
@@ -89,7 +89,7 @@ class Agent:
                 self._folder_writer.keep(*value)
             case "end":
                 self._end(at_once=value)
-                self._folder_writer.flush(at_once=value)  # Ray ends an actor soon after
+                self._folder_writer.flush(at_once=value)  # now, since Ray ends the actor soon after
                 self._connection.send("done")
             case "over":
                 self._over, (error, signum) = True, value

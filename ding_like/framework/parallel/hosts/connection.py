@@ -1,6 +1,6 @@
 """The connection between two launchers. It carries `(kind, value)` pairs, and a heartbeat in both directions.
 
-It is a plain socket, because it shares its port with a node's: see `rendezvous.py`.
+It is a plain socket, because it shares its port with a node's: see `meeting.py`.
 """
 
 import math
@@ -30,10 +30,10 @@ _MAX_WAITING = 1000
 
 
 class LauncherConnection(Wakeup):
-    """It rings when there is something to `take`. The last is always `("lost", error)`."""
+    """Becomes readable when there is a message to `take`. The last message is always `("lost", error)`."""
 
     def __init__(self, connect: Callable[[], socket.socket], timeout: float) -> None:
-        """`connect` gives a connection whose handshake is through. It runs on a thread, and sends wait for it."""
+        """`connect` returns a socket that has passed the handshake. It runs on a thread, and sends queue until then."""
         super().__init__()
         self._timeout, self._period_s = timeout, beat_period(timeout)
         self._inbox: deque[tuple[str, Any]] = deque()
@@ -49,7 +49,7 @@ class LauncherConnection(Wakeup):
             self._outbox.put(_frame(kind, value))
 
     def take(self) -> Iterator[tuple[str, Any]]:
-        """What is not taken stays."""
+        """Yield the messages that have arrived. If the caller stops early, the rest stay for the next call."""
         self.hush()
         self._take_by.restart()
         while self._inbox:
@@ -60,15 +60,18 @@ class LauncherConnection(Wakeup):
             self._take_by.restart()
 
     def promise_to_take(self, within_s: float) -> None:
-        """The heartbeat has its own thread, and would go on for a caller that is stuck. Now it gives up instead."""
+        """Report this side as lost if the calling thread does not call `take` every `within_s` seconds.
+
+        The heartbeat has its own thread, so it would otherwise continue while the caller is stuck.
+        """
         self._taker, self._take_by = threading.get_ident(), Deadline(within_s)
 
     def give_up(self, reason: str) -> None:
-        """The peer takes this side for lost, for that reason."""
+        """Tell the peer to treat this side as lost, for the given reason."""
         self.send("lost", reason)
 
     def hang_up(self) -> None:
-        """After what has been sent."""
+        """Close the sending side once the queued messages have been sent."""
         with suppress(queue.Full):
             self._outbox.put_nowait(None)
 
@@ -112,7 +115,7 @@ class LauncherConnection(Wakeup):
                 (size,) = _LENGTH.unpack(read(connection, _LENGTH.size, silence))
                 kind, value = pickle.loads(read(connection, size, silence))
                 if kind == "beat":
-                    self._period_s = min(self._period_s, value)  # the peer may be less patient
+                    self._period_s = min(self._period_s, value)  # the peer may have a shorter time-out
                 elif kind == "lost":
                     raise RunError(value)
                 else:
@@ -143,7 +146,7 @@ class LauncherConnection(Wakeup):
 
 
 def _own_place(stack: FrameType) -> str:
-    """The innermost line of this package, which says more than one of a library."""
+    """Describe the innermost frame in ding_like, which says more than a frame in a library."""
     own = (frame for frame, _ in walk_stack(stack) if frame.f_globals.get("__name__", "").startswith("ding_like."))
     frame = next(own, stack)
     return f"{frame.f_code.co_qualname} at {frame.f_code.co_filename}:{frame.f_lineno}"

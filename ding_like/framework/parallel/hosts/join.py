@@ -1,4 +1,4 @@
-"""A further launcher finds the first."""
+"""The joining launcher's side of the start: it finds the first launcher and connects to it."""
 
 import itertools
 import socket
@@ -17,7 +17,7 @@ from ding_like.system.source_digests import own_version
 
 
 def join(launch: Launch, token: bytes) -> tuple[LauncherConnection, str, Order]:
-    """Find the first launcher, and wait for its first order. Also gives its name."""
+    """Connect to the first launcher and wait for its first order. Return the connection, its name and the order."""
     deadline = Deadline(launch.start_timeout)
     errors = dict.fromkeys(launch.targets, "no answer")
     with saying(lambda: f"the first launcher, at {_tried(errors)}."):
@@ -46,7 +46,7 @@ def join(launch: Launch, token: bytes) -> tuple[LauncherConnection, str, Order]:
 
 
 def _dial(launch: Launch, token: bytes, deadline: Deadline, errors: dict[str, str]) -> tuple[socket.socket, str]:
-    """It notes in `errors` why each address has failed."""
+    """Try the addresses in turn until one answers. `errors` collects why each address failed."""
     for attempt, target in enumerate(itertools.cycle(launch.targets)):
         if (left := deadline.left_s) <= 0:
             break

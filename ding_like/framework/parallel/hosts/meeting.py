@@ -1,7 +1,8 @@
-"""What `accept.py` and `join.py` share. By them launchers find one another, in any order.
+"""Helpers for `accept.py` and `join.py`, through which launchers that start in any order find one another.
 
-The first listens on its nodes' ports until all `--world-size` nodes are spoken for. Then it gives the ports to its
-nodes, and keeps the connections. So `--attach-to` names the same addresses with and without `--world-size`.
+The first launcher listens on its nodes' ports until launchers with all `--world-size` nodes have joined. Then it gives
+the ports to its nodes, and keeps the connections. So `--attach-to` takes the same addresses with and without
+`--world-size`.
 """
 
 import logging
@@ -26,7 +27,7 @@ def flags_for_all(launch: Launch) -> list[str]:
 
 @contextmanager
 def saying(what: Callable[[], str]) -> Iterator[None]:
-    """If it takes long, so that a wrong address does not look like a hang."""
+    """Log what the block is waiting for if it takes long, so that a wrong address does not look like a hang."""
     ended = threading.Event()
 
     def say() -> None:

@@ -1,4 +1,4 @@
-"""The supervisor's side of another launcher's nodes."""
+"""The supervisor's proxy for the nodes of another launcher."""
 
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -19,12 +19,12 @@ class RemoteNodes:
     def __init__(
         self, ids: list[int], connection: LauncherConnection | None, hire: Hire | None = None, timeout: float = 0
     ) -> None:
-        """`hire` starts an agent for it and connects to that, whenever it has none."""
+        """`hire` starts an agent for these nodes and connects to it. It is called when a start finds no connection."""
         self.ids, self.renewable, self.where = ids, hire is not None, ""
         self.host: str | None = None
         self.signum: int | None = None
         self.is_busy = False
-        """Whether it may have nodes."""
+        """True while the other launcher may have running nodes."""
         self._connection, self._hire, self._timeout = connection, hire, timeout
         self._generations: dict[int, int] = {}
         self._gone: RunError | None = None
@@ -66,7 +66,7 @@ class RemoteNodes:
         self._send("keep", (run_dir, node, kind, value))
 
     def dismiss(self, at_once: bool) -> None:
-        if self._connection is not None and not self._connection.is_connected:  # it still waits for a place
+        if self._connection is not None and not self._connection.is_connected:  # the agent has yet to be placed
             self.close()
         self._send("end", at_once)
 
@@ -87,7 +87,7 @@ class RemoteNodes:
 
 @contextmanager
 def concluding(remote: Sequence[RemoteNodes]) -> Iterator[None]:
-    """The other launchers end as this one does."""
+    """When the block ends, send its outcome to the other launchers, so that they end in the same way."""
     outcome: DingLikeError | None = None
     try:
         yield

@@ -1,6 +1,6 @@
-"""A node's line to its launcher. Both send `(kind, value)` pairs, and when the line closes the launcher is dead.
+"""The pipe between a node and its launcher. It carries `(kind, value)` pairs, and closes if the launcher dies.
 
-The node sends "listening", "attached", "joined", "folder", "call", "ended", "profile" and "signal", and at last
+The node sends "listening", "attached", "joined", "folder", "call", "ended", "profile" and "signal", and finally
 "returned", "interrupted" or "failed". A `LogForwarder` sends "log", "status", "stdout" and "stderr". The launcher sends
 "folder", "answer", "interrupt" and "exit".
 """
@@ -27,7 +27,7 @@ from ding_like.system.threads import in_thread
 
 
 class Joined(NamedTuple):
-    """A node's place in a tagged pipeline."""
+    """What a node reports to its launcher when it joins a pipeline with role tags."""
 
     roles: list[str]
     replaceable: bool
@@ -52,7 +52,7 @@ class ControlPipe:
         return self._connection, self._heartbeat_timeout
 
     def __setstate__(self, state: tuple[Connection, float]) -> None:
-        # Unpickling is the first thing that a node does. Any later, and a launcher killed meanwhile would orphan it.
+        # Start listening while unpickling, which a node does first. Otherwise a launcher killed early would orphan it.
         global _line
         ControlPipe.__init__(self, *state)
         _line = self
@@ -71,8 +71,8 @@ class ControlPipe:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Inside, one signal, or one word from the launcher, raises an exception."""
-        for signum, handler in self._inherited.items():  # mpire has replaced them, even SIGHUP under `nohup`
+        """Inside the block, the first stop signal, or the launcher's order to stop, raises an exception."""
+        for signum, handler in self._inherited.items():  # mpire replaced these handlers, even SIGHUP's under `nohup`
             is_needed = signum in (signal.SIGINT, signal.SIGTERM)
             signal.signal(signum, self._on_signal if is_needed else handler or signal.SIG_DFL)
         take_signals(self._on_signal)
@@ -101,7 +101,7 @@ class ControlPipe:
                 if self._connection.poll(beat_period(self._heartbeat_timeout)):
                     self._obey(*self._connection.recv())
                 elif self._signalled and signal.getsignal(signal.SIGTERM) == self._on_signal:
-                    self._signal_main()  # a signal that comes just before a blocking call does not wake it
+                    self._signal_main()  # repeat: a signal just before a blocking call does not wake the call
         self._dismiss()
         self._outside_main.wait()  # `OrphanCleanup` ends a main that does not stop
         os._exit(1)
@@ -136,7 +136,7 @@ class ControlPipe:
 
 
 class Dismissed(BaseException):
-    """Ends `main` because the run has failed elsewhere. `except Exception` does not hold it up."""
+    """Ends `main` because the run has failed elsewhere. `except Exception` does not catch it."""
 
 
 def run_ended() -> PeerLost:
@@ -153,13 +153,16 @@ def call_launcher(value: Any) -> None:
 
 
 def pass_signal_on(signum: int) -> None:
-    """For a node that cannot stop before the lead does."""
+    """Report a stop signal to the launcher. A node does this if it cannot stop before the lead does."""
     if _line is not None:
         _line.send("signal", int(signum))
 
 
 def tell_launcher(kind: str, value: Any) -> None:
-    """Wait until it has been heard. The lines keep no common order, so what follows from it could be heard first."""
+    """Send a message, and block until the launcher acknowledges it.
+
+    Messages from different nodes can arrive out of order, so its consequences could otherwise be reported first.
+    """
     if _line is not None:
         with suppress(PeerLost):
             _line.ask(kind, value)

@@ -1,4 +1,4 @@
-"""How a node's end is put into words for the launcher."""
+"""Describes a node's failure or death for the launcher's error message."""
 
 import itertools
 import signal
@@ -15,7 +15,7 @@ _NODE = str(Path(__file__).with_name("node.py"))
 
 @dataclass(frozen=True)
 class Failure:
-    """Plain text, because an exception may not survive pickling."""
+    """A node's error as a class and plain text, because an exception may not survive pickling."""
 
     kind: type[errors.DingLikeError]
     message: str
@@ -44,7 +44,7 @@ def too_late(node: str, timeout: float) -> errors.NodeError:
 
 
 def explain_death(exit_code: int, activity: Activity, dump: str) -> str:
-    """`dump` is what faulthandler wrote, if anything."""
+    """Describe how a node's process died, and where. `dump` is what faulthandler wrote, if anything."""
     how = f"exited with code {exit_code}"
     if -exit_code in set(signal.Signals):
         how = f"was killed by {signal.Signals(-exit_code).name}"
@@ -52,7 +52,7 @@ def explain_death(exit_code: int, activity: Activity, dump: str) -> str:
     if how.startswith("was killed by SIGKILL"):
         how += " If nobody sent that, the system may have run out of memory."
     threads = dump.split("\n\n")
-    # The thread that crashed, or the main one if that was none of Python's.
+    # Show the thread that crashed, or the main thread if the crash was outside Python's threads.
     crashed = next((text for text in threads if text.startswith("Current thread")), None)
     crashed = crashed or next((text for text in threads if _NODE in text), "")
     frames = [line for line in crashed.splitlines() if line.startswith("  File ")]
@@ -62,7 +62,7 @@ def explain_death(exit_code: int, activity: Activity, dump: str) -> str:
 
 
 def explain(error: BaseException) -> str:
-    """Our own errors in their words, and any other with a traceback that leaves out the runtime's frames."""
+    """Return the message of a ding_like error, or for any other error a traceback without the runtime's frames."""
     if isinstance(error, errors.DingLikeError):
         return str(error)
     report = traceback.TracebackException.from_exception(error)

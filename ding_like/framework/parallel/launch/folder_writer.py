@@ -1,4 +1,4 @@
-"""What a launcher writes into the run folder for nodes that cannot: they are dead, or on another host."""
+"""Lets a launcher write into the run folder for nodes that cannot, because they are dead or on another host."""
 
 import logging
 import queue
@@ -26,7 +26,7 @@ _held_until_exit = ExitStack()
 
 @contextmanager
 def holding_folders() -> Iterator[None]:
-    """For a whole launch, with all its restarts."""
+    """Keep the folders that `hold_folder` opens until the block ends. It spans a launch with all its restarts."""
     with ExitStack() as held:
         held.callback(_held.reset, _held.set(held))
         yield
@@ -40,7 +40,7 @@ def hold_folder(ref: str) -> str:
 
 
 class FolderWriter:
-    """It writes on a thread: a dead file system would hold the launcher where no signal handler runs."""
+    """Writes on a thread, since a hung file system would block the launcher where no signal handler can run."""
 
     def __init__(self, wakeup: SignalWakeup) -> None:
         self._wakeup = wakeup
@@ -56,7 +56,7 @@ class FolderWriter:
         self._thread = self._thread or in_thread("folder-writer", self._write_all)
 
     def flush(self, at_once: bool = False) -> None:
-        """A write that hangs is waited for once."""
+        """Wait a limited time for the queued writes. Once a write has hung, later calls do not wait for it again."""
         if self._thread is None or not self._flushed.is_set():
             return
         self._flushed, waited_s = threading.Event(), 0.0
@@ -69,11 +69,11 @@ class FolderWriter:
 
     def close(self) -> None:
         self.flush()
-        self._closed = True  # what is left might land in a later run
+        self._closed = True  # drop the remaining writes, which might land in a later run
         self._waiting.put(None)
 
     def _write_all(self) -> None:
-        """Each file once for all that waits, so that a slow disk builds no backlog."""
+        """Write the queued entries in one batch for each file, so that a slow disk builds no backlog."""
         while not self._closed:
             entries = [self._waiting.get() for _ in range(max(self._waiting.qsize(), 1))]
             values = defaultdict(list)
@@ -89,7 +89,7 @@ class FolderWriter:
 
 
 def _write(run_dir: str, node: int, kind: str, values: list[Any]) -> None:
-    """A full disk is reported by the files that matter more."""
+    """Write one file's entries. Errors are ignored: writes of more important files report a full disk."""
     with suppress(OSError, DingLikeError), FolderHandle(run_dir) as folder:
         match kind:
             case "log":

@@ -1,4 +1,4 @@
-"""Tells from the nodes' activity that one is frozen, or that the run has stalled."""
+"""Detects from the nodes' activity files that a node is frozen, or that the run has stalled."""
 
 import logging
 import sys
@@ -24,9 +24,9 @@ _BUSY_SHARE = 0.25  # threads that only wait for the GIL use a few per cent
 class Vitals(NamedTuple):
     activity: Activity
     still_s: float
-    """How long it has been at the same place."""
+    """How long the node has made no progress."""
     idle_s: float
-    """How long it has not computed."""
+    """How long the node has used next to no CPU."""
     frozen: bool = False
 
 
@@ -43,7 +43,7 @@ class _Watched:
 
 
 class Health:
-    """For the nodes on this host."""
+    """Monitors the nodes on this host."""
 
     def __init__(self, heartbeat_timeout: float) -> None:
         self._timeout, self._period_s = heartbeat_timeout, beat_period(heartbeat_timeout)
@@ -58,7 +58,7 @@ class Health:
         self._patients.pop(node, None)
 
     def check(self) -> list[tuple[int, Vitals]]:
-        """Each node's, once a period."""
+        """Return each node's vitals, or nothing if the last check was less than a heartbeat period ago."""
         if self._checked.elapsed_s < self._period_s:
             return []
         self._checked.restart()
@@ -71,7 +71,7 @@ class Health:
         with suppress(psutil.Error):
             cpu_s = sum(patient.process.cpu_times()[:2])
             runnable = sys.platform == "linux" and patient.process.status() == psutil.STATUS_RUNNING
-        # A long call that holds the GIL silences the heartbeat's thread, but it uses the processor, or wants to.
+        # A long call that holds the GIL stops the heartbeat, but the process then uses the CPU or is ready to.
         computes = runnable or cpu_s - patient.cpu_s > _BUSY_SHARE * passed
         alive = computes or activity.beats != patient.activity.beats
         patient.silent_s = 0 if alive else patient.silent_s + passed
@@ -82,7 +82,7 @@ class Health:
 
 
 class Stalls:
-    """Reports long waits, ever more rarely. A call that computes has its own report, which does not delay a stall's."""
+    """Warns of long waits, at growing intervals. A long computation has its own warning, which does not delay those."""
 
     def __init__(self, heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S) -> None:
         first_s = min(heartbeat_timeout, _STALL_S) if heartbeat_timeout < NEVER_S else NEVER_S
@@ -91,11 +91,11 @@ class Stalls:
 
     @property
     def next_s(self) -> float:
-        """No shorter wait is reported."""
+        """The shortest wait that would be reported next."""
         return min(self._stall_s, self._slow_s)
 
     def report(self, running: Mapping[int, Vitals], stack: Callable[[], str] | None = None) -> None:
-        """A process that watches itself passes `stack`, which gives the lines that end its report."""
+        """Warn if a wait or a call has lasted too long. A process that watches itself adds its own `stack`."""
         nodes = running.values()
         # An evaluator waits long for its next ticket in any healthy run.
         waits = [it for it in nodes if it.activity.waiting and not it.activity.waiting.endswith(": a ticket")]

@@ -1,4 +1,4 @@
-"""A launcher's own node processes: it starts them, watches them, and ends them so that nothing is left."""
+"""Starts and watches a launcher's own node processes, and ends them so that nothing is left behind."""
 
 import errno
 import multiprocessing
@@ -30,7 +30,7 @@ from ding_like.system.orphan_cleanup import OrphanCleanup
 from ding_like.system.process_marks import new_mark
 from ding_like.system.signal_wakeup import SignalWakeup, wait
 
-_MAX_TEMP_DIR_BYTES = 64  # a socket's path holds 107
+_MAX_TEMP_DIR_BYTES = 64  # a Unix socket's path holds at most 107 bytes
 _SERVER_DIED = "the process that imports its libraries died. If no error is above, it crashed or ran out of memory."
 
 
@@ -64,7 +64,7 @@ class LocalNodes:
         usual = tempfile.gettempdir()
         parent = usual if len(usual.encode()) <= _MAX_TEMP_DIR_BYTES else "/tmp"
         self._folder = Path(parent, f"ditask-{secrets.token_urlsafe(6)}")
-        self._orphan_cleanup.mind_folder(self._folder)  # before it exists, so that no kill can come between
+        self._orphan_cleanup.mind_folder(self._folder)  # before mkdir, so that a kill cannot leak the folder
         self._folder.mkdir(0o700)
         cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._orphan_cleanup)
@@ -113,7 +113,7 @@ class LocalNodes:
                 yield node.news("activity", vitals)
 
     def tell(self, node: int, kind: str, value: Any = None) -> None:
-        with suppress(OSError, KeyError):  # it has died, or a signal has cut the start short
+        with suppress(OSError, KeyError):  # the node has died, or a signal has cut the start short
             self._nodes[node].line.send((kind, value))
 
     def keep(self, run_dir: str, node: int, kind: str, value: Any) -> None:
@@ -143,7 +143,7 @@ class LocalNodes:
                 elif isinstance(ready, int):
                     if living[ready].line not in events or living[ready].line not in lines:
                         del living[ready]
-                elif news := self._hear(lines[ready]):  # one that sends a large result cannot exit until that is read
+                elif news := self._hear(lines[ready]):  # a node cannot exit until its large result is read
                     on_news(news)
                 else:
                     del lines[ready]
@@ -161,7 +161,7 @@ class LocalNodes:
             _release(node)
 
     def _start(self, order: Order) -> None:
-        """Off the main thread."""
+        """Start the order's nodes. This must run off the main thread: see `Starter.start`."""
         launch, mark = self._launch, self._orphan_cleanup.mark.run
         for node_id in order.options:
             if self._wakeup.signum is not None:

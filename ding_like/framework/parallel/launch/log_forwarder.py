@@ -1,4 +1,4 @@
-"""Takes a node's log, status and console output to its launcher, when they belong on another host."""
+"""Forwards a node's log, status and console output to its launcher, when their destination is on another host."""
 
 import itertools
 import queue
@@ -13,7 +13,7 @@ _MAX_WAITING = 1000
 
 
 class LogForwarder:
-    """A thread sends, since a print may come from a signal handler, or be cut in two by an interrupt."""
+    """Sends on a thread, since a print may come from a signal handler, or be interrupted halfway."""
 
     def __init__(self, send: Callable[[str, Any], None]) -> None:
         self._send = send
@@ -42,7 +42,7 @@ class LogForwarder:
 
 
 class CarriedStream:
-    """In place of `sys.stdout` or `sys.stderr`."""
+    """Replaces `sys.stdout` or `sys.stderr`, and passes what is written to a `LogForwarder`."""
 
     def __init__(self, forwarder: LogForwarder, name: str, stream: TextIO) -> None:
         self._forwarder, self._name, self._stream = forwarder, name, stream

@@ -1,4 +1,4 @@
-"""The life of one node process."""
+"""The entry point of a node process: it connects to the other nodes, runs `main` and reports the outcome."""
 
 import faulthandler
 import os
@@ -54,7 +54,7 @@ class NodeSpec:
 
     @property
     def rank(self) -> int:
-        """Among all the nodes of the run."""
+        """The node's index among all the nodes of the run."""
         return self.order.members.index(self.node_id)
 
     @property
@@ -63,7 +63,7 @@ class NodeSpec:
 
     @property
     def stem(self) -> Path:
-        """The start of its files' names, which a replacement does not share."""
+        """The path of the node's files without a suffix. A replacement node gets a different one."""
         return self.folder / f"{self.rank}-{generation_of(self.order.identity)}"
 
     @property
@@ -76,7 +76,7 @@ class NodeSpec:
 
 
 def run_node(line: ControlPipe, spec: NodeSpec) -> None:
-    """mpire's task. It never raises: mpire hangs on an exception that it cannot pickle."""
+    """Run a node, as mpire's task. This never raises, because mpire hangs on an exception that it cannot pickle."""
     fill_closed_streams(_for_good)
     forwarder = LogForwarder(line.send)
     if spec.launch.sends_console:
@@ -99,7 +99,7 @@ def _run_main(line: ControlPipe, spec: NodeSpec, log: NodeLog) -> tuple[str, Any
     launch, order = spec.launch, spec.order
 
     def fail(error: BaseException) -> None:
-        """From another thread, while `main` may be waiting for anything."""
+        """Report a failure from another thread straight to the launcher, since `main` may be blocked."""
         log.note(explain(error))
         line.send("failed", Failure.of(error))
 
@@ -113,7 +113,7 @@ def _run_main(line: ControlPipe, spec: NodeSpec, log: NodeLog) -> tuple[str, Any
             install_bus(Bus(router, fail))
             log.note(f"listening on {connections.address}")
             router.shake_hands(line.ask("listening", connections.address), () if launch.joins else launch.targets)
-            if router.attached:  # or this node might see the other run to its end while a sibling still dials it
+            if router.attached:  # wait for the siblings, or the attached run might end while one still dials it
                 line.ask("attached", None)
             with using_router(router), using_options(spec.options):
                 main, args, kwargs = pickle.loads(spec.main)
@@ -140,11 +140,11 @@ def _prepare_process(spec: NodeSpec) -> None:
     console.inherit()
     board.publish(spec.activity_file)
     faulthandler.enable(os.open(spec.crash_file, os.O_WRONLY | os.O_CREAT), all_threads=True)
-    # Beside a busy main thread, each message would wait for the default 5 ms.
+    # With a busy main thread, each message would wait for the GIL for the default 5 ms.
     sys.setswitchinterval(0.0005)
     roles = spec.options.roles
     cap_node(learns=Role.LEARNER in roles[spec.rank] if roles else spec.rank == 0)
-    # Children of the fork server would all draw the same numbers.
+    # Reseed, or the children of the fork server would all draw the same numbers.
     np.random.seed()
     if "torch" in sys.modules:
         tensors.torch_module().default_generator.seed()

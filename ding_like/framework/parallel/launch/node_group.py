@@ -1,4 +1,4 @@
-"""What the supervisor asks of the nodes of one launcher, be they its own or on another host."""
+"""The interface through which the supervisor controls one launcher's nodes, on this host or another."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -7,20 +7,20 @@ from ding_like.run.options import RunOptions
 
 
 class Order(NamedTuple):
-    """To start nodes, or to replace them."""
+    """The supervisor's order to start or replace nodes."""
 
     identity: bytes
-    """What `launch_id` gives."""
+    """The launch's id and the nodes' generation, from `launch_id`."""
     members: list[int]
     topology: str
     options: dict[int, RunOptions]
-    """For each node to start."""
+    """The options of each node to start."""
     host: str | None = None
-    """Where the others reach a node that listens on every interface."""
+    """The address at which the other nodes reach a node that listens on every interface."""
 
 
 class News(NamedTuple):
-    """What a node has sent on its line, or what its launcher says: "died", "activity", "vanished" or a signal."""
+    """A message from a node's control pipe, or from its launcher: "died", "activity", "vanished" or a signal."""
 
     node: int
     generation: int
@@ -31,11 +31,11 @@ class News(NamedTuple):
 class NodeGroup(Protocol):
     ids: list[int]
     host: str | None
-    """For `Order.host`."""
+    """The value for `Order.host` in this group's orders."""
     where: str
-    """Follows a node's name in a message."""
+    """The text that follows a node's name in a message, such as " on HOST"."""
     renewable: bool
-    """Whether it can start nodes again after it has vanished."""
+    """True if the group can start nodes again after its launcher has been lost."""
 
     @property
     def waitables(self) -> list[Any]: ...

@@ -1,6 +1,7 @@
-"""The fork server's last import. It starts without the garbage collector, which would slow its imports down.
+"""Freezes and re-enables the garbage collector, as the fork server's last import.
 
-What is frozen is never walked, so the nodes do not copy the memory that they share.
+The server starts without the collector, which would slow its imports. The collector never visits frozen objects, so the
+nodes do not copy the memory that they share.
 """
 
 import gc

@@ -28,7 +28,7 @@ _FINALIZERS: dict[Any, Any] = util._finalizer_registry  # type: ignore[attr-defi
 _TRACKER_EXIT_S = 1.0
 _owning_server = threading.Lock()
 _using_tracker: list[bool] = []
-"""For each launch in progress, whether the resource tracker was started by one of ours."""
+"""For each launch in progress, True if one of our launches started the resource tracker."""
 _starting = threading.Lock()
 
 
@@ -56,10 +56,10 @@ class NodeProcess(WorkerPool):
         return self._workers[0]
 
     def release(self) -> None:
-        """Free what is held for the dead worker. `terminate()` would start helper processes, and can hang."""
+        """Free the dead worker's queues and thread. `terminate()` would start helper processes, and can hang."""
         comms: Any = self._worker_comms
         if self._results_handler_thread is not None:
-            # Not by mpire's poison pill: that takes the queue's lock, which a killed worker may have taken with it.
+            # mpire's poison pill is not used: it needs the queue's lock, which a killed worker may still hold.
             comms._results_queue._writer.close()
             self._results_handler_thread.join(0.5)
         for pipe in filter(None, [*comms._task_queues, comms._results_queue]):
@@ -68,7 +68,7 @@ class NodeProcess(WorkerPool):
 
 
 class Starter:
-    """Starts nodes from a fork server that has imported `preload`, where that is possible, and else afresh."""
+    """Starts nodes from a fork server that has imported `preload`, or spawns them where that is not possible."""
 
     def __init__(
         self, folder: Path, preload: Sequence[str], import_script: bool, orphan_cleanup: OrphanCleanup
@@ -82,20 +82,20 @@ class Starter:
         self._semaphores: list[str] = []
         with _starting:
             _using_tracker.append(_using_tracker[0] if _using_tracker else _TRACKER._fd is None)
-        # The server is one for the whole process. One that runs already has a stale environment, and is not ours.
+        # A process has only one fork server. If it is already running, it is not ours and has a stale environment.
         wanted = sys.platform == "linux" and os.environ.get("DITASK_START_METHOD") != "spawn"
         forks = wanted and _SERVER._forkserver_pid is None and _owning_server.acquire(blocking=False)
         self._method = "forkserver" if forks else "spawn"
 
     def start(self, shared: object, fn: Callable[..., None], *args: Any) -> NodeProcess:
-        """Call it off the main thread, where mpire would ignore SIGINT meanwhile."""
+        """Start a node. Call this off the main thread: on it, mpire would ignore SIGINT during the start."""
         with _starting, ExitStack() as stack:
             if sys.platform != "win32":
                 # Children inherit this, so a signal during their imports waits until a node has its own handlers.
                 signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
                 with _on_our_path(resource_tracker):
                     resource_tracker.ensure_running()
-                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # that has unblocked some
+                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # ensure_running has unblocked some
                 stack.enter_context(self._owning_semaphores())
             if not self._import_script:
                 # A script under this name is not imported again by the children.
@@ -110,17 +110,17 @@ class Starter:
                 self._orphan_cleanup.mind_process(_SERVER._forkserver_pid)
             node = NodeProcess(self._method, shared)
             node.start(fn, *args)
-            # Any thread's start of a process polls those that are listed, and might take this one's exit code.
+            # Starting a process in any thread polls the listed children, which might consume this node's exit code.
             multiprocessing.process._children.discard(node.process)  # type: ignore[attr-defined]
             return node
 
     def unlink_semaphores(self) -> None:
-        """Once every node has opened mpire's semaphores, their names can go, so that no kind of death leaks them."""
+        """Unlink mpire's semaphores so that no kind of death leaks them. Every node must have opened them first."""
         while self._semaphores:
             unlink_semaphore(self._semaphores.pop())
 
     def stop_server(self) -> None:
-        """Also ends a `start()` that is waiting for the server's imports."""
+        """Kill the fork server. This also ends a `start()` that is waiting for the server's imports."""
         if self._method == "forkserver" and _SERVER._forkserver_pid is not None:
             with suppress(ProcessLookupError):
                 os.kill(_SERVER._forkserver_pid, signal.SIGKILL)
@@ -136,7 +136,7 @@ class Starter:
         kill_marked(self._orphan_cleanup.mark)
         with _starting:
             if _using_tracker.pop() and not _using_tracker and _TRACKER._pid is not None:
-                # It frees the shared memory that dead nodes have left, but only once no process can still use it.
+                # The tracker frees dead nodes' shared memory, but only once no process can still use it.
                 late = threading.Timer(_TRACKER_EXIT_S, _kill, [psutil.Process(_TRACKER._pid)])
                 late.start()
                 _TRACKER._stop()
@@ -144,7 +144,7 @@ class Starter:
 
     @contextmanager
     def _owning_semaphores(self) -> Iterator[None]:
-        """`OrphanCleanup` tracks those of this thread. The resource tracker can be killed with the launcher."""
+        """Register this thread's semaphores with `OrphanCleanup`: the resource tracker may die with the launcher."""
         thread, known = threading.get_ident(), set(_FINALIZERS)
         make_name, register = vars(SemLock)["_make_name"], resource_tracker.register
 
@@ -178,9 +178,9 @@ def _kill(process: psutil.Process) -> None:
 
 
 def _on_our_path(helper: ModuleType, prelude: str = "") -> AbstractContextManager[None]:
-    """That module's process starts with our `sys.path`, or it might import other copies of modules.
+    """Make the `helper` module start its process with our `sys.path`, or it might import other copies of modules.
 
-    Not through PYTHONPATH: a change to the environment makes another thread's start of a process fail with EFAULT.
+    PYTHONPATH is not used: changing the environment can make a process start in another thread fail with EFAULT.
     """
 
     def spawn(python: Any, command: list[Any], descriptors: Sequence[int]) -> int:
@@ -192,7 +192,7 @@ def _on_our_path(helper: ModuleType, prelude: str = "") -> AbstractContextManage
 
 
 def script_is_a_file() -> bool:
-    """A REPL or a notebook has none to import."""
+    """True if `__main__` has a file that nodes can import. A REPL or a notebook has none."""
     return Path(getattr(sys.modules["__main__"], "__file__", None) or "").is_file()
 
 

@@ -1,4 +1,4 @@
-"""`--auto-recover`. An untagged node runs `main` again by itself, and a tagged run's launcher counts its losses."""
+"""Implements `--auto-recover`. Without role tags a node reruns `main` itself. With them the launcher counts losses."""
 
 import itertools
 import logging
@@ -28,7 +28,7 @@ class Losses:
         self._limit = DEFAULT_LOSSES if retries == math.inf else retries
 
     def count(self, node: int, error: DingLikeError, remedy: str, is_sequel: bool = False) -> None:
-        """Raises the error if the limit is spent. A sequel is part of the loss before it."""
+        """Count a lost node, or raise `error` if no retry is left. With `is_sequel` it is part of the previous loss."""
         if self._spent >= self._limit and not is_sequel:
             raise type(error)(f"{error}\nThe run has recovered {self._spent} time(s), all that --max-retries allows.")
         self._spent += not is_sequel

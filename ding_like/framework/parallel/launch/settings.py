@@ -1,4 +1,4 @@
-"""The launch flags, checked, and what they mean for each node."""
+"""Validates the launch flags, and derives each node's settings from them."""
 
 import math
 import re
@@ -18,7 +18,7 @@ EVERY_INTERFACE = ("0.0.0.0", "[::]")
 START_TIMEOUT_S = 120.0
 HEARTBEAT_TIMEOUT_S = 30.0
 NEVER_S = 2e6
-"""Three weeks, which is about the longest wait that `poll` takes."""
+"""About three weeks, which is close to the longest time-out that `poll` accepts."""
 
 _HOST = rf"(?:[\w.-]{{1,{MAX_ADDRESS_BYTES - 20}}}|\[[\da-fA-F:.]{{2,45}}\])"
 Numbers = int | Sequence[int] | None
@@ -48,15 +48,15 @@ class Launch:
     script: bool = False
     """Whether each node imports the caller's `__main__` again."""
     meeting_port: int | None = None
-    """Where the first launcher waits for the others, if not on its nodes' ports."""
+    """The port on which the first launcher waits for the others, if not its nodes' ports."""
     hosts: dict[int, str] = field(default_factory=dict)
-    """Where each node is due, if a platform says so."""
+    """The expected host of each node, if a platform tells it."""
     job: str = ""
-    """The platform's name for this run. Launchers of another cannot join it by accident."""
+    """The platform's name for this run. It extends the token, so another run's launchers cannot join by accident."""
     outward_host: str | None = None
     """The address at which other hosts have reached the first launcher."""
     sends_console: bool = False
-    """Whether what its nodes print is shown by the first launcher."""
+    """True if the first launcher shows what this launcher's nodes print."""
 
     def __post_init__(self) -> None:
         if type(self.workers) is not int or not 1 <= self.workers <= MAX_NODES:
@@ -91,7 +91,7 @@ class Launch:
 
     @property
     def needs_nodes(self) -> bool:
-        """Whether one worker in the launcher's own process would not do."""
+        """True if the run needs node processes, and cannot run in the launcher's own process."""
         return self.workers > 1 or self.protocol == "tcp" or self.node_ids is not None or self.auto_recover
 
     @property
@@ -108,7 +108,7 @@ class Launch:
         return shared_token() + self.job.encode() if self.protocol == "tcp" else secrets.token_bytes(32)
 
     def advertised(self, outward_host: str | None) -> str | None:
-        """What the other nodes dial, if that is not what this launcher's nodes listen on."""
+        """Return the host that other nodes dial, or None if that is the address on which these nodes listen."""
         if self.advertise or self.address not in EVERY_INTERFACE:
             return self.advertise
         return f"[{outward_host}]" if ":" in (outward_host or "") else outward_host or socket.gethostname()
@@ -147,7 +147,7 @@ class Launch:
             )
 
     def _each(self, flag: str, given: Numbers, allowed: range) -> list[int]:
-        """One number counts up from itself."""
+        """Return a number for each worker. A single number is the first of a consecutive range."""
         numbers = [given] if isinstance(given, int | str) else list(given or ())
         if len(numbers) == 1 and type(numbers[0]) is int:
             numbers = list(range(numbers[0], numbers[0] + self.workers))
@@ -175,7 +175,7 @@ def beat_period(heartbeat_timeout: float) -> float:
 
 
 def as_list(given: Iterable[str] | str | None) -> list[str]:
-    """A text is a list with commas."""
+    """Return the stripped, non-empty items. A string is split at commas."""
     items = given.split(",") if isinstance(given, str) else given or ()
     return [item.strip() for item in items if item.strip()]
 

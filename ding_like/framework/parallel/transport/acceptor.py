@@ -1,7 +1,7 @@
-"""Accepts a node's or a launcher's TCP connections, and passes on those whose caller has proved to hold the token.
+"""Accepts a node's or a launcher's TCP connections, and passes on those whose caller proves that it holds the token.
 
-Until then a caller is a *stranger*. Only the 52 bytes of the handshake are read from it, it has `HANDSHAKE_S` to send
-them, and there are at most `MAX_STRANGERS`. Further callers wait in the kernel's queue.
+Until then a caller is a *stranger*. Only the 52 bytes of the handshake are read from a stranger, which has
+`HANDSHAKE_S` to send them. There are at most `MAX_STRANGERS`, and further callers wait in the kernel's queue.
 """
 
 import hmac
@@ -22,7 +22,7 @@ from ding_like.system.threads import in_thread
 
 MAX_STRANGERS = 128
 _SHORTEST_STAY_S = 0.25
-"""Only after this may a stranger be dropped to make room. A real peer needs one round trip."""
+"""A stranger may be dropped to make room only after this time. A real peer needs one round trip."""
 _LOOK_S = 0.05
 _HANDSHAKE_BYTES = KIND_BYTES + NONCE_BYTES + PROOF_BYTES
 
@@ -36,7 +36,7 @@ class _Stranger:
 
 
 class Acceptor:
-    """The callbacks get the caller's host too. They run on its thread, and `on_peer` takes over the connection."""
+    """Accepts on a thread, which also runs the callbacks. Both get the caller's host, and `on_peer` owns the socket."""
 
     def __init__(
         self,
@@ -49,16 +49,16 @@ class Acceptor:
         self._servers, self._token, self._kind = servers, token, kind
         self._on_peer, self._on_refusal = on_peer, on_refusal
         self._strangers: dict[socket.socket, _Stranger] = {}
-        """The oldest comes first."""
+        """Callers that have not finished the handshake, oldest first."""
         self._proven: dict[socket.socket, str] = {}
-        """Each is passed on once its caller speaks, so that nothing after this has to wait for a paused caller."""
+        """Authenticated callers. Each is passed on once it sends data, so no later step waits for a paused caller."""
         self._closing = Wakeup()
         for server in servers:
             server.setblocking(False)
         self._thread = in_thread("accept", self._serve)
 
     def close(self) -> None:
-        """The servers are closed too."""
+        """Stop accepting, and close the listening sockets too."""
         self._closing.ring()
         Deadline(GRACE_S).join(self._thread)
 
@@ -100,7 +100,7 @@ class Acceptor:
             wait([self._closing], _LOOK_S)
             return
         self._strangers[connection] = stranger = _Stranger(host)
-        with suppress(OSError):  # the next read fails too
+        with suppress(OSError):  # on an error the next read fails too, and drops the caller
             connection.setblocking(False)
             connection.sendall(self._kind + stranger.nonce)
 
@@ -138,7 +138,7 @@ class Acceptor:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """An IPv6 address is in brackets. `[::]` takes IPv4 callers too."""
+    """Return a listening TCP socket. An IPv6 `host` is in brackets, and `[::]` accepts IPv4 callers too."""
     try:
         places = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, place = min(places, key=lambda it: it[0] != socket.AF_INET)

@@ -1,4 +1,4 @@
-"""A value as bytes: a JSON header, then each array's raw memory."""
+"""Encodes a value as bytes, and decodes it. The format is a JSON header, then each array's raw memory."""
 
 import json
 import math
@@ -38,7 +38,7 @@ class Encoded:
 
 
 def decode(buffer: memoryview) -> Any:
-    """The value, with its arrays as views of `buffer`. Whatever the bytes are, it raises only PayloadError."""
+    """Return the value, with its arrays as views of `buffer`. Malformed bytes only ever raise PayloadError."""
     try:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
         skeleton, layouts = json.loads(str(buffer[_LENGTH.size : end], "ascii"))

@@ -1,4 +1,4 @@
-"""Makes two-way links between nodes, and lets through only what comes from a holder of the token."""
+"""Sets up two-way links between nodes, and accepts messages only from peers that hold the token."""
 
 import atexit
 import logging
@@ -48,7 +48,7 @@ class Connections:
     def __init__(
         self, node_id: int, launch: bytes, address: str, token: bytes, host: str | None = None, timeout: float = 30
     ) -> None:
-        """The others dial `host`, if it is given. A peer's host may be out of reach for `timeout` seconds."""
+        """Other nodes dial `host`, if given. A peer's host may be unreachable for `timeout` seconds without harm."""
         self.node_id, self.launch, self._token = node_id, launch, token
         self._drops: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._refusals = 0
@@ -73,7 +73,7 @@ class Connections:
         self._threads = [in_thread("receive", self._receive_all), in_thread("drops", self._handle_drops)]
 
     def call(self, address: str, echo: bytes = NO_NONCE, id_taken: bool = False) -> Future[int]:
-        """Dial until the peer listens, and greet it. The result is its node id."""
+        """Dial until the peer listens, and send it a signed message. The future's result is the peer's node id."""
         call, nonce = _Call(address), secrets.token_bytes(len(NO_NONCE))
         call.outlet = PushSocket(address, self._token, lambda: self._drops.put(partial(self._outlet_dropped, call)))
         self._calls.add(call)
@@ -93,7 +93,7 @@ class Connections:
         self._inlet.close()
 
     def _leave_nng(self) -> None:
-        """pynng's exit handler, which runs after this one, frees nng. A thread still inside it would crash."""
+        """Stop the threads at exit. pynng's exit handler then frees nng, which would crash a thread still inside it."""
         self.close()
         deadline = Deadline(GRACE_S)  # a thread that takes longer is stuck elsewhere, such as at the console
         for thread in self._threads:
@@ -156,7 +156,7 @@ class Connections:
             self._listener.lost(*peer)
 
     def _outlet_dropped(self, call: _Call) -> None:
-        # Never dialled again: what was on its way is lost, and whoever listens there next has proved nothing.
+        # A dropped link is not redialled: messages in flight are lost, and the next listener there is unauthenticated.
         call.fail("it hung up. Both sides need the same token (DITASK_TOKEN) and the same version of ding_like.")
         if call.peer:
             self._listener.lost(*call.peer)

@@ -1,10 +1,10 @@
-"""How the two ends of a new TCP connection prove that they hold the token, and the caller's side of that.
+"""The handshake in which both ends of a new TCP connection prove that they hold the token, and the caller's side of it.
 
     each end, at once   what it is (a launcher or a node), and a nonce
     caller -> callee    its signature of both nonces
     callee -> caller    its own signature, or zeros if the caller's was wrong
 
-The caller then speaks first. `acceptor.py` is the callee's side.
+After the handshake the caller sends first. `acceptor.py` has the callee's side.
 """
 
 import errno
@@ -33,16 +33,16 @@ class WrongToken(Refused):
 
 
 class NoLauncher(Refused):
-    """The other end is a node."""
+    """The other end is a node, where a launcher was expected."""
 
 
 def dial(address: str, token: bytes, kind: bytes, timeout: float = HANDSHAKE_S) -> socket.socket:
-    """One try to connect to `tcp://HOST:PORT` and shake hands. It raises `Refused`, `OSError` or `UnicodeError`."""
+    """Try once to connect to `tcp://HOST:PORT` and do the handshake. Raises `Refused`, `OSError` or `UnicodeError`."""
     parts = urlsplit(address)
     with ExitStack() as on_failure:
         place = parts.hostname, parts.port or 0
         connection = on_failure.enter_context(socket.create_connection(place, min(timeout, _CONNECT_S)))
-        if connection.getsockname() == connection.getpeername():  # TCP's way with a free port on one host
+        if connection.getsockname() == connection.getpeername():  # dialling a free local port can connect to itself
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
         call(connection, token, kind, timeout)
         on_failure.pop_all()
@@ -50,7 +50,7 @@ def dial(address: str, token: bytes, kind: bytes, timeout: float = HANDSHAKE_S) 
 
 
 def redial_pause_s(attempt: int) -> float:
-    """Nothing tells of a port that opens on another host, so a caller tries again and again."""
+    """Return the pause before the next dial. A caller must poll, since nothing announces that a remote port is open."""
     return min(0.01 * (attempt + 1), 0.2)
 
 
@@ -80,7 +80,7 @@ def proof(token: bytes, kind: bytes, side: bytes, nonces: bytes) -> bytes:
 
 
 def read(connection: socket.socket, size: int, silence: Deadline) -> bytes:
-    """The connection has a short time-out of its own. Each part that arrives restarts `silence`."""
+    """Read exactly `size` bytes. The socket's own time-out is short, and each part that arrives restarts `silence`."""
     content = bytearray()
 
     def receive(timeout: float) -> bytes:

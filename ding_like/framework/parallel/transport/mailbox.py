@@ -1,4 +1,4 @@
-"""Where messages wait between the receive thread and their reader."""
+"""Queues messages between the receive thread and their reader."""
 
 import queue
 import threading
@@ -11,7 +11,7 @@ Item = memoryview | BaseException
 
 
 class Mailbox:
-    """One sender's messages, a queue for each channel. Once the sender is gone, each queue ends in the reason."""
+    """One sender's messages, in a queue for each channel. Once the sender is gone, an empty queue returns why."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -23,7 +23,7 @@ class Mailbox:
             self._queues[channel].put(body)
 
     def get(self, channel: str, deadline: Deadline | None) -> Item:
-        """Raises `queue.Empty` once the deadline has passed."""
+        """Return the channel's next message, or why the sender is gone. Raise `queue.Empty` at the deadline."""
         with self._lock:
             waiting = self._queues[channel]
             if self._end is not None and waiting.empty():

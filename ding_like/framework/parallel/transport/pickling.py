@@ -1,4 +1,4 @@
-"""cloudpickle, for what is code or a user's own object: `main`, its results and events."""
+"""Serialises code and users' own objects with cloudpickle: `main`, its results and events."""
 
 import io
 import pickle
@@ -20,7 +20,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Arguments(NamedTuple):
-    """Its field names begin the key path in an error."""
+    """An event's arguments. A pickling error's key path starts with one of these field names."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -32,7 +32,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle drops the file's name, and a node's traceback would show no source.
             return _in_file, (*self.dispatch_table[CodeType](obj), obj.co_filename)
         if tensors.has_array_form(obj):
-            # torch's own way copies the whole storage of a slice, and would start CUDA on the receiver.
+            # torch's own pickling copies the whole storage of a slice, and would start CUDA on the receiver.
             return _as_tensor, (np.asarray(obj.numpy(force=True), order="C"), obj.requires_grad)
         return super().reducer_override(obj)
 
@@ -46,7 +46,7 @@ def _as_tensor(array: Any, requires_grad: bool) -> Any:
 
 
 def dumps(value: object, what: str, on_buffer: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
-    """If a part of `value` cannot be pickled, the error gives its key path."""
+    """Pickle `value`. If a part of it cannot be pickled, the error gives that part's key path."""
     stream = io.BytesIO()
     try:
         _Pickler(stream, protocol=5, buffer_callback=on_buffer).dump(value)
@@ -114,12 +114,12 @@ class Pickled:
             buffer[start:end] = part
 
     def copied(self) -> list[Any]:
-        """What `split` would give on another node."""
+        """Return the parts as `split` would on another node, with the buffers copied."""
         return [*self._parts[:2], *map(bytearray, self._parts[2:])]
 
 
 def split(frame: memoryview) -> list[Any]:
-    """A frame's name, pickle and buffers."""
+    """Split a frame into the event's name, its pickle and its buffers."""
     (count,) = _COUNT.unpack_from(frame)
     parts, end = [], _COUNT.size + 8 * count
     for size in struct.unpack_from(f"<{count}Q", frame, _COUNT.size):

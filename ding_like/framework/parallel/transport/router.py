@@ -1,8 +1,8 @@
 """Carries messages between nodes: each arrives once and in order, or the run fails.
 
-Only the router knows the topology. A message's sequence number counts from its source to its destination, so a loss
-anywhere on the way, the star's hub included, is noticed. *Members* are the nodes under one supervisor. Any
-other peer has attached itself, or was attached to, and has a direct link. So has a member that replaces a lost one.
+Only the router knows the topology. Sequence numbers are kept for each source and destination, so a loss anywhere on the
+way is noticed, even at a star's hub. *Members* are the nodes under one supervisor. Any other peer was connected by
+`--attach-to`, from either side, and has a direct link. A member that replaces a lost one has direct links too.
 """
 
 import queue
@@ -30,11 +30,11 @@ from ding_like.values.packing import aligned
 _ENVELOPE = struct.Struct("<IIQH")  # source, destination, sequence number, length of the channel's name
 _READY, _GOODBYE, _FAREWELL, _KNOCK = "ready", "goodbye", "farewell", "knock"
 _GENERATION_SHIFT = 44
-"""A replacement's sequence numbers start above all that its forerunner used, whose late messages are then dropped."""
+"""A replacement's sequence numbers start above all of the lost node's, so that node's late messages are dropped."""
 
 
 class Away(Exception):
-    """A node is lost, and `admit` gives the one that takes its place."""
+    """The node is lost and will be replaced. Call `Router.admit` to wait for its replacement."""
 
 
 class _Returned(Exception):
@@ -60,7 +60,7 @@ class _Peer:
         self.sent += 1
 
     def hang_up(self) -> None:
-        """A send to a host that has fallen silent would wait for a quarter of an hour."""
+        """Close the socket to this peer. A send to an unreachable host would otherwise block for 15 minutes."""
         if self.outlet is not None:
             self.outlet.close()
 
@@ -73,11 +73,11 @@ class Router:
         self.replaces = generation_of(connections.launch) > 0
         """Whether this node takes a lost one's place."""
         self.replaceable: frozenset[int] = frozenset()
-        """The members whose loss the launcher makes good. What is sent to one of them meanwhile is dropped."""
+        """The members that the launcher replaces if they are lost. Messages to a lost one are dropped meanwhile."""
         self._knocks = Mailbox()
         self.failure: RunError | None = None
         self.subscribers: dict[str, Callable[[int, memoryview], None]] = {}
-        """Each takes a channel's messages on the receive thread, so it must never block."""
+        """A callback for each channel. It runs on the receive thread, so it must never block."""
         self.on_leave: Callable[[int], None] = lambda node: None
         self.on_return: Callable[[], None] | None = None
         self.on_failure: Callable[[RunError], None] = lambda failure: None
@@ -110,7 +110,7 @@ class Router:
         self.send(node, _KNOCK, hello)
 
     def admit(self, node: int) -> Any:
-        """Wait until `node`'s replacement has knocked, and return its hello. From then on it can be received from."""
+        """Wait until `node`'s replacement calls `knock`, and return its `hello`. Only then can it be received from."""
         board.wait(f"node {node}: its replacement")
         try:
             while (peer := self._peers[node]).hello is None:
@@ -136,12 +136,12 @@ class Router:
                 node = deadline.get(answer.result)
             except TimeoutError:
                 raise self._gave_up(f"the node at {address}", "it to answer") from None
-            if node not in self.members:  # from then on its events come here too
+            if node not in self.members:  # once it is ready, this node gets its events too
                 self.receive(node, _READY, "its answer", deadline)
         board.wait(None)
         if self.replaces:
             return
-        # Callers report once linked. The hub then answers, which tells a star's leaves that it can relay to all.
+        # Each caller reports once it is linked. A star's hub then answers, to show that it can relay to every node.
         for node in earlier:
             self.send(node, _READY, None)
         if self.topology == "mesh" or (self.topology == "star" and rank == 0):
@@ -160,7 +160,7 @@ class Router:
                 self.send_frame(node, channel, frame)
 
     def send_frame(self, node: int, channel: str, frame: Frame) -> None:
-        """A send to a node that has left is no error."""
+        """Send an encoded message. Sending to a node that has left is not an error."""
         peer, (length, name) = self._peers[node], _padded(channel)
         outlet = self._way_to(peer)
         assert outlet is not None
@@ -172,7 +172,7 @@ class Router:
                 raise self.failure or self._lost(node) from None
 
     def receive(self, node: int, channel: str, awaited: str, deadline: Deadline | None = None) -> Any:
-        """The next value from `node`. The wait ends when that node does. `awaited` words the error."""
+        """Return the next value from `node`, or raise if that node ends. `awaited` names the value in errors."""
         if not (peer := self._peers[node]).admitted:
             raise Away
         board.wait(f"node {node}: {awaited}")
@@ -189,7 +189,7 @@ class Router:
         return decode(item)
 
     def say_goodbye(self, signum: int | None) -> None:
-        """`main` has returned here, or was interrupted. The router goes on relaying until `close()`."""
+        """Tell the peers that `main` has returned or was interrupted. The router keeps relaying until `close()`."""
         deadline = Deadline(self.start_timeout)
         if self.on_return and signum is None:
             with suppress(RunError):
@@ -197,7 +197,8 @@ class Router:
         peers = [(node, peer) for node, peer in list(self._peers.items()) if self._way_to(peer)]
         for node, _ in peers:
             self._tell(node, _GOODBYE, signum)
-        # Closing a socket drops what it has not yet sent. Members stay open until the launcher has heard from all.
+        # Closing a socket drops unsent messages, so wait for attached peers to confirm. Members need not confirm: they
+        # stay open until the launcher has heard from all.
         for node, peer in peers:
             if node not in self.members:
                 with suppress(queue.Empty):
@@ -213,7 +214,7 @@ class Router:
             self.on_leave(node)
         self._connections.close()
 
-    # What `Connections` calls, from its threads.
+    # `Connections` calls the following methods from its threads.
 
     def is_taken(self, node: int, launch: bytes) -> bool:
         if node in self.members:
@@ -237,7 +238,7 @@ class Router:
         source, destination, sequence, length = _ENVELOPE.unpack_from(message)
         if destination != self.node_id:
             if outlet := self._peers[destination].outlet:
-                with suppress(LinkClosed):  # the loss of that link is reported by itself
+                with suppress(LinkClosed):  # the lost link is reported separately
                     outlet.send(message)
             return
         peer = self._peers[source]
@@ -289,7 +290,7 @@ class Router:
             in_thread("farewell", partial(self._tell, node, _FAREWELL, None))
 
     def _way_to(self, peer: _Peer) -> PushSocket | None:
-        """None only until the handshake is through."""
+        """Return the socket that leads to `peer`, directly or through the hub. It is None only before the handshake."""
         relayed = self.topology == "star" and self.node_id != self._hub
         return peer.outlet or (self._peers[self._hub].outlet if relayed else None)
 

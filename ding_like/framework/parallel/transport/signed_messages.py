@@ -1,10 +1,10 @@
-"""The signed messages by which two nodes prove that they hold the token, and the token itself.
+"""Loads the token, and defines the signed messages by which two nodes prove that they hold it.
 
     caller -> callee   its nonce
     callee -> caller   its nonce, and the caller's echoed
     caller -> callee   the callee's echoed
 
-A pipe is trusted once it has brought a fresh nonce back, so a recorded message opens nothing.
+A pipe is trusted only once it has echoed a fresh nonce, so replaying a recorded message gains nothing.
 """
 
 import hmac
@@ -28,7 +28,7 @@ _SIGNATURE_BYTES = 32
 class SignedMessage(NamedTuple):
     node: int
     launch: bytes
-    """What `launch_id` gives."""
+    """The launch's id and the node's generation, from `launch_id`."""
     nonce: bytes
     echo: bytes
     id_taken: bool
@@ -40,7 +40,7 @@ class SignedMessage(NamedTuple):
 
     @classmethod
     def open(cls, message: memoryview, token: bytes) -> "SignedMessage | None":
-        """None unless a holder of the token sealed it. Nothing is read before that is known."""
+        """Parse the message, or return None if it is not signed with the token. The signature is checked first."""
         body = message[_SIGNATURE_BYTES:]
         if len(body) != _LAYOUT.size or not hmac.compare_digest(message[:_SIGNATURE_BYTES], _sign(token, bytes(body))):
             return None
@@ -49,7 +49,7 @@ class SignedMessage(NamedTuple):
 
 
 def launch_id(launcher: bytes, generation: int) -> bytes:
-    """`launcher` is 12 random bytes. Its first nodes have the generation 0, and each replacement a higher one."""
+    """Join the launcher's 12 random bytes and a generation, which is 0 at first and higher for each replacement."""
     return launcher + generation.to_bytes(4)
 
 
@@ -66,14 +66,14 @@ def _sign(token: bytes, body: bytes) -> bytes:
 
 
 def shared_token() -> bytes:
-    """DITASK_TOKEN, else this user's token file, which is made on first use."""
+    """Return DITASK_TOKEN, or else the content of this user's token file, which is created on first use."""
     if text := os.environ.get("DITASK_TOKEN", "").strip():
         return os.fsencode(text)
     path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "ding_like" / "token"
     try:
         if not path.exists():
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            # Linked into place whole, so that two launchers which start at once end up with one token.
+            # Link a complete file into place, so that two launchers which start at once get the same token.
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_hex(32), file=draft, flush=True)
                 os.link(draft.name, path)

@@ -46,7 +46,7 @@ class LinkClosed(Exception):
 
 
 def check_size(size: int, what: str) -> None:
-    """Past its limit a receiver drops the link and the send still succeeds, so the sender has to check."""
+    """Refuse an oversized message. The sender must check: the receiver would drop the link while the send succeeds."""
     if size > MAX_MESSAGE_BYTES:
         raise PayloadError(f"{what} takes {size:,} bytes, but a message holds at most {MAX_MESSAGE_BYTES:,}")
 
@@ -57,19 +57,19 @@ class _Link:
         self._closed, self._changing = False, threading.RLock()
 
     def close(self) -> None:
-        """If another thread is closing it, wait for that."""
+        """Close the socket. If another thread is closing it, wait until that has finished."""
         with self._changing:
             if not self._closed:
                 self._closed = True
                 self._socket.close()
 
     def _hand_to_nng(self, connection: socket.socket) -> None:
-        """Make a pipe of it. The caller closes `connection`, since nng gets a copy."""
+        """Give nng the connection as a pipe. nng gets a duplicate, so the caller still closes `connection`."""
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
         with self._changing:
             if not self._closed:
-                # A listener for each: nng 1.11 mixes up descriptors that queue in one listener.
+                # Each connection gets its own listener: nng 1.11 mixes up descriptors that queue in one listener.
                 listener = self._socket.listen("socket://").listener
                 check_err(lib.nng_listener_set_int(listener, b"socket:fd", connection.dup().detach()))
 
@@ -80,7 +80,7 @@ class PullSocket(_Link):
     def __init__(
         self, address: str, token: bytes, on_drop: Callable[[int], None], on_refusal: Callable[[], None], timeout: float
     ) -> None:
-        super().__init__(pynng.Pull0(recv_max_size=MAX_MESSAGE_BYTES + 4096))  # and an envelope
+        super().__init__(pynng.Pull0(recv_max_size=MAX_MESSAGE_BYTES + 4096))  # with room for an envelope
         self._socket.add_post_pipe_remove_cb(lambda pipe: on_drop(pipe.id))
         self._acceptor: Acceptor | None = None
         try:
@@ -91,12 +91,12 @@ class PullSocket(_Link):
                 self._acceptor = Acceptor([server], token, NODE, partial(self._admit, timeout), lambda *_: on_refusal())
             else:
                 self._socket.tcp_keepalive = True
-                self.address = self._socket.listen(address).url  # with the port that 0 stood for
+                self.address = self._socket.listen(address).url  # has the real port, if port 0 was asked for
         except pynng.NNGException as error:
             raise RunError(f"cannot listen on {address}: {error}. Choose another with --ports or --address.") from None
 
     def receive(self) -> tuple[int, memoryview]:
-        """The pipe and the message. For one thread only."""
+        """Wait for a message, and return its pipe's id and its bytes. Only one thread may call this."""
         if status := lib.nng_recvmsg(self._handle, self._holder, 0):
             _raise(status)
         message = self._holder[0]
@@ -113,19 +113,19 @@ class PullSocket(_Link):
         super().close()
 
     def _admit(self, timeout: float, connection: socket.socket, host: str) -> None:
-        with connection, suppress(OSError):  # the caller dials again
+        with connection, suppress(OSError):  # after an error the caller dials again
             _probe_when_idle(connection, timeout)
             self._hand_to_nng(connection)
 
 
 class PushSocket(_Link):
-    """The way to one peer. A send waits until the peer listens, or until `close()`."""
+    """The sending socket to one peer. A send waits until the peer listens, or until `close()`."""
 
     def __init__(self, address: str, token: bytes, on_drop: Callable[[], None]) -> None:
         super().__init__(pynng.Push0(reconnect_time_min=20, reconnect_time_max=200))
         self.address, self._sending = address, threading.RLock()
         self._settled = settled = threading.Event()
-        """Set once it has had a pipe, or is closed."""
+        """Set once the socket has connected or has been closed."""
         self._socket.add_post_pipe_connect_cb(lambda pipe: settled.set())
         self._socket.add_post_pipe_remove_cb(lambda pipe: on_drop())
         if _is_screened(address):
@@ -138,7 +138,7 @@ class PushSocket(_Link):
             raise RunError(f"cannot dial {address}: {error}") from None
 
     def send(self, head: Any, frame: Frame | None = None, sent: Callable[[], None] | None = None) -> None:
-        """`sent` is called at the last moment at which the message could still be given up."""
+        """Send `head` and `frame` as one message. `sent` is called just before the message is handed to nng."""
         holder, size = self._holder, len(head) + (frame.size if frame else 0)
         with self._sending:
             if self._closed:
@@ -162,7 +162,7 @@ class PushSocket(_Link):
                 _raise(status)
 
     def close(self) -> None:
-        """Afterwards no thread is inside nng for this outlet, and none will be."""
+        """Close the socket and wait for any send in progress. No thread is inside nng for it after that."""
         super().close()
         self._settled.set()
         with self._sending:
@@ -181,23 +181,23 @@ class PushSocket(_Link):
             except WrongToken:
                 on_wrong_token()
                 return
-            except (OSError, UnicodeError, Refused):  # the node may have yet to get its port from its launcher
+            except (OSError, UnicodeError, Refused):  # the peer's launcher may still hold the port
                 pass
             if self._settled.wait(redial_pause_s(attempt)):
                 return
 
 
 def _is_screened(address: str) -> bool:
-    """Whether the handshake comes before nng. On Windows nng cannot take over a connection."""
+    """True if our handshake runs before nng gets the connection. On Windows nng cannot take over a connection."""
     return address.startswith("tcp") and sys.platform != "win32"
 
 
 def _probe_when_idle(connection: socket.socket, timeout: float) -> None:
-    """Have the kernel drop it if its host no longer answers. Unlike a heartbeat, that needs no thread of the peer's."""
+    """Have the kernel drop the connection if the host stops answering. This needs no thread on the peer."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if sys.platform == "linux":
         period = min(math.ceil(timeout / 10), _MAX_PROBE_S)
-        # A little longer than the launchers wait for each other, since they can say more.
+        # Wait slightly longer than the launchers wait for each other, since their error says more.
         probes = min(math.ceil(timeout / period) + 2, _MAX_PROBES)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, period)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, period)
