@@ -1,3 +1,3 @@
-"""`--platform`: what a cluster's engine says of this launcher's place, or does for it."""
+"""Implements `--platform`: reads this launcher's rank from Slurm or Kubernetes, or starts the nodes on Ray."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""What DI-engine's operator, or an Indexed Job, tells each pod."""
+"""Reads a pod's rank and the list of hosts from what DI-engine's operator or an Indexed Job provides."""
 
 import socket
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _PORT = 50515
 
 
 def find_ranks(environ: Mapping[str, str], pods: int | None) -> Ranks:
-    """An Indexed Job does not say how many `pods` it has."""
+    """Return this pod's rank and all the hosts. An Indexed Job does not tell its size, so `pods` must give it."""
     if "DI_NODES" in environ:
         hosts = as_list(environ["DI_NODES"])
         return Ranks(_rank(environ, "DI_RANK", len(hosts)), hosts, _PORT)

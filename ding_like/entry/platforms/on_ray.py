@@ -1,4 +1,4 @@
-"""Ray places an actor for each node. The actor is a launcher of that one node, and `ditask` supervises them all."""
+"""Runs each node in a Ray actor. The actor is the launcher of that one node, and `ditask` supervises them all."""
 
 import logging
 import math
@@ -39,7 +39,7 @@ logger = logging.getLogger("ding_like")
 Resources = dict[str, float]
 _NOTICE_S = 10.0
 _TRIES = 3
-"""Ray goes on placing actors on a dead host until it notices."""
+"""Starting an actor is retried, because Ray keeps placing actors on a dead host until it notices the death."""
 
 
 def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package: Path, spec: Spec) -> None:
@@ -60,7 +60,7 @@ def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package
 
 
 def requests(roles: list[str], spec: Spec, has_gpu: bool) -> Resources:
-    """The most that any of a node's roles asks for."""
+    """Return a node's Ray resources: for each resource, the most that any of the node's roles asks for."""
     wanted: Resources = {} if roles else {"CPU": 1}
     for role in roles:
         given = {
@@ -74,9 +74,9 @@ def requests(roles: list[str], spec: Spec, has_gpu: bool) -> Resources:
 
 @contextmanager
 def _connected(address: str, package: Path, timeout: float) -> Iterator[None]:
-    """On a thread, where Ray leaves the signals alone, and its minutes of retries need not be waited for."""
+    """Connect to Ray on a thread, where Ray installs no signal handlers and its minutes of retries can be abandoned."""
     stored = [str(file.parent.relative_to(package)) for file in package.glob("*/metrics.jsonl")]
-    # From a clone, a copy of ding_like without its kernels would take the place of the installed one.
+    # If the package is a clone of ding_like, the shipped copy would lack the kernels and shadow the installed one.
     shipped = {"working_dir": str(package), "excludes": [f"/{name}/" for name in ["ding_like", "runs", *stored]]}
     connecting: Future[object] = Future()
 
@@ -105,21 +105,24 @@ class _Placer:
         self._lead = launch.ids[next((rank for rank, own in enumerate(roles) if Role.LEARNER in own), 0)]
         self._kind, self._here = ray.remote(_Actor), ray.get_runtime_context().get_node_id()
         self._leads_host = self._here
-        """The lead writes the run folder, so it should start on this host, and later where it has been."""
+        """The lead writes the run folder, so it should start on this host, and restart on the host where it ran."""
         self._actors: dict[int, Any] = {}
         self._is_placed = {node: threading.Event() for node in launch.ids}
         self._in_ray = {node: threading.Lock() for node in launch.ids}
         self._is_closed = False
 
     def close(self) -> None:
-        """Before Ray is shut down. A call into Ray after that would end the process, and the run's error with it."""
+        """Stop all calls into Ray before it shuts down. A later call would end the process and lose the run's error."""
         self._is_closed = True
         for lock in self._in_ray.values():
             if lock.acquire(timeout=_NOTICE_S):
                 lock.release()
 
     def hire(self, group: RemoteNodes) -> socket.socket:
-        """On a thread of its own. It waits as long as Ray does, since the supervisor has the deadline."""
+        """Start an actor for the group's node, and return a connection to it.
+
+        This runs on its own thread, and waits as long as Ray does, since the supervisor enforces the deadline.
+        """
         (node,) = group.ids
         for other, is_placed in self._is_placed.items():
             if self._turn(other) < self._turn(node):
@@ -165,13 +168,13 @@ class _Placer:
         return ", ".join(f"{amount:g} {name}" for name, amount in self._wanted[node].items())
 
     def _turn(self, node: int) -> tuple[bool, int, float]:
-        """A node that fits anywhere comes last, or it might take the only room that another fits in."""
+        """Return the sort key for placement. Nodes that fit anywhere come last, so as not to take others' room."""
         return node != self._lead, -len(self._wanted[node]), -self._wanted[node]["CPU"]
 
     def _start_actor(self, node: int, tries: int = _TRIES) -> Any:
         try:
             listening = self._place(node, may_move=False).listen.remote()
-            # Not at once: the host may only be busy with an actor that has just been ended.
+            # Wait before moving the lead: its host may only be busy with an actor that has just been ended.
             patience = min(_NOTICE_S, self._launch.start_timeout / 3)
             if node == self._lead and not self._answers(listening, patience):
                 listening = self._place(node, may_move=True).listen.remote()
@@ -203,15 +206,15 @@ class _Actor:
         return own_version(), self._host, self._server.getsockname()[1], ray.get_runtime_context().get_node_id()
 
     def serve(self, launch: Launch, node: int, job: bytes, token: bytes, threads: str | None) -> None:
-        # Ray sets it to the CPUs that were asked for, and the result depends on it.
+        # Ray sets OMP_NUM_THREADS to the number of CPUs requested, but the run's result depends on the thread count.
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
-        if not ray.get_gpu_ids():  # Ray lets an actor that reserved no GPU see all of its host's
+        if not ray.get_gpu_ids():  # Ray would let an actor that reserved no GPU see all the GPUs of its host
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         own = replace(launch, workers=1, node_ids=node, roles=None, address=self._host, sends_console=True)
         callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         with closing(Acceptor([self._server], token, LAUNCHER, lambda caller, host: callers.put(caller))):
             caller = callers.get()
         connection = LauncherConnection(lambda: caller, launch.heartbeat_timeout)
-        with suppress(DingLikeError):  # `ditask` reports it
+        with suppress(DingLikeError):  # `ditask` reports the error
             Agent(own, job, token, connection, "ditask").serve(hears_signals=False)

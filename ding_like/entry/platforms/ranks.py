@@ -1,4 +1,4 @@
-"""From an engine that runs one command for each rank, to this rank's launch flags."""
+"""Derives this rank's launch flags on a platform that runs the same command for each rank."""
 
 import re
 from collections import Counter
@@ -14,9 +14,9 @@ from ding_like.framework.parallel.launch.settings import as_list, check_targets
 class Ranks(NamedTuple):
     own: int
     hosts: list[str]
-    """One for each rank."""
+    """The host of each rank."""
     port: int
-    """The first on each host, unless a flag says otherwise."""
+    """The first port on each host, unless a flag says otherwise."""
     job: str = ""
 
 
@@ -27,7 +27,7 @@ class _Place(NamedTuple):
 
 
 def launch_flags(ranks: Ranks, spec: Spec, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that follow from the rank. They go over `flags`."""
+    """Return the launch flags that follow from the rank. They override `flags`."""
     count, workers = len(ranks.hosts), flags["parallel_workers"] or 1
     if flags["node_ids"] is not None or len(flags["ports"] or ()) > 1:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""What `srun` tells each of its tasks."""
+"""Reads a task's rank and the list of hosts from the variables that `srun` sets."""
 
 import itertools
 import re
@@ -12,7 +12,7 @@ from ding_like.run.folder import RunFolder
 from ding_like.run.options import RunOptions
 
 _PORTS = range(15_000, 32_000)
-"""Below those that Linux hands out by itself."""
+"""These ports lie below the range that Linux assigns automatically."""
 
 
 def find_ranks(environ: Mapping[str, str]) -> Ranks:
@@ -36,13 +36,13 @@ def find_ranks(environ: Mapping[str, str]) -> Ranks:
 
 
 def choose_run_dir(options: RunOptions, environ: Mapping[str, str]) -> bool:
-    """One that a requeued job finds again. Gives whether it is one, and has a run there to go on with."""
+    """Choose a run folder that a requeued job finds again. Return True if this job is requeued and has a run there."""
     options.run_dir = named_run_dir(options) or f"runs/slurm-{environ['SLURM_JOB_ID']}"
     return environ.get("SLURM_RESTART_COUNT", "0") != "0" and RunFolder.holds_run(options.run_dir)
 
 
 def expand_hosts(text: str) -> list[str]:
-    """`gpu[08-10,12],rack[1-2]n[1-2]` and the like."""
+    """Expand a Slurm host list, such as `gpu[08-10,12],rack[1-2]n[1-2]`, into host names."""
     names: list[str] = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
         parts = re.split(r"\[([^\]]*)\]", pattern)
@@ -59,5 +59,5 @@ def _expand_numbers(text: str) -> list[str]:
 
 
 def _expand_counts(text: str) -> list[int]:
-    """`2(x3),1` is 2, 2, 2 and 1."""
+    """Expand Slurm's task counts: `2(x3),1` becomes `[2, 2, 2, 1]`."""
     return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]

@@ -1,4 +1,4 @@
-"""`--platform-spec`."""
+"""Reads and validates `--platform-spec`."""
 
 import json
 from typing import Annotated, Any
@@ -32,13 +32,13 @@ class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     type: str | None = None
-    """DI-engine's files name their platform."""
+    """Accepted because DI-engine's spec files name their platform."""
     tasks: list[TaskSpec] = []
     resources: dict[str, dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]] = {}
 
 
 def read_spec(given: str | None) -> Spec:
-    """JSON, or the path of a file."""
+    """Parse `--platform-spec`, which is either JSON text or the path of a file."""
     if given is None:
         return Spec()
     try:
