@@ -3,7 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["ConfigError", "DingLikeError", "NodeError", "PayloadError", "PipelineError", "RunError", "UsageError"]
+__all__ = [
+    "ConfigError",
+    "DingLikeError",
+    "NodeError",
+    "PayloadError",
+    "PipelineError",
+    "RunError",
+    "StopTraining",
+    "UsageError",
+]
 
 
 class DingLikeError(Exception):
@@ -40,6 +49,10 @@ class WriteError(RunError):
 
 class PeerLost(RunError):
     """The consequence, on one node, of another node's end."""
+
+
+class StopTraining(Exception):
+    """Raise it in `on_eval` to finish the run, with a last evaluation and a checkpoint."""
 
 
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -15,6 +15,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # test traffic stays on loopback
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` would have it ignored
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and so would `nohup`
 
 
 @pytest.fixture(autouse=True)

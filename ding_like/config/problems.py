@@ -16,7 +16,10 @@ def explain(problem: Any) -> str:
         keys = [known for known in known_keys() if known.count(".") == key.count(".")]
         hint = f" Did you mean {moved[0]!r}?" if len(moved) == 1 else suggest(key, moved or keys, cutoff=0.75)
         section = key[: key.rfind(".") + 1]
-        beside = ", ".join(known.removeprefix(section) for known in keys if known.startswith(section)) or "start, end"
+        beside = (
+            ", ".join(known.removeprefix(section) for known in keys if known.startswith(section))
+            or "start, end, shape, warmup"
+        )
         return f"unknown config key {key!r}.{hint or f' The keys there are {beside}. Your own go under `user`.'}"
     expected = {
         "model_type": "should hold keys with values",

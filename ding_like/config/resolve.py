@@ -33,6 +33,8 @@ def compile_config(config: Source) -> EasyDict:
     family, own = defaults_of(str(merged(*given).get("algo")))
     resolved = resolve(own, given, family)
     resuming.refuse_changes(dict(options.overrides).get(STORED, {}), resolved)
+    if resolved["use"] and not options.stock:
+        raise ConfigError("the key `use` adds to the stock pipeline, but this script has its own. Call task.use there.")
     if options.speaks:
         _announce(config, options.overrides)
 

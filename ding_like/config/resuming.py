@@ -17,7 +17,10 @@ from ding_like.values.tree import leaves
 logger = logging.getLogger("ding_like")
 
 AS_COMPILED = "_as_compiled"
-FIXED = ("algo", "seed", "env.id", "env.normalize", "env.take_over_wrappers", "model", "replay.size", "replay.nstep")
+FIXED = (
+    *("algo", "seed", "use", "model", "replay.size", "replay.nstep"),
+    *("env.id", "env.normalize", "env.take_over_wrappers", "env.step_info_keys"),
+)
 """The keys and sections that a checkpoint's state depends on."""
 
 

@@ -1,12 +1,33 @@
 """Values that change over a run."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
+ScheduleLike = float | Mapping[str, Any] | Sequence[Sequence[float]]
 
-def scheduled(value: float | Mapping[str, float], progress: Any) -> Any:
-    """A number, or a `{start, end}` schedule's value at `progress`: a float or a tensor from 0 to 1."""
-    return value if isinstance(value, int | float) else value["start"] + (value["end"] - value["start"]) * progress
+
+def scheduled(value: ScheduleLike, progress: Any) -> Any:
+    """A schedule's value at `progress`, from 0 to 1. That may be a tensor, so no branch here depends on it."""
+    if isinstance(value, int | float):
+        return value
+    if not isinstance(value, Mapping):
+        return value[0][1] + sum((b[1] - a[1]) * _share(progress, a[0], b[0]) for a, b in pairwise(value))
+    start, end, shape, warmup = value["start"], value["end"], value.get("shape"), value.get("warmup")
+    share = _share(progress, warmup, 1) if warmup else progress
+    if shape == "cosine":
+        share = (1 - (math.cos(math.pi * share) if isinstance(share, int | float) else (math.pi * share).cos())) / 2
+    result = start * (end / start) ** share if shape == "exponential" else start + (end - start) * share
+    return result * _share(progress, 0, warmup) if warmup else result
+
+
+def _share(progress: Any, begin: float, end: float) -> Any:
+    """How much of the way from `begin` to `end` lies behind `progress`, from 0 to 1."""
+    if begin == end:
+        return (progress >= end) * 1.0
+    share = (progress - begin) / (end - begin)
+    return min(max(share, 0.0), 1.0) if isinstance(share, float) else share.clamp(0, 1)
 
 
 def progress_of(cfg: Any, env_step: int) -> float:

@@ -2,7 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_serializer,
+    model_validator,
+)
 
 NO_LIMIT = 10**10
 """A `max_env_step` from here on stands for none."""
@@ -49,16 +59,61 @@ class _Section(BaseModel):
 
 
 class Schedule(_Section):
-    """Linear, from the run's first env step to `max_env_step`."""
+    """From `start` to `end` at `max_env_step`, after rising from 0 over the first `warmup` share of the run."""
 
     start: NonNegative
     end: NonNegative
+    shape: Annotated[Literal["linear", "cosine", "exponential"], _ANY_CASE] = "linear"
+    warmup: Annotated[Share, Field(lt=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> "Schedule":
+        if self.shape == "exponential" and not (self.start and self.end):
+            raise ValueError("should have a start and an end above 0 for the shape exponential")
+        return self
+
+    @model_serializer
+    def _without_defaults(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value != Schedule.model_fields[name].default}
 
 
+def _in_order(points: list[list[float]]) -> list[list[float]]:
+    shares = [share for share, _ in points]
+    if shares != sorted(shares) or shares[-1] > 1:
+        raise ValueError("should list [share of the run, value] pairs, with shares that rise from 0 to at most 1")
+    return points
+
+
+def _kind_of_schedule(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "(points)"
+    return "(schedule)" if isinstance(value, dict | Schedule) else "(number)"
+
+
+_Point = Annotated[list[NonNegative], Field(min_length=2, max_length=2)]
 Scheduled = Annotated[
-    Annotated[NonNegative, Tag("(number)")] | Annotated[Schedule, Tag("(schedule)")],
-    Discriminator(lambda value: "(schedule)" if isinstance(value, dict | Schedule) else "(number)"),
+    Annotated[NonNegative, Tag("(number)")]
+    | Annotated[Schedule, Tag("(schedule)")]
+    | Annotated[list[_Point], Field(min_length=1, max_length=100), AfterValidator(_in_order), Tag("(points)")],
+    Discriminator(_kind_of_schedule),
 ]
+
+
+def _import_name(*words: str) -> AfterValidator:
+    """For `module:name`, or else one of `words` in any letter case."""
+
+    def check(value: str) -> str:
+        if value.lower() in words:
+            return value.lower()
+        if not all(value.partition(":")):
+            raise ValueError(f"should be {', '.join(words)}{' or ' * bool(words)}module:name, such as my_code:MyClass")
+        return value
+
+    return AfterValidator(check)
+
+
+_ImportName = Annotated[str, _import_name()]
+_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Env(_Section):
@@ -78,7 +133,8 @@ class Env(_Section):
     take_over_wrappers: bool = True
     clip_reward: Positive | None = None
     score_key: str | None = None
-    info_keys: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    info_keys: Annotated[list[str], _ONE_OR_MORE] = []
+    step_info_keys: Annotated[list[str], _ONE_OR_MORE] = []
 
 
 class Model(_Section):
@@ -88,7 +144,8 @@ class Model(_Section):
     activation: Annotated[Literal["tanh", "relu"], _ANY_CASE] = "tanh"
     shared: bool = False
     dueling: bool = True
-    encoder: Annotated[Literal["auto", "mlp", "cnn", "lstm"], _ANY_CASE] = "auto"
+    module: _ImportName | None = None
+    encoder: Annotated[str, _import_name("auto", "mlp", "cnn", "lstm")] = "auto"
     scale_inputs: bool = True
     rnn: Annotated[Literal["lstm", "gru"] | None, _ANY_CASE] = None
     rnn_size: Count = 64
@@ -120,6 +177,7 @@ class Learn(_Section):
     updates: Annotated[Count, Field(le=1_000_000)] = 1
     learning_rate: Scheduled = 3e-4
     actor_learning_rate: Scheduled | None = None
+    weight_decay: NonNegative = 0.0
     discount: Share = 0.99
     gae_lambda: Share = 0.95
     normalize_advantage: bool = True
@@ -176,6 +234,7 @@ class Config(_Section):
     seed: CountOrZero = 0
     max_env_step: Count = 100_000
     run_dir: str | None = None
+    use: Annotated[list[_ImportName], _ONE_OR_MORE] = []
     env: Env = Field(default_factory=Env)
     model: Model = Field(default_factory=Model)
     collect: Collect = Field(default_factory=Collect)

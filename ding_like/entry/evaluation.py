@@ -28,7 +28,7 @@ from ding_like.values.tree import leaves, nested
 _USUAL_FPS = 30
 _EVALUATION_KEYS = ("seed", "env.", "eval.")
 _TRAINING_KEYS = {
-    *("env.num", "env.normalize", "env.clip_reward", "env.take_over_wrappers"),
+    *("env.num", "env.normalize", "env.clip_reward", "env.take_over_wrappers", "env.step_info_keys"),
     *("eval.every", "eval.stop_value", "eval.lag"),
 }
 

@@ -77,6 +77,9 @@ class LoadedPolicy:
         self._own_env, self._eval_task = saved["own_env"], {"attributes": {}, "calls": [], **saved.get("eval_task", {})}
         self._rng = generator(self.config.seed, "sampling")
         parts = {name: part for name, part in {"model": model, "encoder": encoder}.items() if part is not None}
+        if parts:  # it takes the place of one that the config names, whose code may have moved
+            self.config.model.module = None
+            self.config.model.encoder = "auto" if ":" in self.config.model.encoder else self.config.model.encoder
         with torch.random.fork_rng(devices=[]):
             self._actor = policy_class(self.config.algo)(self.config, spaces, **parts).eval_mode
         self._actor.load_saved(saved)

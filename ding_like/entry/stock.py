@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from ding_like.config.defaults import CONTINUOUS, IMAGES, VECTORS
@@ -10,7 +10,8 @@ from ding_like.config.layers import merged
 from ding_like.config.resolve import add_stock_defaults, compile_config, resolve
 from ding_like.config.resuming import refuse_changes, stored_config
 from ding_like.config.sources import Source, read_layer
-from ding_like.errors import ConfigError
+from ding_like.entry.placement import build_named, place_for
+from ding_like.errors import ConfigError, StopTraining
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch.control_pipe import call_launcher
 from ding_like.framework.parallel.launch.settings import Launch
@@ -26,7 +27,8 @@ OnEval = Callable[[dict[str, Any]], object]
 def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, resume: bool = False) -> dict[str, Any]:
     """Train with the stock pipeline for `config`'s algorithm, and return the run's summary with its `run_dir`.
 
-    `on_eval(row)` runs in the caller after each evaluation. Its exception ends the run, and is raised here.
+    `on_eval(row)` runs in the caller after each evaluation. It finishes the run by raising `StopTraining`.
+    Any other exception fails the run, and is raised here.
     With `resume`, the run in the config's `run_dir` goes on, under its stored config with this one laid over it.
     """
     launch = Launch(workers, preload=PRELOAD)
@@ -39,24 +41,34 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
     resolved = resolve(layers[0], layers[1:])
     if resume:
         refuse_changes(layers[0], resolved)
+    asks_to_stop = on_eval and partial(_asks_to_stop, on_eval)
     if workers == 1:
-        with using_options(launch.options) if resume else nullcontext():
-            summary = run_stock_pipeline(merged(*layers), on_eval)
+        with using_options(launch.options if resume else current_options()):
+            summary = run_stock_pipeline(merged(*layers), asks_to_stop)
     else:
         from ding_like.framework.parallel.launcher import run_nodes
 
         env_id = resolved["env"]["id"] or ""
-        launch.script = any(name.startswith("__main__:") for name in (env_id, resolved["algo"]))
+        names = env_id, resolved["algo"], resolved["model"]["module"], resolved["model"]["encoder"], *resolved["use"]
+        launch.script = any(str(name).startswith("__main__:") for name in names)
         # An env that the caller registered, in a notebook say, is unknown to the nodes.
         spec = sys.modules["gymnasium"].registry.get(env_id) if "gymnasium" in sys.modules else None
         arguments = (merged(*layers), on_eval and call_launcher, spec)
-        summary = run_nodes(launch, run_stock_pipeline, arguments, on_call=on_eval)[0]
+        summary = run_nodes(launch, run_stock_pipeline, arguments, on_call=asks_to_stop)[0]
     return summary or {"status": "interrupted"}
+
+
+def _asks_to_stop(on_eval: OnEval, row: dict[str, Any]) -> bool:
+    try:
+        on_eval(row)
+    except StopTraining:
+        return True
+    return False
 
 
 @ending_programs()
 def run_stock_pipeline(
-    config: Mapping[str, Any], on_eval: OnEval | None = None, env_spec: Any = None
+    config: Mapping[str, Any], asks_to_stop: OnEval | None = None, env_spec: Any = None
 ) -> dict[str, Any] | None:
     # Imported here, since a launcher has no use for torch.
     import gymnasium
@@ -79,18 +91,26 @@ def run_stock_pipeline(
         has_images = any(is_large_image(leaf.space) for leaf in spaces.leaves)
         add_stock_defaults([IMAGES if has_images else VECTORS, *[CONTINUOUS] * (not spaces.choices)], cfg, config)
         policy = kind(cfg, spaces)
-        if policy.needs_eps:
-            task.use(middleware.eps_greedy_handler(cfg))
-        task.use(middleware.StepCollector(cfg, policy.collect_mode, collector_env))
+        pipeline: list[Any] = [middleware.eps_greedy_handler(cfg)] if policy.needs_eps else []
+        pipeline.append(middleware.StepCollector(cfg, policy.collect_mode, collector_env))
         if policy.off_policy:
             buffer = ReplayBuffer(cfg.replay.size)
-            task.use(middleware.data_pusher(cfg, buffer))
-            task.use(middleware.OffPolicyLearner(cfg, policy.learn_mode, buffer))
+            pipeline.append(middleware.data_pusher(cfg, buffer))
+            pipeline.append(middleware.OffPolicyLearner(cfg, policy.learn_mode, buffer))
         else:
-            task.use(middleware.gae_estimator(cfg, policy.learn_mode))
-            task.use(middleware.multistep_trainer(cfg, policy.learn_mode))
-        task.use(middleware.interaction_evaluator(cfg, policy.eval_mode, evaluator_env))
-        task.use(middleware.CkptSaver(cfg, policy))
-        task.use(middleware.online_logger(cfg, [lambda row: "eval/return" in row and on_eval(row)] if on_eval else []))
-        task.use(middleware.termination_checker(cfg))
+            pipeline.append(middleware.gae_estimator(cfg, policy.learn_mode))
+            pipeline.append(middleware.multistep_trainer(cfg, policy.learn_mode))
+        pipeline.append(middleware.interaction_evaluator(cfg, policy.eval_mode, evaluator_env))
+        offered = {"policy": policy, "collector_env": collector_env, "evaluator_env": evaluator_env}
+        for name in cfg.use:
+            own = build_named(name, cfg=cfg, spaces=spaces, **offered)
+            pipeline.insert(place_for(own, pipeline), own)
+
+        def report(row: dict[str, Any]) -> None:
+            if asks_to_stop and "eval/return" in row and asks_to_stop(row):
+                task.finish = True
+
+        pipeline += [middleware.CkptSaver(cfg, policy), middleware.online_logger(cfg, [report] if asks_to_stop else [])]
+        for step in [*pipeline, middleware.termination_checker(cfg)]:
+            task.use(step)
         return task.run()

@@ -134,6 +134,8 @@ class EnvBatch:
     def open(self, indices: range) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""
         settings, spaces = self._settings, self.spaces
+        if self.name == "collector":
+            spaces = replace(spaces, step_info=tuple(dict.fromkeys(settings.step_info_keys)))
         keys, timeouts = wanted_keys(settings), timeouts_of(settings)
         self._job = job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
         if self.name == "collector" and indices.start == 0:
@@ -163,6 +165,8 @@ class EnvBatch:
         self.outcome: Tree = {name: getattr(buffers, name) for name in ("reward", "terminated", "truncated", "valid")}
         """What the last step led to. Where it is not `valid` no step took place, and a new episode follows."""
         self.outcome["next_obs"] = spaces.stored(buffers.next)
+        if spaces.step_info:
+            self.outcome["info"] = dict(zip(spaces.step_info, buffers.info.T, strict=True))
         if spaces.mask:
             self.seen[MASK], self.outcome[f"next_{MASK}"] = buffers.now[-1], buffers.next[-1]
 

@@ -35,7 +35,7 @@ class Buffers:
         for shape, dtype in _layout(spaces):
             arrays.append(np.ndarray((count, *shape), dtype, memory, offset)[rows])
             offset += _bytes(count, shape, dtype)
-        self.action, self.reward, self.terminated, self.truncated, self.valid, *seen = arrays
+        self.action, self.reward, self.terminated, self.truncated, self.valid, self.info, *seen = arrays
         self.now, self.next = seen[: len(seen) // 2], seen[len(seen) // 2 :]
 
 
@@ -79,7 +79,8 @@ def _layout(spaces: Spaces) -> list[tuple[tuple[int, ...], Any]]:
     seen: list[Any] = [(leaf.space.shape, leaf.dtype) for leaf in spaces.leaves]
     if spaces.mask:
         seen.append(((sum(spaces.choices),), bool))
-    return [action_layout(spaces.action), ((), np.float32), *[((), bool)] * 3, *seen, *seen]
+    info = (len(spaces.step_info),), np.float32
+    return [action_layout(spaces.action), ((), np.float32), *[((), bool)] * 3, info, *seen, *seen]
 
 
 def _bytes(count: int, shape: tuple[int, ...], dtype: Any) -> int:

@@ -25,6 +25,12 @@ def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float
     return {key: value for key, value in found.items() if not math.isnan(value)}
 
 
+def info_row(info: Mapping[str, Any], keys: Sequence[str]) -> list[float]:
+    """A number for each of `keys`, or NaN where `info` has none."""
+    found = chosen_info(info, keys)
+    return [found.get(key, math.nan) for key in keys]
+
+
 def recorded_score(info: Mapping[str, Any], key: str = "episode") -> float | None:
     """The return that `RecordEpisodeStatistics` or a `Monitor` saw, before an outer wrapper changed the rewards."""
     record = info.get(key)

@@ -49,6 +49,8 @@ class Spaces:
     """Where the env gives its action mask, if it has one."""
     normalized: tuple[str, ...] = ()
     """`obs` and `reward`, if the run normalises them in place of the env's wrappers."""
+    step_info: tuple[str, ...] = ()
+    """The keys of `info` whose numbers are kept for every step."""
 
     def __post_init__(self) -> None:
         if not self.leaves:

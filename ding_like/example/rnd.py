@@ -1,10 +1,16 @@
-"""Random network distillation (Burda et al., 2018), as a middleware."""
+"""Random network distillation (Burda et al., 2018), as a middleware.
 
+Add it to any stock algorithm with `use: [ding_like.example.rnd:novelty_bonus]`.
+"""
+
+import math
 from typing import Any
 
 import torch
 from torch import nn
 
+from ding_like.envs import Spaces
+from ding_like.errors import ConfigError
 from ding_like.framework import Role, tag, task
 
 
@@ -26,7 +32,8 @@ class NoveltyBonus:
 
     def __call__(self, ctx: Any) -> None:
         rollout = ctx.trajectories
-        obs = rollout.next_obs[rollout.valid]
+        obs = rollout.next_obs[rollout.valid].float()
+        obs = obs.reshape(len(obs), -1)
         wanted = self.target(obs)
         with torch.no_grad():
             error = (self.predictor(obs) - wanted).square().mean(-1)
@@ -47,3 +54,11 @@ class NoveltyBonus:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in state.items():
             getattr(self, name).load_state_dict(part)
+
+
+def novelty_bonus(cfg: Any, spaces: Spaces) -> NoveltyBonus:
+    """`user.rnd` in the config may change the settings."""
+    if spaces.observation.shape is None:
+        raise ConfigError(f"novelty_bonus needs an observation that is one array, not {spaces.observation}")
+    settings = {"weight": 0.01, "learning_rate": 1e-3, "updates": 4, **cfg.user.get("rnd", {})}
+    return NoveltyBonus(math.prod(spaces.observation.shape), **settings)

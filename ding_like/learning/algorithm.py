@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.learning.distributions import distribution_for
+from ding_like.learning.loss_batch import LossBatch, has_no_next_value
+from ding_like.learning.objective import Objective
 from ding_like.learning.recurrent_state import Memory
-from ding_like.learning.returns import by_step, gae, nstep_target, td_target
-from ding_like.learning.update import Objective
+from ding_like.learning.returns import aligned_with, by_step, gae, nstep_target, td_target
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array
 from ding_like.values.tree import Tree
@@ -46,6 +47,8 @@ class Algorithm(ABC):
     """Whether its model must have a `critic(obs, action)`."""
     rescores_actions: ClassVar[bool] = False
     """Whether `estimate_advantages` needs all the outputs of the learner's model, and not only `value`."""
+    masked_outputs: ClassVar[tuple[str, ...]] = ("logits", "q")
+    """The outputs `[B, A, ...]` that are -inf for an action which the env's mask forbids."""
     adam_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
     adam_eps: ClassVar[float] = 1e-8
 
@@ -108,22 +111,23 @@ class Algorithm(ABC):
 
     def forward(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> dict[str, Tensor]:
         """The model's outputs for a minibatch, under its mask. With the prefix `next_`, for the next observations."""
-        model = self.model if model is None else model
+        is_present, model = not prefix and model is None, self.model if model is None else model
         if self.memory is None:
             out: dict[str, Tensor] = model(batch[f"{prefix}obs"])
         else:
             out, _ = self.memory.unroll(model, batch["obs"], batch["state"], batch["first"])
         if self.cfg.learn.precision == "bf16":  # which is for the model, and too coarse for a loss
             out = {**out, **{name: out[name].float() for name in self.outputs}}
-        return self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
+        out = self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
+        if is_present and isinstance(batch, LossBatch):
+            batch.outputs = out
+        return out
 
     def bootstrapped(self, batch: Tree, next_value: Tensor) -> Tensor:
-        """The targets `[B]` of a minibatch from replay, over `replay.nstep` steps. `next_value` is `next_obs`'s."""
-        final, discount = batch["terminated"], self.cfg.learn.discount
-        if next_value.shape != final.shape:
-            raise ConfigError(f"bootstrapped() takes a next_value of {list(final.shape)}, not {list(next_value.shape)}")
-        if self.spaces.mask:  # a time limit may leave no legal action to bootstrap from
-            final = final | ~batch[f"next_{MASK}"].any(-1)
+        """The targets of a minibatch from replay, over `replay.nstep` steps. `next_value [B, ...]` is `next_obs`'s."""
+        final, discount = has_no_next_value(batch), self.cfg.learn.discount
+        if next_value.shape[:1] != final.shape:
+            raise ConfigError(f"bootstrapped() takes a next_value of [{len(final)}, ...], not {list(next_value.shape)}")
         if self.cfg.replay.nstep == 1:
             return td_target(batch["reward"], next_value, final, discount)
         if "nstep_reward" not in batch:
@@ -131,10 +135,10 @@ class Algorithm(ABC):
         return nstep_target(batch["nstep_reward"], batch["nstep_length"], next_value, final, discount)
 
     def only_legal(self, out: dict[str, Any], mask: Any, where: Callable[..., Any]) -> dict[str, Any]:
-        """Illegal actions get `logits` and `q` of -inf. `where` is torch's or numpy's."""
-        names: list[str] = [name for name in ("logits", "q") if name in self.outputs and name in out]
+        """Illegal actions get -inf in the `masked_outputs`. `where` is torch's or numpy's."""
+        names = [name for name in self.masked_outputs if name in self.outputs and name in out]
         if isinstance(self.spaces.action, MultiBinary):  # the mask has a pair for each bit: may it be 0, may it be 1
             legal = {name: where(mask[:, 0::2], where(mask[:, 1::2], out[name], -_CERTAIN), _CERTAIN) for name in names}
         else:
-            legal = {name: where(mask, out[name], -np.inf) for name in names}
+            legal = {name: where(aligned_with(out[name], mask), out[name], -np.inf) for name in names}
         return {**out, **legal}

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -23,12 +24,14 @@ from ding_like.learning import precision
 from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.capture_choice import plan_capture
 from ding_like.learning.device import device_for
+from ding_like.learning.loss_batch import LossBatch
 from ding_like.learning.losses import Measured
 from ding_like.learning.minibatch_share import Share
 from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics
 from ding_like.learning.normalizer import Normalizer
+from ding_like.learning.objective import Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
-from ding_like.learning.update import Loss, Objective, Scalar, UpdateStep
+from ding_like.learning.update import Scalar, UpdateStep
 from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
 from ding_like.model.networks import is_stock
@@ -120,25 +123,28 @@ class Learner:
 
     def _objectives(self) -> list[Objective]:
         objectives = self.policy.list_objectives()
+        if not isinstance(objectives, list | tuple) or not all(isinstance(it, Objective) for it in objectives):
+            raise ConfigError(f"list_objectives() must return a list of Objective, not {objectives!r:.80}")
         if [(first.name, first.every) for first in objectives[:1]] != [("", 1)]:
             raise ConfigError("list_objectives() must begin with an objective that has neither `name` nor `every`")
         if len({objective.name for objective in objectives}) < len(objectives):
             raise ConfigError("list_objectives() must give each further objective a name of its own")
-        if wrong := [it.every for it in objectives if not isinstance(it.every, int) or it.every < 1]:
-            raise ConfigError(f"an objective's `every` must be a whole number from 1, but is {wrong[0]!r}")
-        return [objective._replace(loss=partial(self._loss, objective.loss)) for objective in objectives]
+        decays = [self._cfg.learn.weight_decay if it.weight_decay is None else it.weight_decay for it in objectives]
+        return [
+            replace(objective, loss=partial(self._loss, objective), weight_decay=decay)
+            for objective, decay in zip(objectives, decays, strict=True)
+        ]
 
-    def _loss(self, loss: Loss, batch: Tree, progress: Tensor) -> Measured:
-        try:
-            with precision.bf16(self.device) if self._cfg.learn.precision == "bf16" else _AS_IT_IS:
-                return loss(self.normalizer.batch(batch), progress)
-        except KeyError as error:
-            if error.args != ("reward",) or "nstep_reward" not in batch:
-                raise
+    def _loss(self, objective: Objective, rows: Tree, progress: Tensor) -> Measured:
+        batch = LossBatch(self.normalizer.batch(rows), self._cfg.learn.discount)
+        with precision.bf16(self.device) if self._cfg.learn.precision == "bf16" else _AS_IT_IS:
+            measured = objective.loss(batch, progress)
+        if not objective.name and batch.was_taken_for_one_step():
             raise ConfigError(
                 f"replay.nstep is above 1, but {type(self.policy).__name__} takes its target from one step's reward. "
-                "Use self.bootstrapped(batch, next_value) in its loss."
-            ) from error
+                "Multiply the next value by batch['discount'], or use self.bootstrapped(batch, next_value)."
+            )
+        return measured
 
     def _plan_capture(self) -> Plan:
         return plan_capture(self.policy, self.device)

@@ -17,6 +17,7 @@ from ding_like.learning.learner import Learner
 from ding_like.learning.normalizer import paths_to_scale
 from ding_like.learning.recurrent_state import Memory
 from ding_like.model.encoders import Encoder
+from ding_like.system.import_by_name import call_by_name
 from ding_like.system.threads import torch_threads
 
 
@@ -46,9 +47,11 @@ class Policy(Algorithm):
         self.own = "model" if model is not None else "encoder" if encoder is not None else None
         """The part of the network that the user gave, and has to give again to load a checkpoint."""
         self.outputs = self.output_shapes()
+        with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count
+            model, encoder = self._given_or_named(model, encoder)
         if model is None:
             sizes.check_model(cfg, spaces)
-        with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count
+        with torch_threads(1):
             self.model = (self.build_model(encoder) if model is None else model).cpu()
         self.memory = Memory(self.model) if hasattr(self.model, "initial_state") else None
         self._check_model()
@@ -66,6 +69,18 @@ class Policy(Algorithm):
         stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain, hidden, scaled)
         return stock, stock.features
 
+    def _given_or_named(self, model: nn.Module | None, encoder: nn.Module | None) -> tuple[nn.Module | None, ...]:
+        """The user's model and encoder: as the script gave them, or built from their names in the config."""
+        named = {f"model.{key}": name for key in ("module", "encoder") if ":" in (name := self.cfg.model[key] or "")}
+        if len(sources := [*named, *[f"the script's {self.own}="] * bool(self.own)]) > 1:
+            raise ConfigError(f"{' and '.join(sources)} each give the network. Keep one of them.")
+        for key, name in named.items():
+            built = call_by_name(name, key, cfg=self.cfg, spaces=self.spaces)
+            if not isinstance(built, nn.Module):
+                raise ConfigError(f"{key} {name!r} must give an nn.Module, but gave a {type(built).__name__}")
+            return (built, None) if key == "model.module" else (None, built)
+        return model, encoder
+
     def _check_model(self) -> None:
         name = type(self).__name__
         if self.off_policy and (self.memory or self.cfg.model.rnn):
@@ -77,8 +92,11 @@ class Policy(Algorithm):
             raise ConfigError(f"{name} draws its minibatches from replay, so learn.batch_size must be a number")
         if self.cfg.model.rnn and self.memory is None:
             raise ConfigError(f"model.rnn is set, but {name}'s model is not recurrent: it has no initial_state(n)")
-        if self.spaces.mask and not {"logits", "q"} & self.outputs.keys():
-            raise ConfigError(f"the env has an action mask, but {name} has no output `logits` or `q` to apply it to")
+        if self.spaces.mask and not self.outputs.keys() & self.masked_outputs:
+            raise ConfigError(
+                f"the env has an action mask, but {name} has no output `{'` or `'.join(self.masked_outputs)}` to apply "
+                "it to. Name the output that rates the actions in the class's `masked_outputs`."
+            )
         if self.memory is None:
             model_checks.check_model(self.model, self.spaces, self.outputs, name)
             if self.has_q_critic:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ding_like.envs.actions import bounded_components
 from ding_like.errors import ConfigError
-from ding_like.learning.update import Loss, Objective
+from ding_like.learning.objective import Loss, Objective
 from ding_like.model.layers import Array
 
 

@@ -18,16 +18,28 @@ def by_step(steps: Tree, envs: int) -> dict[str, Any]:
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: float) -> Tensor:
-    """The one-step target. All three have one shape."""
-    assert reward.shape == next_value.shape == terminated.shape
+    """The one-step target. `next_value` has the shape of the other two, and may have further dimensions after it."""
+    assert reward.shape == terminated.shape == next_value.shape[: reward.dim()]
+    reward, terminated = aligned_with(next_value, reward), aligned_with(next_value, terminated)
     return torch.where(terminated, reward, torch.add(reward, next_value, alpha=discount))
 
 
 def nstep_target(rewards: Tensor, length: Tensor, next_value: Tensor, terminated: Tensor, discount: float) -> Tensor:
     """`rewards [B, n]` are those of `length [B]` steps, and then zeros. The rest belongs to the last of the steps."""
-    assert rewards.shape[:-1] == length.shape == next_value.shape == terminated.shape
+    assert rewards.shape[:-1] == length.shape
+    later = aligned_with(next_value, discount**length) * next_value
+    return td_target(discounted_sum(rewards, discount), later, terminated, 1.0)
+
+
+def discounted_sum(rewards: Tensor, discount: float) -> Tensor:
+    """From `[B, n]` to `[B]`."""
     powers = discount ** torch.arange(rewards.shape[-1], dtype=rewards.dtype, device=rewards.device)
-    return td_target((rewards * powers).sum(-1), discount**length * next_value, terminated, 1.0)
+    return (rewards * powers).sum(-1)
+
+
+def aligned_with(wider: Any, x: Any) -> Any:
+    """The array or tensor `x`, with as many further dimensions of size 1 as it needs to broadcast over `wider`."""
+    return x[(..., *[None] * more)] if (more := wider.ndim - x.ndim) else x
 
 
 def gae(

@@ -3,36 +3,20 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ding_like.capture.captured import Captured, Plan
 from ding_like.errors import ConfigError
-from ding_like.learning.losses import Measured
 from ding_like.learning.minibatch_share import Share
+from ding_like.learning.objective import Objective
 from ding_like.learning.weights import FlatWeights
 from ding_like.values.tensors import shapes_of
 from ding_like.values.tree import Tree
 
-Loss = Callable[[Tree, Tensor], Measured]
 _REQUIRES_GRAD = attrgetter("requires_grad")
-
-
-class Objective(NamedTuple):
-    """A loss and the parameters that it trains, with an Adam of their own."""
-
-    loss: Loss
-    parameters: Sequence[Tensor]
-    name: str = ""
-    """It is logged as `NAME_loss` and `NAME_grad_norm`."""
-    every: int = 1
-    """It takes a step on one minibatch in so many."""
-    learning_rate: float | Mapping[str, float] | None = None
-    """In place of `learn.learning_rate`."""
-    then: Callable[[], None] | None = None
-    """Runs after each of its steps, and is captured with it."""
 
 
 def _scalars_in(measured: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -136,6 +120,8 @@ class UpdateStep:
         sizes = [len(span) for span, _ in spans]
         self._grad, self._mean, self._square = flats = [new(sum(sizes)) for _ in range(3)]
         parts = zip(*(flat.split(sizes) for flat in flats), strict=True)
+        in_model = set(self._weights.module.parameters())
+        self._decaying = self._weights.spans([it for it in self._parameters if it in in_model])
         self._pieces = [(span, *part, count) for (span, count), part in zip(spans, parts, strict=False)]
         for place, own in self._moments_by_place(self._since, self._mean, self._square).items():
             for moment, known in zip(own, moments.get(place, ()), strict=False):
@@ -185,6 +171,9 @@ class UpdateStep:
             torch.clamp(norm / self.max_grad_norm, min=1, out=self._excess)
         for count in self._counts.values():
             count += 1
+        if decay := self.objective.weight_decay:  # apart from the gradient, as in AdamW
+            for span in self._decaying:
+                span.mul_(1 - self.learning_rate.tensor * decay)
         for piece in self._pieces:
             self._adam(*piece)
         if self.objective.then:

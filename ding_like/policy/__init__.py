@@ -1,7 +1,7 @@
 """The algorithms."""
 
+from ding_like.learning.objective import Objective
 from ding_like.learning.policy import Policy
-from ding_like.learning.update import Objective
 from ding_like.policy.a2c import A2CPolicy
 from ding_like.policy.dqn import DQNPolicy
 from ding_like.policy.impala import IMPALAPolicy

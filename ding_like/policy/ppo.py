@@ -46,11 +46,16 @@ class PPOPolicy(Policy):
 
         adv, log_ratio = advantages_in(batch, learn), logp - batch["logp"]
         ratio, clip = log_ratio.exp(), scheduled(learn.clip_ratio, progress)
-        policy_loss = -torch.minimum(ratio * adv, ratio.clamp(1 - clip, 1 + clip) * adv).mean()
+        clipped = ratio.clamp(1 - clip, 1 + clip)
+        policy_loss = -torch.minimum(ratio * adv, clipped * adv).mean()
 
         loss, measured = actor_critic_loss(policy_loss, out["value"], batch["ret"], entropy, learn)
         kl_plus_one = ratio - log_ratio
         if learn.max_kl is not None:
             # The clip only stops pushing. A row that other rows' steps have carried far off needs a pull back.
             loss = loss + (kl_plus_one - (1 + learn.max_kl)).relu().mean()
-        return loss, {**measured, "approx_kl": kl_plus_one.mean() - 1}
+        return loss, {
+            **measured,
+            "approx_kl": kl_plus_one.mean() - 1,
+            "clip_fraction": (clipped != ratio).float().mean(),
+        }

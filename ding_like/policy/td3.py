@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ding_like.learning.losses import Measured, q_loss
+from ding_like.learning.objective import Objective
 from ding_like.learning.policy import Policy
 from ding_like.learning.q_critic import count_actions, critic_then_actor, normal_and_uniform, q_values, squash
 from ding_like.learning.stock_networks import actor_with_q
 from ding_like.learning.target import Target
-from ding_like.learning.update import Objective
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array
 from ding_like.values.tree import Tree

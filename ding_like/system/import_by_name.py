@@ -1,5 +1,6 @@
 """Imports the object that a `module:name` string refers to."""
 
+import inspect
 from importlib import import_module
 from typing import Any
 
@@ -30,3 +31,17 @@ def find_callable(module_name: str, name: str, what: str) -> Any:
             f"{what}: the module {module_name!r} has no function or class {name!r}.{suggest(name, known)}"
         )
     return found
+
+
+def call_by_name(name: str, key: str, **offered: Any) -> Any:
+    """Call the `module:name` that the config's `key` gives, with those of `offered` that its signature names."""
+    module, _, attribute = name.rpartition(":")
+    found = find_callable(module, attribute, f"{key} {name!r}")
+    parameters = inspect.signature(found).parameters.values()
+    plain = [it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+    if unknown := [it.name for it in plain if it.default is it.empty and it.name not in offered]:
+        raise ConfigError(
+            f"{key} {name!r} needs the argument {unknown[0]!r}, but can be given only {', '.join(offered)}. "
+            "Read settings of your own from cfg.user."
+        )
+    return found(**{it.name: offered[it.name] for it in plain if it.name in offered})

@@ -115,7 +115,7 @@ class Unnamed(DQNPolicy):
 
 class Wide(DQNPolicy):
     def loss(self, batch, progress):
-        return self.bootstrapped(batch, torch.zeros(64, 1))
+        return self.bootstrapped(batch, torch.zeros(1, 64))
 
 
 class Chatty(DQNPolicy):
@@ -129,7 +129,7 @@ class Chatty(DQNPolicy):
         (OneStep, {"nstep": 2}, "replay.nstep is above 1, but OneStep takes its target from one step's reward"),
         (OneStep, {"prioritized": True}, "replay.prioritized needs each row's error, but OneStep gives none"),
         (Unnamed, {}, "each further objective a name of its own"),
-        (Wide, {}, r"takes a next_value of \[64\], not \[64, 1\]"),
+        (Wide, {}, r"takes a next_value of \[64, ...\], not \[1, 64\]"),
         (Chatty, {}, "'rows' must be a tensor of one number, such as a mean, but is a float"),
     ],
 )

@@ -17,7 +17,7 @@ from ding_like.envs.buffers import Buffers
 from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.managers.protocol import ENV_FAILURES, Event, Fault, Job, Phase
 from ding_like.envs.reachable import can_reach_global_generators
-from ding_like.envs.scores import Episode, chosen_info, recorded_score
+from ding_like.envs.scores import Episode, chosen_info, info_row, recorded_score
 from ding_like.envs.sharing import claim, release, seed_own_generators
 from ding_like.envs.spaces import MASK
 from ding_like.errors import DingLikeError, RunError
@@ -111,7 +111,7 @@ class InProcessManager:
         self._steps += 1
         buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce
         first, rewards, (shape, dtype) = buffers.next[0], buffers.reward, self._plain
-        offset, stepping = self._job.indices.start, Phase.STEP
+        offset, stepping, kept_info = self._job.indices.start, Phase.STEP, self._job.spaces.step_info
         buffers.terminated.fill(False)
         buffers.truncated.fill(False)
         actions = self._adapt(buffers.action)
@@ -137,6 +137,8 @@ class InProcessManager:
                     reward = contract.number(reward, "reward")
                 rewards[row] = reward
                 scores[row] += reward
+                if kept_info:
+                    buffers.info[row] = info_row(info, kept_info)
                 if terminated or truncated:
                     buffers.terminated[row], buffers.truncated[row] = terminated, truncated
                     ended[row] = self._ending(row, info)  # now, since envs may share one dict

@@ -1,6 +1,6 @@
 """The `native` manager: one Gymnasium vector env, in any autoreset mode."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from ding_like.envs.attributes import call_attribute, get_attribute, has_attribu
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.global_generators import OwnGenerators, seed_globals
 from ding_like.envs.managers.protocol import ENV_FAILURES, Event, Fault, Job, Phase
-from ding_like.envs.scores import Episode, chosen_info, recorded_score
+from ding_like.envs.scores import Episode, chosen_info, info_row, recorded_score
 from ding_like.envs.sharing import claim, give_own_spaces, release, seed_own_generators
 from ding_like.envs.spaces import MASK
 from ding_like.errors import ConfigError, DingLikeError, RunError
@@ -143,6 +143,7 @@ class VectorManager:
         self._scores += self._rewards
         self._lengths += buffers.valid
 
+        self._keep_info(info, range(len(done)))
         ended = np.flatnonzero(done if self._cap is None else done | (self._lengths == self._cap))
         if self._mode is AutoresetMode.NEXT_STEP:
             self._filler = done
@@ -151,17 +152,21 @@ class VectorManager:
         elif self._mode is AutoresetMode.SAME_STEP:
             for row in np.flatnonzero(done).tolist():
                 self._write_final(row, info)
+                self._keep_info(info.get("final_info", info), [row])
             info = {key: info[key] for key in ("episode", "_episode") if key in info} | info.get("final_info", info)
         events: list[Event] = list(self._episodes(ended.tolist(), info))
         if self._mode is AutoresetMode.DISABLED and done.any():
             self._reset_only(done)
         return events
 
+    def _keep_info(self, info: Mapping[str, Any], rows: Iterable[int]) -> None:
+        for row in rows if (keys := self._job.spaces.step_info) else ():
+            self.buffers.info[row] = info_row(_part_of(info, keys, row), keys)
+
     def _episodes(self, rows: list[int], info: Mapping[str, Any]) -> Iterator[Episode]:
         keys = self._job.info_keys
-        names = [name for name in info if any(f"{key}.".startswith(f"{name}.") for key in ("episode", *keys))]
         for row in rows:
-            own = {name: _of_row(info, name, row) for name in names}
+            own = _part_of(info, ("episode", *keys), row)
             score = float(self._scores[row]) if (recorded := recorded_score(own)) is None else recorded
             yield Episode(self._job.indices[row], score, int(self._lengths[row]), chosen_info(own, keys))
         self._scores[rows], self._lengths[rows] = 0, 0
@@ -238,6 +243,11 @@ def _ask_masks(env: Any) -> Any:
     if has_attribute(env, "action_masks"):
         return get_attribute(env, "action_masks")()
     return get_attribute(env, "call")("action_masks")
+
+
+def _part_of(info: Mapping[str, Any], keys: Iterable[str], row: int) -> dict[str, Any]:
+    """One env's values, for the names in a vector env's `info` with which one of the dotted `keys` begins."""
+    return {name: _of_row(info, name, row) for name in info if any(f"{key}.".startswith(f"{name}.") for key in keys)}
 
 
 def _of_row(info: Mapping[str, Any], key: str, row: int) -> Any:

@@ -72,6 +72,8 @@ class interaction_evaluator(KeepsEnvState):
         ctx.eval_value = ctx.last_eval_value = mean = -math.inf if math.isnan(row["return"]) else row["return"]
         returns, lengths = np.array([it.score for it in episodes]), np.array([it.length for it in episodes])
         ctx.eval_output = {"returns": returns, "lengths": lengths}
+        if keys := self.cfg.env.info_keys:
+            ctx.eval_output["info"] = {key: np.array([it.info.get(key, math.nan) for it in episodes]) for key in keys}
         ctx.eval_task = self._envs.describe_changes() | {"recorded": self._envs.has_recorded_scores()}
         ctx.last_eval_iter = ctx.train_iter
         task.log({f"eval/{name}": value for name, value in row.items()})

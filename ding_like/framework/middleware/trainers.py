@@ -83,7 +83,8 @@ class _Trainer(Stock):
             ctx.weights = learner.snapshot()
         if measured and self._log_is_due(ctx.env_step):
             means = torch.stack(list(measured.values())).mean(1).tolist()
-            task.log({f"learn/{name}": mean for name, mean in zip(measured, means, strict=True)})
+            row = dict(zip(measured, means, strict=True)) | self._measure_data(ctx)
+            task.log({f"learn/{name}": value for name, value in row.items()})
 
     def state_dict(self) -> dict[str, Any]:
         return {"rng": self._rng.bit_generator.state, "fitted_at": self._fitted_at}
@@ -124,6 +125,10 @@ class _Trainer(Stock):
     def _batches(self, ctx: Any) -> Iterable[Batch] | None:
         raise NotImplementedError
 
+    def _measure_data(self, ctx: Any) -> dict[str, float]:
+        """What to log of the iteration's training data."""
+        return {}
+
     def _rows_to_fit(self, ctx: Any) -> Tree | None:
         """Rows like those that it trains on. None while there are none."""
         raise NotImplementedError
@@ -156,6 +161,13 @@ class multistep_trainer(_Trainer):
 
     def _rows_to_fit(self, ctx: Any) -> Tree | None:
         return self._valid_rows(ctx)
+
+    def _measure_data(self, ctx: Any) -> dict[str, float]:
+        rows = self._valid_rows(ctx) or {}
+        if not ("value" in self._learner.policy.outputs and rows.keys() >= {"value", "ret"}):
+            return {}
+        value, ret = rows["value"].numpy(force=True), rows["ret"].numpy(force=True)
+        return {"explained_variance": float(1 - (ret - value).var() / spread)} if (spread := ret.var()) else {}
 
     def _valid_rows(self, ctx: Any) -> Tree | None:
         data = self._tensors(ctx, "train_data")
@@ -262,7 +274,7 @@ class OffPolicyLearner(_Trainer):
 def _report_stretched_schedules(earlier: Any, cfg: Any, env_step: int) -> None:
     changes = []
     for name, schedule in cfg.learn.items():
-        if isinstance(schedule, dict) and earlier.learn.get(name) is not None:
+        if isinstance(schedule, dict | list) and earlier.learn.get(name) is not None:
             old, new = (scheduled(it.learn[name], progress_of(it, env_step)) for it in (earlier, cfg))
             changes += [f"learn.{name} goes from {old:.3g} to {new:.3g}"] * (old != new)
     if changes:

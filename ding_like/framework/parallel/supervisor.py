@@ -29,7 +29,7 @@ logger = logging.getLogger("ding_like")
 
 _CAUSE_S = 1.0
 """How long the supervisor waits, after a lost link, for a report of what broke the link."""
-_ANSWERED = ("joined", "ended", "profile", "folder", "call")
+_ANSWERED = ("joined", "ended", "profile", "folder")
 
 
 class _Restart(Exception):
@@ -216,7 +216,7 @@ class Supervisor:
                     self._tell_folder(other)
             case "call":
                 assert self._run.on_call is not None
-                self._run.on_call(value)
+                node.tell("answer", self._run.on_call(value))
             case "returned":
                 node.end, self.results[node.id] = kind, value
             case "interrupted":

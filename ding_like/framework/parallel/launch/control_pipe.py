@@ -146,10 +146,10 @@ def run_ended() -> PeerLost:
 _line: ControlPipe | None = None
 
 
-def call_launcher(value: Any) -> None:
+def call_launcher(value: Any) -> Any:
     """Hand `value` to the launcher's callback, and wait until that has returned."""
     assert _line is not None
-    _line.ask("call", value)
+    return _line.ask("call", value)
 
 
 def pass_signal_on(signum: int) -> None:
