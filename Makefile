@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 LOWEST := build/lowest
 
-.PHONY: run test test-cluster test-spawn test-lowest lint learn bench bench-gpu soak fuzz
+.PHONY: run test test-slow test-cluster test-spawn test-lowest lint learn bench bench-gpu soak fuzz
 
 run: .venv/installed
 	cd ding_like/example && $(BIN)/ditask --package . --main ppo.main --parallel-workers 4 --topology mesh
@@ -11,7 +11,11 @@ run: .venv/installed
 # Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE would have each of them compile it.
 test: lint
 	$(BIN)/python -m compileall -q ding_like tests
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow'
+
+test-slow: .venv/installed-all
+	$(BIN)/python -m compileall -q ding_like tests
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slow
 
 test-cluster: .venv/installed-all
 	tests/cluster/run $(BIN)/pytest tests/cluster

@@ -46,7 +46,7 @@ class Learner:
         if pathlib.Path("finish").exists():
             task.finish = True
 
-    def _on_end(self, ctx):
+    def on_run_end(self, ctx):
         return {"saved": True}
 
 @tag("collector", writes="batch")

@@ -19,6 +19,7 @@ from ding_like.compat.models import Template, network_of
 from ding_like.compat.notices import notice
 from ding_like.compat.translation import translated
 from ding_like.config import compile_config
+from ding_like.config.open_keys import close_all
 from ding_like.config.resolve import resolve
 from ding_like.envs import EnvBatch, make_envs
 from ding_like.errors import ConfigError, PipelineError
@@ -41,6 +42,7 @@ class Experiment:
         config = {**nested(translated(given)), "model": model.settings if isinstance(model, Template) else {}}
         with torch.random.fork_rng(devices=[]):  # the script has seeded it as it likes
             self.cfg: Any = compile_config(config)
+            close_all(self.cfg)  # the defaults are DI-engine's, whatever the spaces
         self.cfg.run_dir, self._flagged = given["exp_name"], _flagged(config)
         self.set("eval.every", self.env_steps(given["policy.eval.evaluator.eval_freq"]))
         self.set("checkpoint.every", self.env_steps(given["policy.learn.learner.hook.save_ckpt_after_iter"]))

@@ -34,7 +34,7 @@ class StepCollector(stock.StepCollector):
         if experiment.given["policy.random_collect_size"] and not steps:
             notice("policy.random_collect_size", "as in DI-engine, only StepCollector's argument of that name counts.")
         super().__init__(native, experiment.policy.collect_mode, envs)
-        self._shares_nothing = type(self) is StepCollector
+        self.needs_copies = type(self) is not StepCollector
 
 
 class interaction_evaluator(stock.interaction_evaluator):

@@ -1,5 +1,21 @@
 """The typed config."""
 
+from ding_like.config.algorithms import Key
 from ding_like.config.resolve import compile_config
+from ding_like.config.schedule import Every, scheduled
+from ding_like.config.schema import Count, NonNegative, Number, Positive, Scheduled, Share
+from ding_like.config.seeds import generator
 
-__all__ = ["compile_config"]
+__all__ = [
+    "Count",
+    "Every",
+    "Key",
+    "NonNegative",
+    "Number",
+    "Positive",
+    "Scheduled",
+    "Share",
+    "compile_config",
+    "generator",
+    "scheduled",
+]

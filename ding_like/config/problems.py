@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from ding_like.config.schema import known_keys
+from ding_like.config.schema import Config, known_keys
 from ding_like.errors import suggest
 
 
-def explain(problem: Any) -> str:
+def explain(problem: Any, schema: type[Config]) -> str:
     key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("("))
     if problem["type"] == "missing":
         return f"the config needs the key {key}."
     if problem["type"] == "extra_forbidden":
         # A key in the wrong section is likelier than a misspelt one that happens to look alike.
-        moved = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
-        keys = [known for known in known_keys() if known.count(".") == key.count(".")]
+        moved = [known for known in known_keys(schema) if known.split(".")[-1] == key.split(".")[-1]]
+        keys = [known for known in known_keys(schema) if known.count(".") == key.count(".")]
         hint = f" Did you mean {moved[0]!r}?" if len(moved) == 1 else suggest(key, moved or keys, cutoff=0.75)
         section = key[: key.rfind(".") + 1]
         beside = (

@@ -8,13 +8,13 @@ from easydict import EasyDict
 from pydantic import ValidationError
 
 from ding_like.config import resuming
-from ding_like.config.defaults import ALGORITHMS, BY_KIND
+from ding_like.config.algorithms import class_if_any, declared, presets_for, schema_of, spelled, unused_keys
 from ding_like.config.layers import merged
-from ding_like.config.own_defaults import defaults_of, spelled
-from ding_like.config.presets import preset_for
+from ding_like.config.open_keys import mark_open
 from ding_like.config.problems import explain
-from ding_like.config.schema import SECTIONS, Config, Replay
+from ding_like.config.schema import Config, Replay
 from ding_like.config.sources import Source, read_layer
+from ding_like.config.upgrade import is_stored
 from ding_like.errors import ConfigError, suggest
 from ding_like.run.options import STORED, current_options
 from ding_like.values import tensors
@@ -29,9 +29,9 @@ def compile_config(config: Source) -> EasyDict:
     It seeds torch, so that a module built after it starts alike on every node. It writes nothing.
     """
     options = current_options()
-    given = _given(config)
-    family, own = defaults_of(str(merged(*given).get("algo")))
-    resolved = resolve(own, given, family)
+    given = [read_layer(config), *options.layers]
+    resolved = resolve(given[0], given[1:])
+    _refuse_unused(resolved["algo"], given, options.stock)
     resuming.refuse_changes(dict(options.overrides).get(STORED, {}), resolved)
     if resolved["use"] and not options.stock:
         raise ConfigError("the key `use` adds to the stock pipeline, but this script has its own. Call task.use there.")
@@ -48,55 +48,50 @@ def compile_config(config: Source) -> EasyDict:
     tensors.torch_module().manual_seed(resolved["seed"])
     cfg = EasyDict(resolved)
     vars(cfg)[resuming.AS_COMPILED] = resolved
+    if not any(map(is_stored, given)):
+        mark_open(cfg, merged(*given))
     options.compiled.append(cfg)
     return cfg
 
 
-def add_stock_defaults(kinds: Sequence[str], cfg: Any, config: Source) -> None:
-    """Fit a stock algorithm's `cfg`, which was compiled from `config`, to its env, which has these kinds of spaces."""
-    env_id, given = str(cfg.env.id), merged(*_given(config))
-    if given.keys() >= SECTIONS:  # a run's stored config, which lacks only keys that did not exist yet
-        return
-    layers = {kind: BY_KIND[kind].get(cfg.algo, {}) for kind in kinds}
-    if preset_for(cfg.algo, env_id):
-        layers = {env_id: preset_for(cfg.algo, env_id, stock_only=True)}
-    for kind, layer in layers.items():
-        added = {}
-        for section, values in layer.items():
-            for name in [name for name in values if name not in given.get(section, ())]:
-                cfg[section][name] = vars(cfg)[resuming.AS_COMPILED][section][name] = values[name]
-                added[f"{section}.{name}"] = values[name]
-        if added and current_options().speaks:
-            logger.info("Defaults for %s: %s", kind, _listed(added))
-
-
-def _given(config: Source) -> list[Mapping[str, Any]]:
-    return [read_layer(config), *current_options().layers]
-
-
-def resolve(config: Source, overrides: Sequence[Mapping[str, Any]], family: str | None = None) -> dict[str, Any]:
-    """The checked config, without loading torch. It has the defaults of the algorithm `family`, or else of `algo`."""
+def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The checked config, over the defaults and the preset of the algorithm that it names."""
     given = [read_layer(config), *overrides]
     named = merged(*given)
     algo, env = spelled(named.get("algo")), named.get("env")
-    given += [{"algo": algo}] * ("algo" in named)
-    if isinstance(algo, str) and algo not in ALGORITHMS and ":" not in algo:
-        raise ConfigError(
-            f"there is no algorithm {algo!r}.{suggest(algo.lower(), ALGORITHMS)} "
-            f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
-        )
-    is_whole, family = family is not None or algo in tuple(ALGORITHMS), family or str(algo)
-    preset = preset_for(family, str(env.get("id") if isinstance(env, dict) else None))
+    kind = class_if_any(algo)
+    # A stored config lacks only keys that did not exist yet, and the run went without a preset's values for them.
+    presets = presets_for(kind, env.get("id") if isinstance(env, dict) and not is_stored(named) else None)
+    defaults = [layer for pair in zip(declared(kind, "config_defaults"), presets, strict=True) for layer in pair]
     schedules = {"replay": {"beta": Replay().beta.model_dump()}}  # type: ignore[union-attr]
+    schema = schema_of(kind)
     try:
-        checked = Config.model_validate(merged(schedules, ALGORITHMS.get(family, {}), preset, *given))
+        checked = schema.model_validate(merged(schedules, *defaults, *given, {"algo": algo} if algo else {}))
     except ValidationError as error:
-        problems = [explain(problem) for problem in error.errors()]
-        raise ConfigError("\n".join(problems[:10])) from None
-
-    if is_whole:  # a launcher does not import a user's algorithm, whose defaults may make the keys fit
-        _check_together(checked)
+        raise ConfigError("\n".join(explain(problem, schema) for problem in error.errors()[:10])) from None
+    _check_together(checked)
+    _check_like_declared(checked.user, merged(*defaults).get("user", {}), "user")
     return checked.model_dump()
+
+
+def _refuse_unused(algo: str, layers: Sequence[Mapping[str, Any]], in_stock_pipeline: bool) -> None:
+    """A stored config lists every key, so its layer is left alone."""
+    unused = unused_keys(class_if_any(algo), in_stock_pipeline)
+    for key, _ in (leaf for layer in layers if not is_stored(layer) for leaf in leaves(merged(layer))):
+        if any(f"{key}.".startswith(f"{name}.") for name in unused):
+            raise ConfigError(f"{algo} does not use the config key {key}, so it would change nothing. Remove it.")
+
+
+def _check_like_declared(values: Any, defaults: Any, key: str) -> None:
+    """`user` is free-form, but not where an algorithm's defaults show what it expects."""
+    if isinstance(defaults, dict) and isinstance(values, dict):
+        for name, value in values.items():
+            if name in defaults:
+                _check_like_declared(value, defaults[name], f"{key}.{name}")
+            elif hint := suggest(name, defaults, cutoff=0.75):
+                raise ConfigError(f"the algorithm has no config key '{key}.{name}'.{hint}")
+    elif isinstance(defaults, int | float) and isinstance(values, str):
+        raise ConfigError(f"config key {key} should be like its default {defaults!r}, but is {values!r:.80}.")
 
 
 def _check_together(checked: Config) -> None:

@@ -1,4 +1,4 @@
-"""Every config key, with its type, its range and its default."""
+"""The config keys that belong to no one algorithm, each with its type, its range and its default."""
 
 from typing import Annotated, Any, Literal
 
@@ -39,19 +39,19 @@ def _switch(*words: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-_Int = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**63)]
-_Float = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
-Count = Annotated[_Int, Field(ge=1)]
-CountOrZero = Annotated[_Int, Field(ge=0)]
-NonNegative = Annotated[_Float, Field(ge=0)]
-Positive = Annotated[_Float, Field(gt=0)]
+Integer = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**63)]
+Number = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
+Count = Annotated[Integer, Field(ge=1)]
+CountOrZero = Annotated[Integer, Field(ge=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Positive = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[Positive, Field(le=1e6)]
 _ANY_CASE = BeforeValidator(_lower)
 Timeout = Annotated[
     Annotated[Seconds | None, Tag("(number)")] | Annotated[Literal["auto"], _ANY_CASE, Tag("(auto)")],
     Discriminator(lambda value: "(auto)" if _lower(value) == "auto" else "(number)"),
 ]
-Share = Annotated[_Float, Field(ge=0, le=1)]
+Share = Annotated[Number, Field(ge=0, le=1)]
 
 
 class _Section(BaseModel):
@@ -143,13 +143,12 @@ class Model(_Section):
     critic_hidden: list[Count] = []
     activation: Annotated[Literal["tanh", "relu"], _ANY_CASE] = "tanh"
     shared: bool = False
-    dueling: bool = True
     module: _ImportName | None = None
     encoder: Annotated[str, _import_name("auto", "mlp", "cnn", "lstm")] = "auto"
     scale_inputs: bool = True
     rnn: Annotated[Literal["lstm", "gru"] | None, _ANY_CASE] = None
     rnn_size: Count = 64
-    log_std: _Float = 0.0
+    log_std: Number = 0.0
 
 
 class Eps(_Section):
@@ -162,7 +161,6 @@ class Collect(_Section):
     n_sample: Count = 2048
     max_policy_lag: Annotated[CountOrZero, Field(le=64)] = 0
     eps: Eps = Field(default_factory=Eps)
-    noise: NonNegative = 0.1
 
 
 class Learn(_Section):
@@ -176,28 +174,11 @@ class Learn(_Section):
     sequence_length: Count = 32
     updates: Annotated[Count, Field(le=1_000_000)] = 1
     learning_rate: Scheduled = 3e-4
-    actor_learning_rate: Scheduled | None = None
     weight_decay: NonNegative = 0.0
     discount: Share = 0.99
     gae_lambda: Share = 0.95
-    normalize_advantage: bool = True
     recompute_advantage: bool = False
-    clip_ratio: Scheduled = 0.2
-    max_kl: Positive | None = 0.2
-    rho_clip: Positive = 1.0
-    trace_clip: Positive = 1.0
-    entropy_weight: NonNegative = 0.0
-    value_weight: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
-    double_q: bool = True
-    target_update: Count = 1000
-    tau: Annotated[Share, Field(gt=0)] = 1.0
-    temperature: Positive = 1.0
-    temperature_learning_rate: Scheduled | None = None
-    target_entropy: _Float | None = None
-    policy_delay: Count = 2
-    target_noise: NonNegative = 0.2
-    target_noise_clip: NonNegative = 0.5
 
 
 class Replay(_Section):
@@ -214,7 +195,7 @@ class Eval(_Section):
     every: Count | None = 10_000
     episodes: Count = 10
     sample: bool = False
-    stop_value: _Float | None = None
+    stop_value: Number | None = None
     lag: Annotated[CountOrZero, Field(le=64)] = 0
     max_episode_steps: Count = 100_000
 
@@ -249,7 +230,7 @@ class Config(_Section):
 SECTIONS = {name for name, field in Config.model_fields.items() if field.default_factory} | {"user"}
 
 
-def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:
+def known_keys(section: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + name)

@@ -1,5 +1,6 @@
 """Reads a config that an earlier version stored, so that its run goes on with the arithmetic that it had."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ding_like.values.tree import leaves
@@ -14,9 +15,13 @@ _BEFORE_THE_KEY = {
 _MEANT_UNSET = {"start_timeout": 300, "reset_timeout": 120, "step_timeout": 60}
 
 
+def is_stored(layer: Mapping[str, Any]) -> bool:
+    """Whether it is the whole config of a run."""
+    return dict(leaves(dict(layer))).keys() >= _IN_EVERY_STORED
+
+
 def is_from_earlier_version(layer: dict[str, Any]) -> bool:
-    keys = dict(leaves(layer)).keys()
-    return keys >= _IN_EVERY_STORED and "env.take_over_wrappers" not in keys
+    return is_stored(layer) and "take_over_wrappers" not in layer["env"]
 
 
 def upgraded(layer: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Rollouts, batches and replay."""
 
 from ding_like.data.replay.buffer import ReplayBuffer
+from ding_like.data.rollout import Rollout
 
-__all__ = ["ReplayBuffer"]
+__all__ = ["ReplayBuffer", "Rollout"]

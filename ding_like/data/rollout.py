@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ding_like.values.tensors import to_tree, treetensor_module
 from ding_like.values.tree import Tree, leaves, map_leaves
@@ -14,6 +13,8 @@ treetensor_module()  # imported now, so that forked nodes share it and the first
 
 
 class Rollout:
+    """The `[T, N, ...]` arrays of one rollout, which are filled a step at a time."""
+
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self.arrays: Tree = {}
@@ -29,17 +30,21 @@ class Rollout:
 
         return record
 
-    def put(self, step: int, values: dict[str, NDArray[Any]]) -> None:
+    def put(self, step: int, values: Tree) -> None:
         """Store one step's `[N, ...]` values. A name's first use allocates its array."""
         for name, value in values.items():
             if name not in self.arrays:
                 self._allocate({name: value})
-            self.arrays[name][step] = value
+            if type(value) is not dict:
+                self.arrays[name][step] = value
+                continue
+            for (_, kept), (_, leaf) in zip(leaves(self.arrays[name]), leaves(value), strict=True):
+                kept[step] = leaf
 
     def head(self, steps: int) -> Tree:
         return map_leaves(lambda array: array[:steps], self.arrays)
 
-    def tree(self, copy: bool) -> Any:
+    def tree(self, copy: bool = False) -> Any:
         """Return a treetensor tree. Without `copy` it shares the arrays, and is valid until the next rollout begins."""
         return to_tree(map_leaves(lambda array: torch.from_numpy(array.copy()), self.arrays) if copy else self._tensors)
 

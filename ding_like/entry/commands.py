@@ -10,7 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ding_like.config.resolve import resolve
+from ding_like.config.algorithms import spelled
+from ding_like.config.layers import merged
 from ding_like.entry.exits import exit_code
 from ding_like.entry.launching import Flags, launch_of, ray_runner
 from ding_like.entry.platforms.spec import read_spec
@@ -24,6 +25,7 @@ from ding_like.run.options import STORED, RunOptions, using_options
 from ding_like.system.console import console
 from ding_like.system.env_programs import ending_programs, marking
 from ding_like.system.import_by_name import find_callable
+from ding_like.values.tree import leaves
 
 
 def run_main(name: str, flags: Flags) -> int:
@@ -54,7 +56,9 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
             )
         if not any("algo" in layer for layer in [named, *options.layers]):
             raise UsageError("name the algorithm, as in `ditask train ppo --env CartPole-v1`")
-        if not resolve(named, options.layers)["env"]["id"]:
+        given = dict(leaves(merged(named, *options.layers)))
+        spelled(given.get("algo"))  # the nodes check the rest, since an algorithm's keys come with torch
+        if not (given.get("env.id") or given.get("env") or ":" in str(given.get("algo"))):
             raise UsageError("name the env with --env, such as --env CartPole-v1")
         return partial(_train, named)
 

@@ -5,19 +5,20 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from ding_like.config.defaults import CONTINUOUS, IMAGES, VECTORS
+from ding_like.config.algorithms import spelled
 from ding_like.config.layers import merged
-from ding_like.config.resolve import add_stock_defaults, compile_config, resolve
-from ding_like.config.resuming import refuse_changes, stored_config
+from ding_like.config.resolve import compile_config
+from ding_like.config.resuming import stored_config
 from ding_like.config.sources import Source, read_layer
 from ding_like.entry.placement import build_named, place_for
 from ding_like.errors import ConfigError, StopTraining
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch.control_pipe import call_launcher
 from ding_like.framework.parallel.launch.settings import Launch
-from ding_like.run.options import current_options, using_options
+from ding_like.run.options import STORED, current_options, using_options
 from ding_like.system.console import console
 from ding_like.system.env_programs import ending_programs
+from ding_like.values.tree import leaves
 
 PRELOAD = ("ding_like.entry.preloading", __name__)
 OnEval = Callable[[dict[str, Any]], object]
@@ -37,10 +38,11 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
         if not isinstance(run_dir := layers[0].get("run_dir"), str):
             raise ConfigError("to resume, name the run's folder in the config's run_dir")
         launch.options.run_dir, launch.options.resume = run_dir, True
-        layers.insert(0, stored_config(run_dir))
-    resolved = resolve(layers[0], layers[1:])
-    if resume:
-        refuse_changes(layers[0], resolved)
+        launch.options.overrides = [(STORED, stored := stored_config(run_dir)), ("train", layers[0])]
+        layers.insert(0, stored)
+    # The algorithm's class checks the rest, on the nodes. A launcher has no use for torch, which that imports.
+    given = dict(leaves(merged(*layers)))
+    spelled(given.get("algo"))
     asks_to_stop = on_eval and partial(_asks_to_stop, on_eval)
     if workers == 1:
         with using_options(launch.options if resume else current_options()):
@@ -48,9 +50,8 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
     else:
         from ding_like.framework.parallel.launcher import run_nodes
 
-        env_id = resolved["env"]["id"] or ""
-        names = env_id, resolved["algo"], resolved["model"]["module"], resolved["model"]["encoder"], *resolved["use"]
-        launch.script = any(str(name).startswith("__main__:") for name in names)
+        env_id = str(given.get("env.id"))
+        launch.script = any("__main__:" in str(value) for value in given.values())
         # An env that the caller registered, in a notebook say, is unknown to the nodes.
         spec = sys.modules["gymnasium"].registry.get(env_id) if "gymnasium" in sys.modules else None
         arguments = (merged(*layers), on_eval and call_launcher, spec)
@@ -76,7 +77,6 @@ def run_stock_pipeline(
     from ding_like.data import ReplayBuffer
     from ding_like.envs import make_envs
     from ding_like.framework import middleware
-    from ding_like.model.encoders import is_large_image
     from ding_like.policy.lookup import policy_class
 
     if env_spec is not None:
@@ -88,8 +88,6 @@ def run_stock_pipeline(
     with Task().start(ctx=OnlineRLContext()) as task:
         collector_env, evaluator_env = make_envs(cfg)
         spaces = collector_env.spaces
-        has_images = any(is_large_image(leaf.space) for leaf in spaces.leaves)
-        add_stock_defaults([IMAGES if has_images else VECTORS, *[CONTINUOUS] * (not spaces.choices)], cfg, config)
         policy = kind(cfg, spaces)
         pipeline: list[Any] = [middleware.eps_greedy_handler(cfg)] if policy.needs_eps else []
         pipeline.append(middleware.StepCollector(cfg, policy.collect_mode, collector_env))

@@ -62,7 +62,7 @@ def make_envs(cfg: Any, env_fn: EnvFn | Sequence[EnvFn] | None = None) -> tuple[
 
 
 class EnvBatch:
-    """The envs of one role. `spaces`, `call` and `set_attr` are public, and the rest is for the stock middleware."""
+    """The envs of one role on one node. A middleware opens and resets them, and then steps them together."""
 
     def __init__(self, cfg: Any, recipe: Recipe, find: Callable[[], Findings], name: str) -> None:
         self._settings, self._seed, self._recipe, self._find, self.name = cfg.env, cfg.seed, recipe, find, name

@@ -40,7 +40,7 @@ class Joined:
         self.__name__ = f"{'serial' if threads is None else 'parallel'}({', '.join(part.name for part in self.parts)})"
         self.lag = max((part.lag for part in self.parts), default=0)
         self._lifetimes = Lifetimes()
-        if any(part.hook("state_dict") for part in self.parts):
+        if any(part.hook("state_dict") or part.holds for part in self.parts):
             self.state_dict = lambda: Stateful(self.parts).dump()
             self.load_state_dict = lambda states: Stateful(self.parts).load(states)
 
@@ -64,7 +64,7 @@ class Joined:
     def as_one(self) -> Middleware:
         """With its parts' tags, joined."""
         for part in self.parts:
-            if (part.due and (part.role or self.threads)) or part.hook("due_at_end") or part.hook("_run_config"):
+            if (part.due and (part.role or self.threads)) or part.hook("due_at_end") or part.hook("describe_config"):
                 raise PipelineError(
                     f"{part.name} needs a place of its own in the plan, so it cannot be a part of {self.__name__}. "
                     "Pass it to task.use by itself."

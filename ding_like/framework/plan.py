@@ -43,7 +43,7 @@ class Plan:
         self.fields = {name: Field() for step in steps for name in (step.reads | step.writes) - {FINISH}} | dict(fields)
         named = list(dict.fromkeys(step.role for step in steps if step.role))
         self.tagged = bool(named)
-        self.saves = any(step.hook("_restore") for step in steps)
+        self.saves = any(step.hook("restore_run") for step in steps)
         """Whether it writes checkpoints."""
         self.lead_role = Role.LEARNER.value if Role.LEARNER in named or not named else named[0]
         others = [role for role in named if role != self.lead_role]
@@ -91,7 +91,7 @@ class Plan:
         for stage in self.stages:
             if isinstance(stage, Step):
                 lines.append(f"  {_label(stage)}  [{stage.role or 'untagged'}, on the lead: node {self.lead_node}]")
-                if self.assistants and stage.hook("_assist"):
+                if self.assistants and stage.hook("assist_learner"):
                     lines.append(f"      each minibatch is shared with node {', '.join(map(str, self.assistants))}")
                 continue
             nodes = ("nodes " if len(stage.nodes) > 1 else "node ") + ", ".join(map(str, stage.nodes))
@@ -144,7 +144,7 @@ class Plan:
                     f"{step.name} has the role {step.role!r}, which no node holds. "
                     "Add it to --roles, or claim it with task.add_role."
                 )
-        if len(self.nodes_of(self.lead_role)) > 1 and not any(step.hook("_assist") for step in self.steps):
+        if len(self.nodes_of(self.lead_role)) > 1 and not any(step.hook("assist_learner") for step in self.steps):
             raise PipelineError(
                 f"the role {self.lead_role!r} leads the run, so give it to one node only in --roles. Several learners "
                 "share the gradient steps of multistep_trainer or OffPolicyLearner, and this pipeline has neither."

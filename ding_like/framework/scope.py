@@ -12,6 +12,7 @@ from ding_like.errors import PipelineError, UsageError
 from ding_like.framework.call_chain import CallChain, Lifetimes
 from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.plan import Plan
+from ding_like.run.folder import RunFolder
 from ding_like.run.record import Record
 
 Measurements = dict[str, int | float]
@@ -29,13 +30,16 @@ class CoreLimits(TypedDict):
 
 
 class Lead(Protocol):
-    """What the stock middleware may ask of the lead."""
+    """What a middleware on the lead may ask of it, as `task.lead`."""
 
     plan: Plan
     record: Record
     summary: dict[str, Any]
     earlier_config: Any
 
+    @property
+    def folder(self) -> RunFolder: ...
+    def held(self, kind: type[Any]) -> list[Any]: ...
     def settle(self) -> None: ...
     def state(self) -> dict[str, Any]: ...
 
@@ -71,12 +75,6 @@ class Scope:
 
 
 running_scope: ContextVar[Scope] = ContextVar("running_scope")
-
-
-def current_lead() -> Lead:
-    if (lead := running_scope.get().lead) is None:
-        raise PipelineError("a middleware that writes the run's files runs on the lead, so it cannot take another role")
-    return lead
 
 
 def as_measurements(values: Mapping[str, Any]) -> Measurements:

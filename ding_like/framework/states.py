@@ -1,5 +1,6 @@
 """The state of middleware that have `state_dict` and `load_state_dict`, by their names."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,8 +16,18 @@ logger = logging.getLogger("ding_like")
 States = dict[str, Any]
 
 
+def _in_place_of(step: Step, held: Any) -> Step:
+    """A step for an object that `step` holds, so that it is saved as a middleware is."""
+    step = copy.copy(step)
+    step.fn, step.name = held, type(held).__name__
+    return step
+
+
 class Stateful:
-    """Those of some middleware that have state. A second one of the same name is `name#2`."""
+    """The middleware that have state, and such objects among those that they hold.
+
+    A second one of the same name is `name#2`.
+    """
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self.steps: dict[str, Step] = {}
@@ -25,9 +36,11 @@ class Stateful:
         for step in steps:
             if bool(step.hook("state_dict")) != bool(step.hook("load_state_dict")):
                 raise PipelineError(f"{step.name} needs both state_dict() and load_state_dict(state), or neither")
-            if step.hook("state_dict"):
-                seen[step.name] += 1
-                self.steps[step.name + f"#{seen[step.name]}" * (seen[step.name] > 1)] = step
+            for owner in (step, *(_in_place_of(step, held) for held in step.holds)):
+                is_new = owner is step or not any(owner.fn is it.fn for it in self.steps.values())
+                if is_new and owner.hook("state_dict") and owner.hook("load_state_dict"):
+                    seen[owner.name] += 1
+                    self.steps[owner.name + f"#{seen[owner.name]}" * (seen[owner.name] > 1)] = owner
 
     def dump(self) -> States:
         return {name: call(step, step.fn.state_dict) for name, step in self.steps.items()}  # type: ignore[attr-defined]
@@ -50,7 +63,7 @@ class Stateful:
         dealt: list[States] = [{} for _ in range(nodes)]
         for name in names.intersection(self.steps):
             shares = [states.get(name) for states in saved]
-            if redeal := self.steps[name].hook("_redeal"):
+            if redeal := self.steps[name].hook("split_states"):
                 shares = redeal(shares, nodes)
             elif len(shares) != nodes:
                 raise UsageError(

@@ -80,6 +80,7 @@ class Step:
         found: _Tag = getattr(fn, _TAG, None) or getattr(inner, _TAG, _Tag())
         self.role, self.reads, self.writes = found.role, found.reads, found.writes
         self.label = label(f"the middleware {self.name} ({self.role or 'untagged'})")
+        self.holds = list(holds) if isinstance(holds := getattr(fn, "holds", ()), list | tuple) else []
         self.due = self.hook("due")
         self.lag = getattr(fn, "lag", 0)
         if type(self.lag) is not int or self.lag < 0:

@@ -23,7 +23,7 @@ from ding_like.framework.plan import Plan
 from ding_like.framework.runtime.execution import Execution
 from ding_like.framework.runtime.long_waits import reporting_hangs
 from ding_like.framework.runtime.untagged_stops import Stops
-from ding_like.framework.scope import Scope, as_measurements, running_scope
+from ding_like.framework.scope import Lead, Scope, as_measurements, running_scope
 from ding_like.framework.tags import Lock, Middleware, Step, Wrapper
 from ding_like.run.options import current_options
 from ding_like.run.record import Record
@@ -223,6 +223,15 @@ class Task:
     def seat(self) -> Seat:
         """The calling middleware's place among the nodes of its role: `rank`, `size` and `share(total)`."""
         return self._here.seat
+
+    @property
+    def lead(self) -> Lead:
+        """The run as a whole, for a middleware that runs on the lead."""
+        if (lead := self._here.lead) is None:
+            raise PipelineError(
+                "a middleware that uses the run's files runs on the lead, so it cannot take another role"
+            )
+        return lead
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add a row of numbers to the run's metrics, from any role."""

@@ -71,8 +71,11 @@ class Actor:
         state = map_leaves(lambda leaf: leaf.numpy().copy(), self.policy.memory.initial(self.model, count))
         return {"state": state, "first": np.ones(count, bool)}
 
-    def forward(self, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
-        """The model's outputs for `obs`, under `action_mask` if there is one. It moves `state` on, in place."""
+    def forward(self, inputs: Tree, shards: Sequence[Shard] = ()) -> dict[str, Array]:
+        """The model's outputs for `obs`, under `action_mask` if there is one. It moves `state` on, in place.
+
+        Without `shards`, each env has a pass of its own, so its result does not depend on the other envs of its node.
+        """
         obs = self.normalizer.observation(inputs["obs"])
         out: dict[str, Array] = self._in_numpy(obs) if self._in_numpy else self._in_torch(obs, inputs, shards)
         return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
@@ -89,13 +92,17 @@ class Actor:
         parts, theirs = [], torch.get_rng_state()
         try:
             with torch.no_grad(), torch_threads(1):
-                for shard in shards:
+                for shard in shards or self._one_for_each_env(inputs):
                     torch.set_rng_state(shard.rng_state)
                     parts.append(self._rows(obs, inputs, shard.rows))
                     shard.rng_state = torch.get_rng_state()
         finally:
             torch.set_rng_state(theirs)
         return {name: np.concatenate([part[name] for part in parts]) for name in self.policy.outputs}
+
+    def _one_for_each_env(self, inputs: Tree) -> list[Shard]:
+        count = len(self.policy.spaces.listed(inputs["obs"])[0])
+        return [Shard(slice(row, row + 1), np.random.default_rng(self._version or 0)) for row in range(count)]
 
     def _rows(self, obs: Any, inputs: Tree, rows: slice) -> dict[str, Array]:
         def take(leaf: Array) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import MultiBinary
 from torch import Tensor, nn
 
+from ding_like.config.algorithms import Key
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.learning.distributions import distribution_for
@@ -34,9 +35,15 @@ class Algorithm(ABC):
     name: ClassVar[str | None] = None
     """The config's `algo`, for a stock algorithm."""
     config_from: ClassVar[str | None] = None
-    """Under `algo: module:Class`, the stock algorithm whose defaults and presets it starts from."""
+    """The stock algorithm whose keys, defaults and presets lie under the four attributes below."""
+    config_keys: ClassVar[Mapping[str, Key]] = {}
+    """The algorithm's own keys, by dotted name. A class that sets this refuses other algorithms' keys."""
     config_defaults: ClassVar[Mapping[str, Any]] = {}
-    """Its own defaults, which go over those."""
+    """Its values for any keys, nested as a config is."""
+    config_presets: ClassVar[Mapping[str, Any]] = {}
+    """Further values for the env ids that match each regular expression."""
+    config_by_spaces: ClassVar[Mapping[str, Any]] = {}
+    """For an env without a preset, further values for "continuous actions", "small observations" or "large images"."""
     off_policy: ClassVar[bool] = False
     """Whether it learns from replay. `ditask train` chooses the pipeline by it."""
     needs_eps: ClassVar[bool] = False

@@ -21,6 +21,7 @@ _row_numbers = lru_cache(maxsize=8)(np.arange)
 
 
 def distribution_for(spaces: Spaces) -> "Gaussian | Categorical | Components":
+    """The action distribution, with `outputs`, `size`, `noise`, `sample`, `mode` and `score`."""
     if isinstance(spaces.action, Discrete):
         return Categorical(*spaces.choices)
     if spaces.choices:

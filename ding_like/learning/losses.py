@@ -14,6 +14,7 @@ Measured = tuple[Tensor, dict[str, Tensor]]
 
 
 def advantages_in(batch: Tree, learn: Any) -> Tensor:
+    """The batch's `adv`, normalised over the whole minibatch under `learn.normalize_advantage`."""
     adv: Tensor = batch["adv"]
     whole = batch.get("whole", batch)["adv"]  # with several learners, `batch` is a share of the minibatch
     if learn.normalize_advantage and len(whole) > 1:

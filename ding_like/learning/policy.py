@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ding_like.config.defaults import ALGORITHMS
-from ding_like.config.own_defaults import defaults_of, spelled
-from ding_like.config.sources import plain
+from ding_like.config.algorithms import STOCK, class_if_any, declared, defaults_by_spaces, schema_of
+from ding_like.config.open_keys import fill_open
+from ding_like.config.schema import known_keys
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError
 from ding_like.learning import model_checks, sizes
@@ -16,7 +16,7 @@ from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.learner import Learner
 from ding_like.learning.normalizer import paths_to_scale
 from ding_like.learning.recurrent_state import Memory
-from ding_like.model.encoders import Encoder
+from ding_like.model.encoders import Encoder, is_large_image
 from ding_like.system.import_by_name import call_by_name
 from ding_like.system.threads import torch_threads
 
@@ -32,17 +32,10 @@ class Policy(Algorithm):
         for given in (model, encoder):
             if not isinstance(given, nn.Module | None):
                 raise ConfigError(f"a model or encoder must be an instance of nn.Module, not {given!r}")
-        if self.name and cfg.algo in ALGORITHMS and cfg.algo != self.name:
-            raise ConfigError(
-                f"the pipeline builds {type(self).__name__}, but the config's algo is {cfg.algo!r}, whose defaults "
-                f"it has. Set algo to {self.name!r}, or use `ditask train {cfg.algo}`."
-            )
-        own = spelled(self.config_from) or cfg.algo, plain(self.config_defaults)
-        if (self.config_from or self.config_defaults) and defaults_of(cfg.algo) != own:
-            raise ConfigError(
-                f"the config's algo is {cfg.algo!r}, so it lacks the defaults of {type(self).__name__}. "
-                f"Set algo to '{type(self).__module__}:{type(self).__name__}'."
-            )
+        self._check_config(cfg.algo)
+        has_images = any(is_large_image(leaf.space) for leaf in spaces.leaves)
+        kinds = ["large images" if has_images else "small observations", *["continuous actions"] * (not spaces.choices)]
+        fill_open(cfg, defaults_by_spaces(type(self), cfg.env.id, kinds), " and ".join(kinds))
         self.cfg, self.spaces = cfg, spaces
         self.own = "model" if model is not None else "encoder" if encoder is not None else None
         """The part of the network that the user gave, and has to give again to load a checkpoint."""
@@ -68,6 +61,22 @@ class Policy(Algorithm):
         hidden, scaled = self.cfg.model.hidden if hidden is None else hidden, paths_to_scale(self.cfg, self.spaces)
         stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain, hidden, scaled)
         return stock, stock.features
+
+    def _check_config(self, algo: str) -> None:
+        """Refuse a config that was compiled with another algorithm's defaults."""
+        kind = type(self)
+        if self.name and algo in STOCK and algo != self.name:
+            raise ConfigError(
+                f"the pipeline builds {kind.__name__}, but the config's algo is {algo!r}, whose defaults "
+                f"it has. Set algo to {self.name!r}, or use `ditask train {algo}`."
+            )
+        named = class_if_any(algo)
+        ours, theirs = ([*declared(it, "config_defaults"), *declared(it, "config_presets")] for it in (kind, named))
+        if (any(ours) and ours != theirs) or {*known_keys(schema_of(kind))} - {*known_keys(schema_of(named))}:
+            raise ConfigError(
+                f"the config's algo is {algo!r}, so it lacks the defaults of {kind.__name__}. "
+                f"Set algo to '{kind.__module__}:{kind.__name__}'."
+            )
 
     def _given_or_named(self, model: nn.Module | None, encoder: nn.Module | None) -> tuple[nn.Module | None, ...]:
         """The user's model and encoder: as the script gave them, or built from their names in the config."""

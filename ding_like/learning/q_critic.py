@@ -15,6 +15,7 @@ from ding_like.model.layers import Array
 
 
 def count_actions(space: Any, algorithm: str) -> int:
+    """The size of a Box of actions with finite bounds. Any other space is refused."""
     if not isinstance(space, Box):
         raise ConfigError(f"{algorithm} needs a Box of actions, but the env has {space}. Use PPO for these.")
     if not bounded_components(space).all():
@@ -26,6 +27,7 @@ def count_actions(space: Any, algorithm: str) -> int:
 
 
 def squash(x: Any) -> Any:
+    """The tanh of an array or a tensor."""
     return x.tanh() if isinstance(x, Tensor) else np.tanh(x)
 
 

@@ -12,6 +12,7 @@ from ding_like.model.scaler import Scaler
 
 
 def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
+    """The stock actor-critic, whose actor gives `actions` logits or means."""
     model = policy.cfg.model
     for_actor, features = policy.encoder_with_size(encoder, gain=math.sqrt(2))
     for_critic = None if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]

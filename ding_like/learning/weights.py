@@ -14,6 +14,8 @@ from ding_like.values.tensors import as_array
 
 
 class FlatWeights:
+    """A module whose parameters are views of one tensor, `flat`."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         named = dict(module.named_parameters())

@@ -73,6 +73,8 @@ class RecurrentActorCritic(_Heads):
 
 
 class QNetwork(nn.Module):
+    """Action values from the features of `encoder`, with a dueling head under `model.dueling`."""
+
     def __init__(self, encoder: nn.Module, features: int, actions: int, settings: Any) -> None:
         super().__init__()
         self.encoder = encoder

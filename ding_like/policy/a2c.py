@@ -1,16 +1,33 @@
 """Advantage actor-critic (Mnih et al., 2016), in its synchronous form: one gradient step for each short rollout."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
-from ding_like.learning.distributions import distribution_for
-from ding_like.learning.losses import Measured, actor_critic_loss, advantages_in
+from ding_like.learning import (
+    Array,
+    Measured,
+    Tree,
+    actor_critic_loss,
+    actor_with_value,
+    advantages_in,
+    distribution_for,
+)
 from ding_like.learning.policy import Policy
-from ding_like.learning.stock_networks import actor_with_value
-from ding_like.model.layers import Array
-from ding_like.values.tree import Tree
+from ding_like.policy.common_settings import ACTOR_CRITIC_KEYS, ATARI, ATARI_ON_POLICY, without_input_scaling
+
+ONE_STEP_A_ROLLOUT = {"batch_size": None, "epochs": 1, "gae_lambda": 1.0, "normalize_advantage": False}
+_PRESETS: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"eval": {"stop_value": 500}},
+    "Acrobot-v1": {"env": {"num": 16, "normalize": True}, "collect": {"n_sample": 80}},
+    ATARI: {
+        **ATARI_ON_POLICY,
+        "env": {"num": 16, "clip_reward": 1.0},
+        "collect": {"n_sample": 80},
+        "learn": {"entropy_weight": 0.01, "value_weight": 0.25},
+    },
+}
 
 
 class A2CPolicy(Policy):
@@ -18,6 +35,17 @@ class A2CPolicy(Policy):
 
     name = config_from = "a2c"
     adam_betas, adam_eps = (0.0, 0.99), 1e-5  # without momentum Adam is RMSprop, with its first steps unbiased
+    config_keys: ClassVar = ACTOR_CRITIC_KEYS
+    config_defaults: ClassVar = {
+        "max_env_step": 500_000,
+        "collect": {"n_sample": 40},
+        "learn": {**ONE_STEP_A_ROLLOUT, "learning_rate": 7e-4},
+    }
+    config_by_spaces: ClassVar = {
+        "continuous actions": {"env": {"normalize": True}},
+        "large images": {"model": {"shared": True}, "learn": {"entropy_weight": 0.01}},
+    }
+    config_presets: ClassVar = without_input_scaling(_PRESETS)
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
         self._actions = distribution_for(self.spaces)

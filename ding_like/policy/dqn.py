@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning and a dueling head."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -8,23 +8,69 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ding_like.config.schedule import Every
+from ding_like.config import Count, Every, Key
 from ding_like.errors import ConfigError
-from ding_like.learning.losses import Measured, q_loss
+from ding_like.learning import Array, FlatWeights, Measured, QNetwork, Target, Tree, q_loss
 from ding_like.learning.policy import Policy
-from ding_like.learning.target import Target
-from ding_like.learning.weights import FlatWeights
-from ding_like.model.layers import Array
-from ding_like.model.networks import QNetwork
-from ding_like.values.tree import Tree
+from ding_like.policy.common_settings import ATARI, TARGET_KEYS, falling, without_input_scaling
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {
+        "max_env_step": 50_000,
+        "model": {"hidden": [128, 128]},
+        "collect": {"n_sample": 128, "eps": {"end": 0.04, "fraction": 0.16}},
+        "learn": {"updates": 64, "learning_rate": 1e-3, "target_update": 128},
+        "eval": {"every": 1024, "stop_value": 500},
+    },
+    "Acrobot-v1|LunarLander-v3": {
+        "collect": {"n_sample": 8, "eps": {"end": 0.1, "fraction": 0.12}},
+        "learn": {"batch_size": 128, "updates": 8, "learning_rate": 6.3e-4, "target_update": 250},
+        "replay": {"size": 50_000, "warmup": 0},
+    },
+    # Without n-step returns it seldom finds the goal.
+    # It explores by its optimism about untried actions, which a dueling head would spread over all of them.
+    "MountainCar-v0": {
+        "max_env_step": 120_000,
+        "env": {"normalize": "obs"},
+        "model": {"hidden": [128, 128], "dueling": False},
+        "collect": {"n_sample": 16, "eps": {"end": 0.02, "fraction": 0.05}},
+        "learn": {"batch_size": 128, "learning_rate": falling(1e-3), "double_q": False, "target_update": 600},
+        "replay": {"size": 50_000, "nstep": 5},
+    },
+    ATARI: {
+        "max_env_step": 10_000_000,
+        "env": {"clip_reward": 1.0},
+        "model": {"hidden": []},
+        "collect": {"n_sample": 8, "eps": {"end": 0.01}},
+        "learn": {"batch_size": 32, "updates": 2, "learning_rate": 1e-4},
+        "replay": {"warmup": 20_000},
+        "eval": {"every": 250_000, "episodes": 5},
+    },
+}
 
 
 class DQNPolicy(Policy):
     """Epsilon-greedy over Discrete actions, with the Huber loss and a target network."""
 
-    name = "dqn"
+    name = config_from = "dqn"
     off_policy = True
     needs_eps = True
+    config_keys: ClassVar = {
+        **TARGET_KEYS,
+        "model.dueling": Key(True),
+        "learn.double_q": Key(True),
+        "learn.target_update": Key(1000, Count),
+    }
+    config_defaults: ClassVar = {
+        "model": {"hidden": [256, 256], "activation": "relu"},
+        "collect": {"n_sample": 32},
+        "learn": {"updates": 8, "learning_rate": 5e-4, "max_grad_norm": 10.0},
+    }
+    config_by_spaces: ClassVar = {
+        "small observations": {"learn": {"learning_rate": falling(1e-3), "target_update": 250}},
+        "large images": {"learn": {"batch_size": 32, "learning_rate": 1e-4}},
+    }
+    config_presets: ClassVar = without_input_scaling(_PRESETS)
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
         if not isinstance(self.spaces.action, Discrete):
@@ -51,26 +97,25 @@ class DQNPolicy(Policy):
         return action
 
     def start_learning(self, weights: FlatWeights) -> None:
-        self._trailing, self._target_is_due = Target(weights), Every(self.cfg.learn.target_update)
-        self._target = self._trailing.model
+        self.target, self._target_is_due = Target(weights), Every(self.cfg.learn.target_update)
 
     def before_updates(self, env_step: int) -> None:
         if self._target_is_due(env_step):
-            self._trailing.follow(self.cfg.learn.tau)
+            self.target.follow(self.cfg.learn.tau)
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         with torch.no_grad():
-            next_q = self.forward(batch, "next_", self._target)["q"]
+            next_q = self.forward(batch, "next_", self.target.model)["q"]
             chooser = self.forward(batch, "next_")["q"] if self.cfg.learn.double_q else None
             target = self.bootstrapped(batch, best_value(next_q, chooser))
         q = self.forward(batch)["q"].gather(-1, batch["action"].unsqueeze(-1)).squeeze(-1)
         return q_loss(F.smooth_l1_loss, [q], target, batch.get("importance"))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self._trailing.dump(), "target_step": self._target_is_due.last}
+        return {"target": self.target.dump(), "target_step": self._target_is_due.last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._trailing.load(state["target"])
+        self.target.load(state["target"])
         self._target_is_due(state["target_step"])
 
 

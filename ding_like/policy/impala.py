@@ -1,13 +1,23 @@
 """IMPALA (Espeholt et al., 2018): an actor-critic whose collectors run ahead, with V-trace to correct for that."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ding_like.learning.returns import by_step, vtrace
-from ding_like.model.layers import Array
-from ding_like.policy.a2c import A2CPolicy
-from ding_like.values.tree import Tree
+from ding_like.config import Key, Positive
+from ding_like.learning import Array, Tree, by_step, vtrace
+from ding_like.policy.a2c import ONE_STEP_A_ROLLOUT, A2CPolicy
+from ding_like.policy.common_settings import ATARI, ATARI_ON_POLICY, falling, without_input_scaling
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"eval": {"stop_value": 500}},
+    ATARI: {
+        **ATARI_ON_POLICY,
+        "env": {"num": 32, "normalize": False, "clip_reward": 1.0},
+        "collect": {"n_sample": 640},
+        "learn": {"learning_rate": falling(6e-4), "value_weight": 0.25},
+    },
+}
 
 
 class IMPALAPolicy(A2CPolicy):
@@ -15,6 +25,15 @@ class IMPALAPolicy(A2CPolicy):
 
     name = config_from = "impala"
     rescores_actions = True
+    config_keys: ClassVar = {"learn.rho_clip": Key(1.0, Positive), "learn.trace_clip": Key(1.0, Positive)}
+    config_defaults: ClassVar = {
+        "max_env_step": 500_000,
+        "env": {"num": 16, "normalize": True},
+        "collect": {"n_sample": 256, "max_policy_lag": 2},
+        "learn": {**ONE_STEP_A_ROLLOUT, "learning_rate": 1e-3, "entropy_weight": 0.01},
+    }
+    config_by_spaces: ClassVar = {"large images": {"model": {"shared": True}, "learn": {"learning_rate": 5e-4}}}
+    config_presets: ClassVar = without_input_scaling(_PRESETS)
 
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
         action, logp = self._actions.sample(out, noise)

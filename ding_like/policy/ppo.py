@@ -1,25 +1,130 @@
 """Proximal policy optimisation (Schulman et al., 2017), for every kind of action, with or without memory."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ding_like.config.schedule import scheduled
-from ding_like.learning.distributions import distribution_for
-from ding_like.learning.losses import Measured, actor_critic_loss, advantages_in
+from ding_like.config import Key, Positive, Scheduled, scheduled
+from ding_like.learning import (
+    Array,
+    Measured,
+    Tree,
+    actor_critic_loss,
+    actor_with_value,
+    advantages_in,
+    distribution_for,
+)
 from ding_like.learning.policy import Policy
-from ding_like.learning.stock_networks import actor_with_value
-from ding_like.model.layers import Array
-from ding_like.values.tree import Tree
+from ding_like.policy.common_settings import (
+    ACTOR_CRITIC_KEYS,
+    ATARI,
+    ATARI_ON_POLICY,
+    MUJOCO,
+    falling,
+    without_input_scaling,
+)
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {
+        "max_env_step": 100_000,
+        "collect": {"n_sample": 256},
+        "learn": {
+            "batch_size": 256,
+            "epochs": 20,
+            "discount": 0.98,
+            "gae_lambda": 0.8,
+            "learning_rate": falling(1e-3),
+            "clip_ratio": falling(0.2),
+        },
+        "eval": {"every": 2048, "stop_value": 475},
+    },
+    "Acrobot-v1": {
+        "max_env_step": 1_000_000,
+        "env": {"num": 16, "normalize": True},
+        "collect": {"n_sample": 4096},
+        "learn": {"epochs": 4, "gae_lambda": 0.94},
+        "eval": {"every": 50_000},
+    },
+    "MountainCar-v0": {
+        "max_env_step": 1_000_000,
+        "env": {"num": 16, "normalize": True},
+        "collect": {"n_sample": 256},
+        "learn": {"epochs": 4, "gae_lambda": 0.98},
+        "eval": {"every": 50_000},
+    },
+    "Pendulum-v1": {
+        "env": {"num": 4},
+        "collect": {"n_sample": 4096},
+        "learn": {"discount": 0.9, "learning_rate": 1e-3},
+    },
+    "LunarLander(Continuous)?-v3": {
+        "max_env_step": 1_000_000,
+        "env": {"num": 16, "normalize": True},
+        "collect": {"n_sample": 4096},
+        "learn": {
+            "batch_size": 128,
+            "epochs": 4,
+            "learning_rate": falling(5e-4),
+            "discount": 0.999,
+            "gae_lambda": 0.98,
+            "entropy_weight": 0.01,
+        },
+        "eval": {"every": 50_000},
+    },
+    "BipedalWalker-v3": {
+        "max_env_step": 5_000_000,
+        "env": {"num": 32, "normalize": True},
+        "collect": {"n_sample": 65_536},
+        "learn": {"discount": 0.999, "clip_ratio": 0.18},
+        "eval": {"every": 250_000},
+    },
+    # It has to see a fall coming from further off.
+    "Hopper-v[45]": {
+        "max_env_step": 1_000_000,
+        "env": {"normalize": True},
+        "model": {"hidden": [128, 128], "log_std": -0.5},
+        "learn": {"batch_size": 128, "learning_rate": falling(3e-4), "discount": 0.995, "gae_lambda": 0.98},
+        "eval": {"every": 100_000},
+    },
+    MUJOCO: {
+        "max_env_step": 1_000_000,
+        "env": {"normalize": True},
+        "model": {"log_std": -1.0},
+        "learn": {"learning_rate": falling(3e-4)},
+        "eval": {"every": 100_000},
+    },
+    ATARI: {
+        **ATARI_ON_POLICY,
+        "env": {"clip_reward": 1.0},
+        "collect": {"n_sample": 1024},
+        "learn": {
+            "batch_size": 256,
+            "epochs": 4,
+            "learning_rate": falling(2.5e-4),
+            "clip_ratio": 0.1,
+            "entropy_weight": 0.01,
+        },
+    },
+}
 
 
 class PPOPolicy(Policy):
     """The clipped surrogate loss, over several passes of each rollout."""
 
-    name = "ppo"
+    name = config_from = "ppo"
     adam_eps = 1e-5
+    config_keys: ClassVar = {
+        **ACTOR_CRITIC_KEYS,
+        "learn.clip_ratio": Key(0.2, Scheduled),
+        "learn.max_kl": Key(0.2, Positive | None),
+    }
+    config_by_spaces: ClassVar = {
+        "continuous actions": {"env": {"normalize": True}},
+        "large images": {"model": {"shared": True}, "learn": {"batch_size": 256, "epochs": 4, "entropy_weight": 0.01}},
+    }
+    config_presets: ClassVar = without_input_scaling(_PRESETS)
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
         self._actions = distribution_for(self.spaces)

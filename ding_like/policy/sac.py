@@ -2,23 +2,44 @@
 
 import math
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ding_like.learning.distributions import squashed_sample
-from ding_like.learning.losses import Measured, q_loss
+from ding_like.config import Key, Number, Positive, Scheduled
+from ding_like.learning import (
+    Array,
+    FlatWeights,
+    Measured,
+    Target,
+    Tree,
+    actor_with_q,
+    count_actions,
+    critic_then_actor,
+    normal_and_uniform,
+    q_loss,
+    q_values,
+    squash,
+    squashed_sample,
+)
 from ding_like.learning.objective import Objective
 from ding_like.learning.policy import Policy
-from ding_like.learning.q_critic import count_actions, critic_then_actor, normal_and_uniform, q_values, squash
-from ding_like.learning.stock_networks import actor_with_q
-from ding_like.learning.target import Target
-from ding_like.learning.weights import FlatWeights
-from ding_like.model.layers import Array
-from ding_like.values.tree import Tree
+from ding_like.policy.common_settings import (
+    MUJOCO,
+    MUJOCO_FROM_REPLAY,
+    Q_CRITIC_BY_SPACES,
+    Q_CRITIC_DEFAULTS,
+    Q_CRITIC_KEYS,
+    without_input_scaling,
+)
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "Pendulum-v1": {"max_env_step": 20_000, "learn": {"learning_rate": 1e-3}, "eval": {"every": 1000}},
+    MUJOCO: MUJOCO_FROM_REPLAY,
+}
 
 LOG_STD_RANGE = -20, 2
 
@@ -28,6 +49,15 @@ class SACPolicy(Policy):
 
     name = config_from = "sac"
     off_policy = warms_up_at_random = has_q_critic = True
+    config_keys: ClassVar = {
+        **Q_CRITIC_KEYS,
+        "learn.temperature": Key(1.0, Positive),
+        "learn.temperature_learning_rate": Key(None, Scheduled | None),
+        "learn.target_entropy": Key(None, Number | None),
+    }
+    config_defaults: ClassVar = Q_CRITIC_DEFAULTS
+    config_by_spaces: ClassVar = Q_CRITIC_BY_SPACES
+    config_presets: ClassVar = without_input_scaling(_PRESETS)
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
         self._actions = count_actions(self.spaces.action, "SAC")
@@ -52,13 +82,13 @@ class SACPolicy(Policy):
         return self._sample(out)[0]
 
     def start_learning(self, weights: FlatWeights) -> None:
-        self._target = Target(weights)
+        self.target = Target(weights)
         self._log_temperature = weights.flat.new_full((), math.log(self.cfg.learn.temperature)).requires_grad_()
         self._entropy = weights.flat.new_zeros(())
 
     def list_objectives(self) -> list[Objective]:
         learn, rate = self.cfg.learn, self.cfg.learn.temperature_learning_rate
-        shared = self.model, learn, (self.loss, self.actor_loss), lambda: self._target.follow(learn.tau)
+        shared = self.model, learn, (self.loss, self.actor_loss), lambda: self.target.follow(learn.tau)
         if rate is None:
             return critic_then_actor(*shared, self._log_temperature)
         own = Objective(
@@ -73,7 +103,7 @@ class SACPolicy(Policy):
         """The critics'."""
         with torch.no_grad():
             action, logp = self._sample(self.forward(batch, "next_"))
-            next_q = reduce(torch.minimum, q_values(self._target.model, batch["next_obs"], action))
+            next_q = reduce(torch.minimum, q_values(self.target.model, batch["next_obs"], action))
             target = self.bootstrapped(batch, next_q - self._log_temperature.exp() * logp)
         qs = q_values(self.model, batch["obs"], batch["action"])
         loss, measured = q_loss(F.mse_loss, qs, target, batch.get("importance"))
@@ -92,10 +122,10 @@ class SACPolicy(Policy):
         return loss, measured
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self._target.dump(), "log_temperature": self._log_temperature.item()}
+        return {"target": self.target.dump(), "log_temperature": self._log_temperature.item()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._target.load(state["target"])
+        self.target.load(state["target"])
         self._log_temperature.detach().fill_(state["log_temperature"])
 
     def _temperature_loss(self, entropy: Tensor) -> Tensor:

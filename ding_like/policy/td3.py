@@ -1,22 +1,47 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
 
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ding_like.learning.losses import Measured, q_loss
+from ding_like.config import Count, Key, NonNegative
+from ding_like.learning import (
+    Array,
+    FlatWeights,
+    Measured,
+    Target,
+    Tree,
+    actor_with_q,
+    count_actions,
+    critic_then_actor,
+    normal_and_uniform,
+    q_loss,
+    q_values,
+    squash,
+)
 from ding_like.learning.objective import Objective
 from ding_like.learning.policy import Policy
-from ding_like.learning.q_critic import count_actions, critic_then_actor, normal_and_uniform, q_values, squash
-from ding_like.learning.stock_networks import actor_with_q
-from ding_like.learning.target import Target
-from ding_like.learning.weights import FlatWeights
-from ding_like.model.layers import Array
-from ding_like.values.tree import Tree
+from ding_like.policy.common_settings import (
+    MUJOCO,
+    MUJOCO_FROM_REPLAY,
+    Q_CRITIC_BY_SPACES,
+    Q_CRITIC_DEFAULTS,
+    Q_CRITIC_KEYS,
+    without_input_scaling,
+)
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "Pendulum-v1": {
+        "max_env_step": 20_000,
+        "learn": {"learning_rate": 1e-3, "discount": 0.98},
+        "eval": {"every": 1000},
+    },
+    MUJOCO: MUJOCO_FROM_REPLAY,
+}
 
 
 class TD3Policy(Policy):
@@ -24,6 +49,16 @@ class TD3Policy(Policy):
 
     name = config_from = "td3"
     off_policy = warms_up_at_random = has_q_critic = True
+    config_keys: ClassVar = {
+        **Q_CRITIC_KEYS,
+        "collect.noise": Key(0.1, NonNegative),
+        "learn.policy_delay": Key(2, Count),
+        "learn.target_noise": Key(0.2, NonNegative),
+        "learn.target_noise_clip": Key(0.5, NonNegative),
+    }
+    config_defaults: ClassVar = Q_CRITIC_DEFAULTS
+    config_by_spaces: ClassVar = Q_CRITIC_BY_SPACES
+    config_presets: ClassVar = without_input_scaling(_PRESETS)
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
         self._actions = count_actions(self.spaces.action, "TD3")
@@ -48,23 +83,23 @@ class TD3Policy(Policy):
         return torch.clamp(out["mean"].tanh() + self.cfg.collect.noise * torch.randn_like(out["mean"]), -1, 1)
 
     def start_learning(self, weights: FlatWeights) -> None:
-        self._target = Target(weights)
+        self.target = Target(weights)
 
     def list_objectives(self) -> list[Objective]:
         learn, losses = self.cfg.learn, (self.loss, self.actor_loss)
         return critic_then_actor(
-            self.model, learn, losses, lambda: self._target.follow(learn.tau), every=learn.policy_delay
+            self.model, learn, losses, lambda: self.target.follow(learn.tau), every=learn.policy_delay
         )
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         """The critics'. Noise on the next action keeps the actor from a narrow peak in their error."""
         learn = self.cfg.learn
         with torch.no_grad():
-            action = self.forward(batch, "next_", self._target.model)["mean"].tanh()
+            action = self.forward(batch, "next_", self.target.model)["mean"].tanh()
             noise = (learn.target_noise * torch.randn_like(action)).clamp(
                 -learn.target_noise_clip, learn.target_noise_clip
             )
-            next_qs = q_values(self._target.model, batch["next_obs"], (action + noise).clamp(-1, 1))
+            next_qs = q_values(self.target.model, batch["next_obs"], (action + noise).clamp(-1, 1))
             target = self.bootstrapped(batch, reduce(torch.minimum, next_qs))
         return q_loss(F.mse_loss, q_values(self.model, batch["obs"], batch["action"]), target, batch.get("importance"))
 
@@ -72,7 +107,7 @@ class TD3Policy(Policy):
         return -q_values(self.model, batch["obs"], self.forward(batch)["mean"].tanh())[0].mean(), {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self._target.dump()}
+        return {"target": self.target.dump()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._target.load(state["target"])
+        self.target.load(state["target"])

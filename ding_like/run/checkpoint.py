@@ -21,6 +21,7 @@ _VERSION_KEY = "ding_like_format"
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    """Replace the file at `path` in one step. `state` may hold what a field may."""
     skeleton, arrays = pack(state)
     # safetensors stores an array's memory as it lies, whatever its strides.
     arrays, structure = [np.asarray(array, order="C") for array in arrays], json.dumps(skeleton)

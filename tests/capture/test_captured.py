@@ -55,6 +55,7 @@ def trained(mode, algo="ppo", changes=None, model=None, each_iteration=lambda ct
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_captured_update_trains_as_an_eager_one(case, request, caplog):
     eager, captured = trained(False, *CASES[case]), trained(True, *CASES[case])
     assert (eager["replays"], caplog.text) == (0, "")

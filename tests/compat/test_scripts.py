@@ -8,6 +8,8 @@ import pytest
 import ding_like
 from tests.support import ditask, read_json, read_metrics, run
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).with_name("scripts")
 
 

@@ -6,11 +6,9 @@ import pytest
 import torch
 import yaml
 
-from ding_like.config import compile_config, presets
-from ding_like.config.defaults import ALGORITHMS, BY_KIND
-from ding_like.config.resolve import resolve
+from ding_like.config import compile_config
+from ding_like.config.algorithms import STOCK, class_named, schema_of
 from ding_like.config.schedule import Every
-from ding_like.config.schema import Config
 from ding_like.config.sources import plain, read_assignment
 from ding_like.errors import ConfigError
 from ding_like.run.folder import RunFolder
@@ -34,10 +32,12 @@ def test_each_layer_wins_over_those_before_it():
     )
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", STOCK)
 def test_every_preset_is_a_valid_config(algo):
-    for preset in [*presets._PRESETS[algo].values(), *(by_algo.get(algo, {}) for by_algo in BY_KIND.values())]:
-        assert dict(leaves(resolve({"algo": algo}, [preset]))).items() >= dict(leaves(preset)).items()
+    kind = class_named(algo)
+    for preset in [kind.config_defaults, *kind.config_presets.values(), *kind.config_by_spaces.values()]:
+        with using_options(RunOptions(stock=True)):  # so that a key which it does not use is refused
+            assert dict(leaves(plain(compile_config({"algo": algo, **preset})))).items() >= dict(leaves(preset)).items()
 
 
 def test_it_seeds_torch_and_writes_nothing(tmp_path):
@@ -137,13 +137,14 @@ def test_a_period_does_not_drift():
 
 
 def test_the_docs_list_every_key_with_its_default():
-    table = [line.split(" | ")[:2] for line in (ROOT / "docs/config.md").read_text().splitlines() if line[:3] == "| `"]
+    lines = (ROOT / "docs/config.md").read_text().partition("| Key |")[2].partition("\n## ")[0].splitlines()
+    table = [line.split(" | ")[:2] for line in lines if line[:3] == "| `"]
     documented = {}
     for keys, defaults in table:
         keys, shown = re.findall("`(.+?)`", keys), defaults.partition(";")[0].replace("`", "")
         values = [None] if shown.startswith("|") else yaml.load(f"[{shown}]", Loader)
         documented |= zip(keys, values * len(keys) if len(values) == 1 else values, strict=True)
-    defaults = Config(algo="").model_dump() | {"algo": None}
+    defaults = schema_of(None)(algo="").model_dump() | {"algo": None}
     free_form = {"user": {}, "env.kwargs": {}, "env.eval_kwargs": {}}
     assert documented == dict(leaves(defaults)) | free_form
 

@@ -16,6 +16,7 @@ RUNNER = Path(__file__).with_name("runner.py")
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("pages", [PAGES[:1], PAGES[1::2], PAGES[2::2]], ids=["readme", "odd", "even"])
+@pytest.mark.slow
 def test_the_code_blocks_run(pages, tmp_path):
     run(sys.executable, RUNNER, *pages, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}, timeout=280)
 

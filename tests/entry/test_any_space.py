@@ -16,6 +16,8 @@ from ding_like.errors import ConfigError
 from tests.pipelines import train
 from tests.support import short
 
+pytestmark = pytest.mark.slow
+
 FLOATS, INTEGERS = ["float16", "float32", "float64"], [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)]
 SHAPES = st.sampled_from([(), (1,), (2,), (2, 2)])
 

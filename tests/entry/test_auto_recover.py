@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 from ding_like.framework import Parallel, Role, tag, task
 from tests.framework.parallel.launch.test_recovery import ENDS, first_time
 from tests.pipelines import train
 from tests.support import ditask, read_json, read_metrics, short
+
+pytestmark = pytest.mark.slow
 
 
 def losing(*losses):

@@ -126,6 +126,7 @@ def test_flags_win_over_the_file_and_the_stored_config_repeats_the_run():
         (4, 3, signal.SIGSEGV, 1, "failed"),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_ends_the_run_and_leaves_nothing(workers, target, signum, code, status):
     endless = ["--set", "max_env_step=1e9", "--set", "eval.stop_value=null", "--run-dir", "run"]
     with started(DITASK, *CARTPOLE, *endless, "--parallel-workers", workers) as process:

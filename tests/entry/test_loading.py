@@ -78,6 +78,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_evaluator_load_policy_and_onnxruntime_give_the_same_actions(case):
     (algo, make, network, model), pages = CASES[case], []
     env = {"normalize": True, "eval_num": 1, "eval_kwargs": {"watched": True}, "manager": "base", "max_retry": 0}

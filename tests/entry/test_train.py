@@ -1,11 +1,16 @@
+import copy
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import ding_like
 from ding_like.config import compile_config
+from ding_like.envs import make_envs
+from ding_like.policy import DQNPolicy
+from ding_like.run.options import RunOptions, using_options
 from tests.support import read_json, run, short
 
 
@@ -68,10 +73,32 @@ def test_such_a_default_may_be_a_schedule(given, rate):
     assert ding_like.load_policy(run_dir).config.learn.learning_rate == rate
 
 
-def test_a_scripts_own_pipeline_does_not_get_what_only_stock_parts_take():
-    config = short("dqn", env={"id": "MountainCar-v0"}, max_env_step=64)
-    assert ding_like.load_policy(ding_like.train(config)["run_dir"]).config.replay.nstep == 5
-    assert compile_config(config).replay.nstep == 1
+@pytest.mark.parametrize(
+    ("algo", "env"),
+    [
+        ("ppo", "Aim"),
+        ("a2c", "Aim"),
+        ("impala", "Screen"),
+        ("dqn", "Echo"),
+        ("dqn", None),
+        ("sac", "Aim"),
+        ("td3", "Aim"),
+    ],
+)
+def test_an_example_script_gives_the_weights_of_the_stock_pipeline(algo, env):
+    env = {"id": f"tests.toys:{env}" if env else "MountainCar-v0", "manager": "base"}
+    config = short(algo, env=env, max_env_step=256, eval={"every": None, "episodes": 1})
+    with using_options(RunOptions(run_dir="script", overrides=[("--config", config)])):
+        import_module(f"ding_like.example.{algo}").main()
+    assert read_json("script/summary.json")["weights_sha256"] == ding_like.train(config)["weights_sha256"]
+
+
+def test_a_value_that_a_script_assigns_wins_even_if_it_is_the_default():
+    cfg = compile_config({"algo": "dqn", "env": {"id": "FrozenLake-v1"}})
+    cfg.learn.target_update = 1000
+    cfg = copy.deepcopy(cfg)
+    DQNPolicy(cfg, make_envs(cfg)[0].spaces)
+    assert (cfg.learn.target_update, cfg.learn.learning_rate) == (1000, {"start": 1e-3, "end": 0})
 
 
 def test_a_stored_config_from_before_a_key_existed_does_not_get_it():

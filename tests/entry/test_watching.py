@@ -19,6 +19,8 @@ from ding_like.run.folder import RunFolder
 from tests.pipelines import resume, train
 from tests.support import DITASK, ditask, read_json, read_metrics, short, started
 
+pytestmark = pytest.mark.slow
+
 
 def test_tensorboard_reads_the_metrics_back_without_what_a_resume_undid():
     config = short("ppo", run_dir="run", checkpoint={"every": 256}, eval={"every": 128, "stop_value": 1e9})

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ding_like
-from ding_like.config.presets import _DQN, _PPO
 from ding_like.config.resolve import resolve
 from ding_like.envs import factory
 from ding_like.envs.factory import Recipe
@@ -136,8 +135,5 @@ def test_a_missing_extra_is_named(monkeypatch):
         collector_envs(id="ALE/Pong-v5").spaces  # noqa: B018
 
 
-def test_every_preset_is_a_valid_config():
-    for algo, presets in (("ppo", _PPO), ("dqn", _DQN)):
-        for preset in presets.values():
-            assert resolve({"algo": algo, **preset}, [])["max_env_step"] == preset.get("max_env_step", 100_000)
+def test_an_id_with_its_module_has_the_preset():
     assert resolve({"algo": "ppo", "env": {"id": "ale_py:ALE/Qbert-v5"}}, [])["env"]["clip_reward"] == 1

@@ -22,6 +22,8 @@ from tests.envs.specimens import IMAGE_AND_TUPLE, ODD_KEYS, Sampling, Slow, Step
 from tests.pipelines import train
 from tests.support import DITASK, ditask, read_json, read_metrics, run, short, started, write_config
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_worker_is_left(monkeypatch):

@@ -5,6 +5,8 @@ import yaml
 
 from tests.support import EXAMPLES, ditask, read_json, run, short, write_config
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("algo", "workers"), [("a2c", 1), ("td3", 2), ("dqn", 3), ("ppo", 4), ("sac", 5), ("impala", 6)]

@@ -14,6 +14,8 @@ from ding_like.run import read_checkpoint
 from ding_like.run.options import RunOptions, using_options
 from tests.support import EXAMPLES, ditask, read_json, read_metrics, write_config
 
+pytestmark = pytest.mark.slow
+
 
 def train(example, run_dir="run", **changes):
     with using_options(RunOptions(run_dir=run_dir, overrides=[("test", changes)])):

@@ -29,6 +29,8 @@ from tests.framework.parallel.launch.test_recovery import ENDS, first_time
 from tests.pipelines import resume, train, weights_of
 from tests.support import DITASK, ditask, read_json, read_metrics, short, started, write_config
 
+pytestmark = pytest.mark.slow
+
 ONE_UPDATE = {
     "ppo": short("ppo", max_env_step=128, learn={"batch_size": 128, "epochs": 1}),
     "ppo, uneven and captured": short("ppo", max_env_step=128, learn={"batch_size": 21, "compile": True}),

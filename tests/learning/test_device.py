@@ -28,6 +28,8 @@ from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
 
+pytestmark = pytest.mark.slow
+
 MASKED, PICTURES = {"id": "tests.envs.specimens:Masked"}, {"id": "tests.envs.specimens:pictures"}
 CASES = {
     "ppo": short("ppo"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ding_like
-from ding_like.config import compile_config
+from ding_like.config import Count, Key, compile_config
 from ding_like.errors import ConfigError
 from ding_like.example import reinforce
 from ding_like.policy import DQNPolicy, Objective, PPOPolicy, SACPolicy
@@ -61,7 +61,7 @@ class Hasty(SACPolicy):
 def test_its_defaults_go_over_its_parents_and_under_the_config():
     learn = compile_config({"algo": own(Hasty), "env": {"id": "Pendulum-v1"}, "learn": {"discount": 0.9}}).learn
     assert (learn.batch_size, learn.learning_rate, learn.tau, learn.discount) == (256, 1e-3, 0.5, 0.9)
-    assert compile_config({"algo": own(Motionless), "env": {"id": "CartPole-v1"}}).learn.epochs == 10
+    assert compile_config({"algo": own(Motionless), "env": {"id": "CartPole-v1"}}).learn.epochs == 20
     assert compile_config({"algo": "only:a_label"}).learn.epochs == 10
 
 
@@ -85,6 +85,53 @@ def test_a_script_that_names_its_own_class_runs_once():
         "print(compile_config({'algo': 'mine:Mine'}).seed)\n"
     )
     assert run(sys.executable, "mine.py").stdout == "7\n"
+
+
+class Keyed(DQNPolicy):
+    config_keys: ClassVar = {"learn.atoms": Key(51, Count), "model.span": Key(10.0)}
+    config_defaults: ClassVar = {"learn": {"target_update": 7}, "user": {"bonus": {"weight": 0.1}}}
+    config_presets: ClassVar = {"CartPole-v[01]": {"model": {"span": 100}}}
+
+
+class AsItIs(DQNPolicy):
+    pass
+
+
+def test_it_has_keys_and_presets_of_its_own():
+    cfg = compile_config({"algo": own(Keyed), "env": {"id": "CartPole-v1"}, "learn": {"atoms": 3}, "user": {"note": 1}})
+    assert (cfg.learn.atoms, cfg.model.span, cfg.learn.target_update, cfg.learn.updates) == (3, 100, 7, 64)
+    learn = build_policy({"algo": own(Keyed), "env": {"id": "FrozenLake-v1"}}).cfg.learn
+    assert (learn.target_update, learn.learning_rate) == (7, {"start": 1e-3, "end": 0})
+
+
+@pytest.mark.parametrize(
+    ("algo", "changes", "message"),
+    [
+        (own(Keyed), {"learn": {"atom": 3}}, "Did you mean 'learn.atoms'"),
+        (own(Keyed), {"learn": {"atoms": 0}}, "learn.atoms should be greater than or equal to 1"),
+        (own(Keyed), {"model": {"span": "wide"}}, "model.span should be a valid number"),
+        (own(Keyed), {"user": {"bonus": {"wieght": 1}}}, "no config key 'user.bonus.wieght'. Did you mean 'weight'"),
+        (own(Keyed), {"user": {"bonus": {"weight": "O.5"}}}, "user.bonus.weight should be like its default"),
+        (own(Keyed), {"learn": {"max_kl": 1}}, "does not use the config key learn.max_kl"),
+        ("dqn", {"learn": {"atoms": 3}}, "unknown config key 'learn.atoms'"),
+        ("dqn", {"learn": {"clip_ratio": 0.2}}, "dqn does not use the config key learn.clip_ratio"),
+        ("sac", {"learn": {"epochs": 2}}, "sac does not use the config key learn.epochs"),
+        ("ppo", {"replay": {"nstep": 2}}, "ppo does not use the config key replay.nstep"),
+        ("td3", {"collect": {"eps": {"end": 0}}}, "td3 does not use the config key collect.eps.end"),
+    ],
+)
+def test_a_key_that_is_wrong_or_would_change_nothing_is_refused(algo, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        ding_like.train({"algo": algo, "env": {"id": "CartPole-v1"}, **changes})
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "FrozenLake-v1"])
+def test_a_subclass_that_changes_nothing_gives_the_weights_of_its_base(env):
+    config = {"env": {"id": env}, "max_env_step": 1152, "eval": {"every": None, "episodes": 1}}
+    config["learn"] = {"compile": False}  # `auto` captures only stock code, and a captured update rounds differently
+    stock, subclass = (ding_like.train(config | {"algo": algo}) for algo in ("dqn", own(AsItIs)))
+    assert stock["train_iter"] > 0
+    assert stock["weights_sha256"] == subclass["weights_sha256"]
 
 
 class Echoing(SACPolicy):

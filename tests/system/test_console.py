@@ -13,6 +13,8 @@ import pytest
 from tests.long_runs import assert_saved, goes_on, launched, light, stock, until
 from tests.support import read_json, run
 
+pytestmark = pytest.mark.slow
+
 NOISY = """
 import subprocess
 print("python" * 500)

@@ -129,7 +129,9 @@ def test_a_kill_while_the_nodes_start_leaves_no_semaphore(kill):
         kill(process.pid, signal.SIGKILL)
         said = process.communicate(timeout=30)[1]
     assert names
-    assert ([name for name in names if name.exists()], said) == ([], b"")
+    assert [name for name in names if name.exists()] == []
+    # Python's fork server reports a node whose start the kill has cut short.
+    assert not said or b"multiprocessing/forkserver.py" in said.splitlines()[1]
 
 
 DIES_IN_SEM_OPEN = """

@@ -8,12 +8,13 @@ from ding_like.framework.middleware.logger import online_logger
 from ding_like.framework.middleware.pusher import data_pusher
 from ding_like.framework.middleware.saver import CkptSaver
 from ding_like.framework.middleware.termination import termination_checker
-from ding_like.framework.middleware.trainers import OffPolicyLearner, multistep_trainer
+from ding_like.framework.middleware.trainers import OffPolicyLearner, Trainer, multistep_trainer
 
 __all__ = [
     "CkptSaver",
     "OffPolicyLearner",
     "StepCollector",
+    "Trainer",
     "data_pusher",
     "eps_greedy_handler",
     "gae_estimator",

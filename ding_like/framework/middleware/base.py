@@ -9,7 +9,6 @@ from ding_like.data.batches import as_float32_tensor
 from ding_like.envs.batch import EnvBatch
 from ding_like.errors import PipelineError
 from ding_like.framework.context import USUAL_WRITERS
-from ding_like.framework.plan import Plan
 from ding_like.values.tensors import to_dict
 from ding_like.values.tree import Tree, map_leaves
 
@@ -36,13 +35,11 @@ class Stock:
             raise PipelineError(f"{type(self).__name__}'s first argument must be what compile_config returned")
         self.cfg: Any = cfg
 
-    def _run_config(self, plan: Plan) -> dict[str, Any]:
+    def describe_config(self, collectors: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The config to store, and the first values of the keys that the script has changed since it was compiled."""
         config = plain(self.cfg)
-        config["env"]["shards"] = count_shards(self.cfg, len(plan.nodes_of("collector")))
-        return config
-
-    def _before_script(self) -> dict[str, Any]:
-        return before_script(self.cfg)
+        config["env"]["shards"] = count_shards(self.cfg, collectors)
+        return config, before_script(self.cfg)
 
     def _expect(self, value: object, kind: type[_Kind], spelling: str) -> _Kind:
         if not isinstance(value, kind):

@@ -39,7 +39,7 @@ class StepCollector(KeepsEnvState):
         super().__init__(cfg)
         self._actor = self._expect(policy, Actor, "policy.collect_mode")
         self._envs = self._expect_envs(env, "collector")
-        self._shares_nothing = type(self) is StepCollector
+        self.needs_copies = type(self) is not StepCollector
         self.lag = cfg.collect.max_policy_lag
         algorithm = policy.policy
         reads = ["weights", *["collect_kwargs"] * algorithm.needs_eps, *["env_step"] * algorithm.warms_up_at_random]

@@ -32,10 +32,11 @@ class KeepsEnvState(Stock):
     def close(self) -> None:
         self._envs.close()
 
-    def _envs_are_named(self) -> bool:
-        return self._envs.is_named
+    @property
+    def holds(self) -> list[EnvBatch]:
+        return [self._envs]
 
-    def _redeal(self, saved: Sequence[Snapshot | None], nodes: int) -> list[Snapshot]:
+    def split_states(self, saved: Sequence[Snapshot | None], nodes: int) -> list[Snapshot]:
         """A node takes the attributes that its first env had."""
         states = [state.data for state in saved if state is not None]
         starts, total = max(state["starts"] for state in states), max(state["envs"][1] for state in states)

@@ -80,7 +80,7 @@ class interaction_evaluator(KeepsEnvState):
         if self._is_enough(mean):
             task.finish = True
 
-    def _on_resume(self, ctx: Any) -> None:
+    def on_run_resume(self, ctx: Any) -> None:
         self._is_due(ctx.env_step)
         if ctx.last_eval_iter == ctx.train_iter:
             self._evaluated = [ctx.weights]

@@ -5,9 +5,8 @@ from typing import Any
 from easydict import EasyDict
 
 from ding_like.config.schedule import scheduled
-from ding_like.framework import Role, tag
+from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.base import Stock
-from ding_like.framework.scope import current_lead
 
 
 @tag(Role.LEARNER, reads=["env_step"], writes=["collect_kwargs"])
@@ -19,9 +18,9 @@ class eps_greedy_handler(Stock):
     def __call__(self, ctx: Any) -> None:
         ctx.collect_kwargs["eps"] = min(_eps_at(self.cfg, ctx.env_step), self._ceiling)
 
-    def _on_resume(self, ctx: Any) -> None:
+    def on_run_resume(self, ctx: Any) -> None:
         """A higher `max_env_step` stretches the schedule. `eps` then waits for it, unless its own keys have changed."""
-        earlier, eps = current_lead().earlier_config, self.cfg.collect.eps
+        earlier, eps = task.lead.earlier_config, self.cfg.collect.eps
         if earlier and earlier["collect"]["eps"] == eps and eps.start > eps.end:
             self._ceiling = min(_eps_at(EasyDict(earlier), ctx.env_step), getattr(ctx, "eps_ceiling", 1.0))
         ctx.eps_ceiling = self._ceiling

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable
 from statistics import fmean, stdev
 from typing import Any
 
-from ding_like.framework import Role, tag
+from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.base import Stock
 from ding_like.framework.middleware.progress import Progress
-from ding_like.framework.scope import current_lead
 from ding_like.run.rows import Row
 
 logger = logging.getLogger("ding_like")
@@ -31,7 +30,7 @@ class online_logger(Stock):
         self._progress = Progress(self._scores)
 
     def setup(self, ctx: Any) -> None:
-        self._lead = current_lead()
+        self._lead = task.lead
 
     def __call__(self, ctx: Any) -> None:
         self._progress.show(ctx.env_step, self.cfg.max_env_step)
@@ -52,10 +51,10 @@ class online_logger(Stock):
                 file=sys.stderr,
             )
 
-    def _on_resume(self, ctx: Any) -> None:
+    def on_run_resume(self, ctx: Any) -> None:
         self._eval_return = ctx.last_eval_value if ctx.last_eval_iter >= 0 else None
 
-    def _on_row(self, row: Row) -> None:
+    def on_metrics_row(self, row: Row) -> None:
         if "collect/return" in row:
             self._returns.append(row["collect/return"])
         self._eval_return = row.get("eval/return", self._eval_return)

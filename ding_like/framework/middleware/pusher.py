@@ -19,6 +19,7 @@ class data_pusher(Stock):
     def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
         super().__init__(cfg)
         self._buffer = self._expect(buffer, ReplayBuffer, "a ReplayBuffer")
+        self.holds = [buffer]
         self._nstep = NStep(cfg.replay.nstep) if cfg.replay.nstep > 1 else None
         if self._nstep:
             self.state_dict, self.load_state_dict = self._nstep.state_dict, self._nstep.load_state_dict
@@ -30,6 +31,3 @@ class data_pusher(Stock):
             return
         for transitions in self._nstep.add(map_leaves(as_array, rollout)):
             self._buffer.push(map_leaves(torch.from_numpy, transitions))
-
-    def _replay(self) -> ReplayBuffer:
-        return self._buffer

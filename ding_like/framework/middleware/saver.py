@@ -11,14 +11,13 @@ from typing import Any
 from ding_like.config.resuming import differences, refuse_changes
 from ding_like.config.schedule import Every
 from ding_like.config.upgrade import upgraded
+from ding_like.data import ReplayBuffer
 from ding_like.data.replay.files import ReplayFiles
+from ding_like.envs import EnvBatch
 from ding_like.envs.descriptions import describe, spaces_from
 from ding_like.errors import ConfigError, UsageError
-from ding_like.framework import Role, tag
+from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.base import SetUpFirst, Stock
-from ding_like.framework.plan import Plan
-from ding_like.framework.scope import current_lead
-from ding_like.framework.tags import hooks
 from ding_like.policy import Policy
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
 from ding_like.run.files import writing
@@ -45,7 +44,9 @@ class CkptSaver(Stock):
         """What the program had changed in the evaluator's envs at the last evaluation."""
 
     def setup(self, ctx: Any) -> None:
-        self._lead = current_lead()
+        self._lead = lead = task.lead
+        self._config, self._first_values = self.describe_config(len(lead.plan.nodes_of("collector")))
+        self._buffers, self._own_env = lead.held(ReplayBuffer), not all(envs.is_named for envs in lead.held(EnvBatch))
         self._restart_timer()
 
     def __call__(self, ctx: Any) -> None:
@@ -55,13 +56,7 @@ class CkptSaver(Stock):
     def close(self) -> None:
         self._saves.finish()
 
-    def _run_config(self, plan: Plan) -> dict[str, Any]:
-        self._config, self._first_values = super()._run_config(plan), self._before_script()
-        self._buffers = list(dict.fromkeys(hook() for hook in hooks(plan.lead_steps, "_replay")))
-        self._own_env = not all(hook() for hook in hooks(plan.steps, "_envs_are_named"))
-        return self._config
-
-    def _after_walk(self, ctx: Any) -> None:
+    def on_iteration_end(self, ctx: Any) -> None:
         """So that a checkpoint holds a whole iteration, wherever the saver stands."""
         if self._is_due(ctx.env_step):
             self._lead.settle()
@@ -69,14 +64,14 @@ class CkptSaver(Stock):
         elif time.monotonic() >= self._due_at:  # it takes no reply early, since a timing must not change the result
             self._save_latest(ctx)
 
-    def _on_reply(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
+    def on_section_reply(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
         score = written.get("eval_value", -math.inf)
-        if (task := written.get("eval_task")) is not None:
+        if (played := written.get("eval_task")) is not None:
             # Up to format 3 the score was the sum of the rewards, also where a wrapper had recorded another.
-            if task["digest"] != self._task["digest"] or (task["recorded"] and "recorded" not in self._task):
+            if played["digest"] != self._task["digest"] or (played["recorded"] and "recorded" not in self._task):
                 self._retire_best()
                 self._lead.record.restart_best(score if score > -math.inf else None)
-            self._task = task
+            self._task = played
         if score > self._best and sent.get("weights") is not None:
             self._best = score
             # The weights on the ticket: the learner may have trained on since.
@@ -88,12 +83,12 @@ class CkptSaver(Stock):
                 self._folder.checkpoint("best"), {**self._about, **counters, "eval_return": score, **state}
             )
 
-    def _on_end(self, ctx: Any) -> dict[str, Any]:
+    def on_run_end(self, ctx: Any) -> dict[str, Any]:
         self._save_latest(ctx)
         self._saves.finish()
         return self._policy.learn_mode.facts()
 
-    def _restore(self, ctx: Any) -> dict[str, Any] | None:
+    def restore_run(self, ctx: Any) -> dict[str, Any] | None:
         """Gives the task's own part of the checkpoint."""
         latest, best = self._read("latest"), None
         try:
@@ -129,7 +124,7 @@ class CkptSaver(Stock):
             self._due_at = 0
         return state
 
-    def _on_resume(self, ctx: Any) -> None:
+    def on_run_resume(self, ctx: Any) -> None:
         self._is_due(ctx.env_step)
 
     def _scored_differently(self, saved: dict[str, Any]) -> bool:
@@ -152,7 +147,7 @@ class CkptSaver(Stock):
 
     @property
     def _folder(self) -> RunFolder:
-        folder: RunFolder = self._lead.record.folder
+        folder: RunFolder = self._lead.folder
         return folder
 
     @property
@@ -198,5 +193,5 @@ def _evaluated_task(config: dict[str, Any], own_env: bool) -> str:
     env, settings = config["env"], config["eval"]
     scoring = env.get("score_key"), settings.get("sample", False), settings["max_episode_steps"]
     # A script's own env function may read `user`. As JSON, a tuple equals a list.
-    task = env["kwargs"] | env["eval_kwargs"], scoring, config["user"] if own_env else None
-    return json.dumps(task, sort_keys=True)
+    parts = env["kwargs"] | env["eval_kwargs"], scoring, config["user"] if own_env else None
+    return json.dumps(parts, sort_keys=True)

@@ -19,7 +19,7 @@ class termination_checker(Stock):
         if ctx.env_step >= self.cfg.max_env_step:
             task.finish = True
 
-    def _on_resume(self, ctx: Any) -> None:
+    def on_run_resume(self, ctx: Any) -> None:
         if ctx.env_step >= self.cfg.max_env_step:
             logger.warning("The run has already reached max_env_step. Raise that with --set to train on.")
             task.finish = True

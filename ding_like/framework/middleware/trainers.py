@@ -12,7 +12,7 @@ from easydict import EasyDict
 from ding_like.config.schedule import Every, progress_of, scheduled
 from ding_like.config.seeds import generator
 from ding_like.data import ReplayBuffer
-from ding_like.data.batches import count_rows, epochs, in_rounds, sequences, to_device
+from ding_like.data.batches import count_rows, epochs, flatten_steps, in_rounds, sequences, to_device
 from ding_like.data.lazy_batch import Batch, take_rows
 from ding_like.data.replay.buffer import ring_of
 from ding_like.data.replay.priorities import Priorities
@@ -22,7 +22,7 @@ from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.advantage import training_rows
 from ding_like.framework.middleware.base import Stock
 from ding_like.framework.parallel.transport.router import current_router
-from ding_like.framework.scope import Scope, current_lead, running_scope
+from ding_like.framework.scope import Scope, running_scope
 from ding_like.learning import sizes
 from ding_like.learning.data_parallel.members import Assistant, Leader
 from ding_like.learning.learner import Learner, joined_measurements
@@ -37,11 +37,16 @@ _FIT_EVERY, _ROWS_TO_FIT = 1024, 512
 """The env steps between two fits of the scalers, and the rows that each takes from a replay."""
 
 
-class _Trainer(Stock):
-    def __init__(self, cfg: Any, policy: Learner, reads: list[str]) -> None:
+class Trainer(Stock):
+    """Takes a gradient step on each of `batches(ctx)`, and publishes the weights. `reads` are the fields that it needs.
+
+    It also keeps the input statistics up to date, logs the losses, and shares each minibatch among several learners.
+    """
+
+    def __init__(self, cfg: Any, policy: Learner, reads: Iterable[str] = ("trajectories",)) -> None:
         super().__init__(cfg)
         self._learner = self._expect(policy, Learner, "policy.learn_mode")
-        self._rng = generator(cfg.seed, "minibatches")
+        self.rng = generator(cfg.seed, "minibatches")
         self._log_is_due = Every(cfg.log.every)
         self._fitted_at = 0
         """The env step up to which the stock encoder's scalers know the data."""
@@ -87,10 +92,10 @@ class _Trainer(Stock):
             task.log({f"learn/{name}": value for name, value in row.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state, "fitted_at": self._fitted_at}
+        return {"rng": self.rng.bit_generator.state, "fitted_at": self._fitted_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rng.bit_generator.state, self._fitted_at = state["rng"], state.get("fitted_at", 0)
+        self.rng.bit_generator.state, self._fitted_at = state["rng"], state.get("fitted_at", 0)
 
     def _scalers_are_due(self, ctx: Any) -> bool:
         """Often at first, while little has been seen."""
@@ -99,45 +104,47 @@ class _Trainer(Stock):
         return not self._fitted_at or ctx.env_step - self._fitted_at >= min(self._fitted_at / 4, _FIT_EVERY)
 
     def _fit_scalers(self, ctx: Any) -> bool:
-        if (rows := self._rows_to_fit(ctx)) is not None:
+        if (rows := self.rows_like_batches(ctx)) is not None:
             self._learner.fit_scalers(rows["obs"], max(ctx.env_step - self._fitted_at, 1))
             self._fitted_at = max(ctx.env_step, 1)
         return rows is not None
 
-    def _assist(self, ticket: dict[str, Any]) -> None:
-        """On a further learner, in place of all else."""
+    def assist_learner(self, ticket: dict[str, Any]) -> None:
+        """Extra learner nodes run this instead of the pipeline."""
         learner, router = self._learner, current_router()
         if "nodes" in ticket and router:
             learner.join(Assistant(learner, router, ticket["nodes"], ticket["assist"]))
         elif isinstance(learner.team, Assistant):
             learner.team.follow(ticket)
 
-    def _on_resume(self, ctx: Any) -> None:
+    def on_run_resume(self, ctx: Any) -> None:
         self._log_is_due(ctx.env_step)
-        if earlier := current_lead().earlier_config:
+        if earlier := task.lead.earlier_config:
             _report_stretched_schedules(EasyDict(earlier), self.cfg, ctx.env_step)
 
     def _train(self, ctx: Any) -> dict[str, torch.Tensor]:
         """What the iteration's gradient steps measured. It is empty if there were none."""
-        batches = self._batches(ctx)
+        batches = self.batches(ctx)
         return {} if batches is None else self._learner.update(batches, ctx.env_step)
 
-    def _batches(self, ctx: Any) -> Iterable[Batch] | None:
+    def batches(self, ctx: Any) -> Iterable[Batch] | None:
+        """This iteration's minibatches, each a dict of tensors on the learner's device. None skips training."""
         raise NotImplementedError
 
     def _measure_data(self, ctx: Any) -> dict[str, float]:
         """What to log of the iteration's training data."""
         return {}
 
-    def _rows_to_fit(self, ctx: Any) -> Tree | None:
-        """Rows like those that it trains on. None while there are none."""
-        raise NotImplementedError
+    def rows_like_batches(self, ctx: Any) -> Tree | None:
+        """The rows whose `obs` go into the input statistics: by default the rollout's. None while there are none."""
+        rows = flatten_steps(self._tensors(ctx, "trajectories"))
+        return take_rows(rows, rows["valid"].nonzero().squeeze(1)) if "valid" in rows else rows
 
-    def _on_end(self, ctx: Any) -> dict[str, Any]:
+    def on_run_end(self, ctx: Any) -> dict[str, Any]:
         return self._learner.facts()
 
 
-class multistep_trainer(_Trainer):
+class multistep_trainer(Trainer):
     """Makes `learn.epochs` shuffled passes over `ctx.train_data`, in minibatches of `learn.batch_size`."""
 
     def __init__(self, cfg: Any, policy: Learner) -> None:
@@ -151,7 +158,7 @@ class multistep_trainer(_Trainer):
         if not self._learner.policy.off_policy and (self.cfg.replay.nstep > 1 or self.cfg.replay.prioritized):
             logger.warning("replay.nstep and replay.prioritized have no effect, since this algorithm has no replay.")
 
-    def _batches(self, ctx: Any) -> Iterable[Batch] | None:
+    def batches(self, ctx: Any) -> Iterable[Batch] | None:
         if (data := self._valid_rows(ctx)) is None:
             return None
         learn = self.cfg.learn
@@ -159,7 +166,7 @@ class multistep_trainer(_Trainer):
             return self._reestimating(data, self._tensors(ctx, "trajectories"))
         return self._passes(data, learn.epochs)
 
-    def _rows_to_fit(self, ctx: Any) -> Tree | None:
+    def rows_like_batches(self, ctx: Any) -> Tree | None:
         return self._valid_rows(ctx)
 
     def _measure_data(self, ctx: Any) -> dict[str, float]:
@@ -193,18 +200,19 @@ class multistep_trainer(_Trainer):
         if self._learner.policy.memory is None:
             usual = self.cfg.collect.n_sample
             size = learn.batch_size or max(usual, count_rows(data))
-            return epochs(to_device(data, device), size, count, self._rng, device, usual)
+            return epochs(to_device(data, device), size, count, self.rng, device, usual)
         if missing := [name for name in ("state", "first", "env") if name not in data]:
             raise PipelineError(f"a recurrent model trains on sequences, for which ctx.train_data lacks {missing}")
-        return sequences(data, learn.batch_size or sys.maxsize, learn.sequence_length, count, self._rng, device)
+        return sequences(data, learn.batch_size or sys.maxsize, learn.sequence_length, count, self.rng, device)
 
 
-class OffPolicyLearner(_Trainer):
+class OffPolicyLearner(Trainer):
     """Makes `learn.updates` gradient steps an iteration, once the replay holds `replay.warmup` transitions."""
 
     def __init__(self, cfg: Any, policy: Learner, buffer: ReplayBuffer) -> None:
         super().__init__(cfg, policy, [])
         self._buffer = self._expect(buffer, ReplayBuffer, "a ReplayBuffer")
+        self.holds = [buffer]
         if cfg.replay.warmup > buffer.size:
             raise PipelineError(f"replay.warmup ({cfg.replay.warmup}) is above the buffer's size ({buffer.size})")
         if cfg.replay.prioritized and has_own_sample(buffer):
@@ -224,9 +232,9 @@ class OffPolicyLearner(_Trainer):
         if self._priorities and "priorities" in state:
             self._priorities.load_state_dict(state)
 
-    def _batches(self, ctx: Any) -> Iterable[Batch] | None:
+    def batches(self, ctx: Any) -> Iterable[Batch] | None:
         learn = self.cfg.learn
-        return self._sampler.batches(learn.batch_size, learn.updates, self._rng) if self._is_warm(ctx) else None
+        return self._sampler.batches(learn.batch_size, learn.updates, self.rng) if self._is_warm(ctx) else None
 
     def _train(self, ctx: Any) -> dict[str, torch.Tensor]:
         if self._priorities is None or not self._is_warm(ctx):
@@ -236,7 +244,7 @@ class OffPolicyLearner(_Trainer):
 
     def _train_by_priority(self, priorities: Priorities, count: int, env_step: int) -> dict[str, torch.Tensor]:
         beta = scheduled(self.cfg.replay.beta, progress_of(self.cfg, env_step))
-        drawn, importance = priorities.draw(ring_of(self._buffer), self.cfg.learn.batch_size, count, beta, self._rng)
+        drawn, importance = priorities.draw(ring_of(self._buffer), self.cfg.learn.batch_size, count, beta, self.rng)
         measured = self._learner.update(self._sampler.weighted(drawn, importance), env_step)
         if (errors := measured.pop("td_error", None)) is None or errors.shape != drawn.shape:
             raise ConfigError(
@@ -252,15 +260,12 @@ class OffPolicyLearner(_Trainer):
             raise PipelineError("the replay stays empty. Put data_pusher(cfg, buffer) before OffPolicyLearner.")
         return len(self._buffer) >= warmup
 
-    def _rows_to_fit(self, ctx: Any) -> Tree | None:
+    def rows_like_batches(self, ctx: Any) -> Tree | None:
         if not self._is_warm(ctx):
             return None
         # A subclass's own `sample` may note what it gave, so it is asked only if the rows are its own too.
         sample = partial(ReplayBuffer.sample, self._buffer) if self._buffer.held else self._buffer.sample
         return sample(_ROWS_TO_FIT, generator(self.cfg.seed, "scaling", ctx.env_step))
-
-    def _replay(self) -> ReplayBuffer:
-        return self._buffer
 
     @cached_property
     def _priorities(self) -> Priorities | None:

@@ -67,9 +67,7 @@ class Exchange:
         self._open: deque[Ticket] = deque()
         self._snapshots: dict[str, Snapshot] = {}
         self._ticket_fields: dict[tuple[int, ...], list[str]] = {}
-        self._copies = not all(
-            getattr(step.fn, "_shares_nothing", False) and step.run is step.fn for step in section.steps
-        )
+        self._copies = any(getattr(step.fn, "needs_copies", True) or step.run is not step.fn for step in section.steps)
         """Whether a call in place of the wire must copy. Not if the section keeps and changes nothing that travels."""
         self._runs_ahead = False
         self._finished = False

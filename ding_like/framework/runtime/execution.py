@@ -132,8 +132,7 @@ class Execution:
                 folder.reopen()
             if is_new and config is not None:
                 # Without run_dir, so that `--config` can take it back for a new run.
-                told = hooks(plan.steps, "_before_script")
-                folder.write_config({**config, "run_dir": None}, told[0]() if told else None)
+                folder.write_config({**config, "run_dir": None}, self._described_config()[1])
             write_nodes()
             log.move_to(folder.ref)
             log.prefixed = False
@@ -157,9 +156,12 @@ class Execution:
                 f"{options.overrides[0][0]} changes a config, but this pipeline has none. "
                 "Call compile_config in it, or leave the flag out."
             )
-        told = [hook(self.plan) for step in self.plan.steps if (hook := step.hook("_run_config"))]
-        config: Mapping[str, Any] | None = next(iter(told or options.compiled[-1:]), None)
+        config: Mapping[str, Any] | None = self._described_config()[0] or next(iter(options.compiled[-1:]), None)
         return config
+
+    def _described_config(self) -> tuple[Any, Any]:
+        told = hooks(self.plan.steps, "describe_config")
+        return tuple(told[0](len(self.plan.nodes_of("collector")))) if told else (None, None)
 
     def _new_folder(self, config: Mapping[str, Any] | None) -> RunFolder:
         if self._options.restarts and self._options.folder:  # a main that runs again goes on where its first try was

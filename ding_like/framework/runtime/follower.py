@@ -42,7 +42,7 @@ def follow(
                 return
             if "assist" in ticket:
                 step, is_needed = plan.steps[ticket["assist"]], True
-                call(step, step.fn._assist, ticket)
+                call(step, step.fn.assist_learner, ticket)
                 continue
             if "restore" in ticket:
                 workers[ticket["role"]].restore(ticket["restore"])

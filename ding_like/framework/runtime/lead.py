@@ -19,6 +19,7 @@ from ding_like.framework.runtime.section import SectionWorker
 from ding_like.framework.scope import Measurements, Scope
 from ding_like.framework.states import Stateful
 from ding_like.framework.tags import Step, hooks
+from ding_like.run.folder import RunFolder
 from ding_like.run.options import current_options
 from ding_like.run.record import Record
 from ding_like.system.activity import board
@@ -57,8 +58,8 @@ class Lead:
         self._walks, self._over, self._is_first_call = 0, False, True
         self._unsaved: set[str] = set()
         self._failure: BaseException | None = None
-        self._on_reply = hooks(plan.lead_steps, "_on_reply")
-        self._after_walk = [(step, hook) for step in plan.lead_steps if (hook := step.hook("_after_walk"))]
+        self._on_reply = hooks(plan.lead_steps, "on_section_reply")
+        self._on_iteration_end = [(step, hook) for step in plan.lead_steps if (hook := step.hook("on_iteration_end"))]
         self._view = lead_view(ctx, late) if (late := plan.late_fields()) else None
         self._workers = {
             section.role: SectionWorker(plan, section, plan.lead_node, ctx)
@@ -84,6 +85,16 @@ class Lead:
         except PayloadError as error:
             raise PayloadError(f"a middleware's state_dict() cannot be saved: {error}") from None
 
+    @property
+    def folder(self) -> RunFolder:
+        if self.record.folder is None:
+            raise UsageError("this run has no folder, since it has no config. Call compile_config, or give --run-dir.")
+        return self.record.folder
+
+    def held(self, kind: type[Any]) -> list[Any]:
+        """The objects of this class that the pipeline's middleware hold, each once."""
+        return list({id(it): it for step in self.plan.steps for it in step.holds if isinstance(it, kind)}.values())
+
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds of the task. It may share memory with the middleware."""
         states = {role: list(exchange.states.values()) for role, exchange in self._exchanges.items()}
@@ -100,8 +111,8 @@ class Lead:
 
     def resume(self) -> None:
         """After `set_up`, take up what `state` gave."""
-        saver = next(step for step in self.plan.lead_steps if step.hook("_restore"))
-        if (saved := call(saver, saver.fn._restore, self.ctx)) is not None:  # type: ignore[attr-defined]
+        saver = next(step for step in self.plan.lead_steps if step.hook("restore_run"))
+        if (saved := call(saver, saver.fn.restore_run, self.ctx)) is not None:  # type: ignore[attr-defined]
             if not saved["first_call"]:
                 raise UsageError("the checkpoint is from a later call of task.run(), and only the first can resume")
             if gone := ", ".join(sorted(set(saved["pipeline"]) - {step.name for step in self.plan.steps})):
@@ -110,14 +121,14 @@ class Lead:
                 logger.warning("The run goes on without %s, which its pipeline had.", gone)
             vars(self.ctx).update(saved["context"], total_step=saved["iterations"])
             self.ctx.keep(*saved["context"])
-            self.earlier_config = saved["config"]
+            self.earlier_config = saved.get("config")
             self._walks, role = saved["iterations"], self.plan.lead_role
             self._stateful.load(self._stateful.deal(saved["middleware"].get(role, []), 1, role)[0])
             for role, exchange in self._exchanges.items():
                 exchange.restore(saved["middleware"].get(role, []))
             self.record.load_state_dict(saved["record"])
         self.record.mark_resume(clock_of(self.ctx))
-        for hook in hooks(self.plan.steps, "_on_resume"):
+        for hook in hooks(self.plan.steps, "on_run_resume"):
             hook(self.ctx)
         self._over = self._scope.finish
 
@@ -125,7 +136,7 @@ class Lead:
         """Walk until the end, and leave `summary` whatever the end is."""
         status, facts, self._is_first_call = "failed", {}, not renew
         try:
-            self.record.open(hooks(self.plan.lead_steps, "_on_row"))
+            self.record.open(hooks(self.plan.lead_steps, "on_metrics_row"))
             board.start_timing(current_options().profile)
             try:
                 while self._walks < max_step and not self._over:
@@ -166,7 +177,7 @@ class Lead:
         self._walks += 1
         if self._postponed is not None:
             raise self._postponed
-        for step, hook in self._after_walk:
+        for step, hook in self._on_iteration_end:
             call(step, hook, self.ctx)
 
     def _admit(self, node: int) -> None:
@@ -231,7 +242,7 @@ class Lead:
     def _end(self) -> dict[str, Any]:
         facts: dict[str, Any] = {}
         for step in self.plan.lead_steps:
-            if hook := step.hook("_on_end"):
+            if hook := step.hook("on_run_end"):
                 facts |= call(step, hook, self.ctx)
         return facts
 

@@ -40,6 +40,7 @@ alone = cache(train_all)
 
 
 @pytest.mark.parametrize(("workers", "topology"), [(2, "mesh"), (4, "mesh"), (5, "star")])
+@pytest.mark.slow
 def test_any_worker_count_and_topology(workers, topology):
     assert Parallel.runner(workers, topology=topology)(lambda: train_all())[0] == alone()
 

@@ -15,7 +15,7 @@ from ding_like.framework import Parallel, task
 from ding_like.framework.parallel.events import bus, credits
 from tests.support import DITASK, free_ports, run, started
 
-pytestmark = pytest.mark.usefixtures("light_nodes")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("light_nodes")]
 
 
 @pytest.mark.parametrize("topology", ["mesh", "star"])

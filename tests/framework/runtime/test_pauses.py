@@ -13,6 +13,8 @@ import pytest
 
 from tests.support import ROOT, free_ports, started
 
+pytestmark = pytest.mark.slow
+
 # Whatever calls `hold` prints a line, and goes on once the test has paused and continued the run.
 HOLD = """
 import time

@@ -29,7 +29,7 @@ from ding_like.system import clock
 from tests.framework.parallel.launch.test_recovery import ENDS, Adder, first_time
 from tests.support import free_ports, started
 
-pytestmark = pytest.mark.usefixtures("light_nodes")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("light_nodes")]
 
 
 def pair(port=None, first=(), second=(), **both):

@@ -16,6 +16,8 @@ from ding_like.system.signal_wakeup import SignalWakeup
 from tests.framework.parallel.hosts.test_launchers import pair
 from tests.support import read_json, started
 
+pytestmark = pytest.mark.slow
+
 LEADS = [("learner,collector*2", 0), ("collector,learner,collector", 1)]
 """Roles, and the launcher that then has the run folder."""
 SCRIPT = """

@@ -11,6 +11,8 @@ from ding_like.errors import NodeError
 from ding_like.framework import Parallel, Role, tag, task
 from ding_like.framework.parallel import supervisor
 
+pytestmark = pytest.mark.slow
+
 ENDS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),

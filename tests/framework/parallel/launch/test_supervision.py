@@ -20,7 +20,7 @@ from ding_like.framework import Parallel, tag, task
 from ding_like.framework.parallel.transport import router
 from tests.support import DITASK, ROOT, ditask, read_json, short, started
 
-pytestmark = pytest.mark.usefixtures("light_nodes")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("light_nodes")]
 
 
 def two_roles(learn, collect, steps=1):

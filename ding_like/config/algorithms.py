@@ -1,0 +1,150 @@
+"""Reads what an algorithm's class says about its config: keys, defaults and presets."""
+
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field, create_model
+
+from ding_like.config.layers import merged
+from ding_like.config.schema import Config, Integer, Number
+from ding_like.config.sources import plain
+from ding_like.errors import ConfigError, suggest
+from ding_like.system.import_by_name import find_callable
+
+STOCK = ("ppo", "a2c", "impala", "dqn", "sac", "td3")
+_SECTIONS_WITH_OWN_KEYS = ("model", "collect", "learn", "replay")
+_ONLY_ON_POLICY = (
+    *("learn.epochs", "learn.gae_lambda", "learn.recompute_advantage", "learn.sequence_length", "learn.train_mode"),
+    "model.log_std",
+)
+_ONLY_FROM_REPLAY = ("learn.updates", "replay")
+
+
+class Key(NamedTuple):
+    """A config key of an algorithm's own. `kind` is any type that pydantic can check, or else that of `default`."""
+
+    default: Any
+    kind: Any = None
+
+
+def spelled(algo: Any) -> Any:
+    """A stock algorithm's name may come in any letter case. Any other text must be `module:Class`."""
+    if not isinstance(algo, str) or ":" in algo:
+        return algo
+    if algo.lower() not in STOCK:
+        raise ConfigError(
+            f"there is no algorithm {algo!r}.{suggest(algo.lower(), STOCK)} "
+            f"Choose {', '.join(STOCK)}, or your own as module:Class."
+        )
+    return algo.lower()
+
+
+def class_named(algo: str) -> Any:
+    module, _, name = algo.rpartition(":")
+    if not module:  # by name, since the algorithms are built on this package
+        return getattr(import_module("ding_like.policy"), f"{spelled(name).upper()}Policy")
+    return find_callable("__main__" if _is_the_script(module) else module, name, f"algo {algo!r}")
+
+
+def class_if_any(algo: Any) -> Any:
+    """None if `algo` names no class. A script that builds its policy itself need not name one."""
+    with suppress(ConfigError):
+        return class_named(algo) if isinstance(algo, str) else None
+    return None
+
+
+def declared(kind: Any, attribute: str) -> list[dict[str, Any]]:
+    """The class attribute's value in the stock algorithm that `kind` starts from, and then its own."""
+    family = getattr(kind, "config_from", None)
+    if family is not None and str(family).lower() not in STOCK:
+        raise ConfigError(f"config_from of {kind.__name__} is {family!r}, but must be one of {', '.join(STOCK)}")
+    own = getattr(kind, attribute, {})
+    is_inherited = any(own is getattr(class_named(name), attribute) for name in STOCK)
+    return [plain(getattr(class_named(family), attribute)) if family else {}, {} if is_inherited else plain(own)]
+
+
+def presets_for(kind: Any, env_id: Any) -> list[dict[str, Any]]:
+    """One for each of `declared`: the first whose pattern matches the id, or else an empty one."""
+    name = str(env_id).rpartition(":")[2]
+    return [
+        next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name, re.IGNORECASE)), {})
+        for presets in declared(kind, "config_presets")
+    ]
+
+
+@cache
+def schema_of(kind: Any) -> type[Config]:
+    """With the keys of every stock algorithm too, which a script or a subclass may read."""
+    keys = {name: key for it in (*map(class_named, STOCK), kind) for name, key in _own_keys(it).items()}
+    sections: dict[str, Any] = {}
+    for section in _SECTIONS_WITH_OWN_KEYS:
+        fields: dict[str, Any] = {
+            name.partition(".")[2]: (_type_of(key), Field(key.default, validate_default=True))
+            for name, key in keys.items()
+            if name.startswith(f"{section}.")
+        }
+        base: Any = Config.model_fields[section].annotation
+        model = create_model(base.__name__, __base__=base, **fields)
+        sections[section] = model, Field(default_factory=model)
+    return create_model("Config", __base__=Config, **sections)
+
+
+def unused_keys(kind: Any, in_stock_pipeline: bool) -> set[str]:
+    """The keys and sections that would change nothing. A class that declares no keys itself may read any."""
+    if "config_keys" not in getattr(kind, "__dict__", ()):
+        return set()
+    unused = {name for it in map(class_named, STOCK) for name in _own_keys(it)}
+    if in_stock_pipeline:
+        unused |= {
+            *(_ONLY_ON_POLICY if kind.off_policy else _ONLY_FROM_REPLAY),
+            *["collect.eps"] * (not kind.needs_eps),
+        }
+    return unused - _own_keys(kind).keys()
+
+
+def defaults_by_spaces(kind: Any, env_id: Any, spaces: list[str]) -> dict[str, Any]:
+    """What the class adds for these kinds of spaces. A preset wins over it, and so do a subclass's defaults."""
+    if any(presets_for(kind, env_id)):
+        return {}
+    inherited, own = (merged(*(it.get(name, {}) for name in spaces)) for it in declared(kind, "config_by_spaces"))
+    stronger = declared(kind, "config_defaults")[1]
+    left = {
+        top: {key: it for key, it in keys.items() if key not in stronger.get(top, ())}
+        for top, keys in inherited.items()
+    }
+    return merged(left, own)
+
+
+def _own_keys(kind: Any) -> dict[str, Key]:
+    """Those of its base classes too, and of the algorithm that it starts from."""
+    family = [class_named(kind.config_from)] if getattr(kind, "config_from", None) else []
+    classes = [base for it in (*family, kind) for base in reversed(getattr(it, "__mro__", ()))]
+    keys: dict[str, Key] = {name: key for it in classes for name, key in vars(it).get("config_keys", {}).items()}
+    for name, key in keys.items():
+        section, _, rest = name.partition(".")
+        if section not in _SECTIONS_WITH_OWN_KEYS or not rest.isidentifier() or not isinstance(key, Key):
+            raise ConfigError(
+                f"config_keys of {kind.__name__} has {name!r}: {key!r}. Write it as in 'learn.atoms': Key(51), "
+                f"in one of the sections {', '.join(_SECTIONS_WITH_OWN_KEYS)}."
+            )
+    return keys
+
+
+def _type_of(key: Key) -> Any:
+    usual: Mapping[type, Any] = {int: Integer, float: Number, type(None): Any}
+    return usual.get(type(key.default), type(key.default)) if key.kind is None else key.kind
+
+
+def _is_the_script(module: str) -> bool:
+    """Importing that would run it a second time."""
+    with suppress(ImportError, ValueError):
+        spec, script = find_spec(module), getattr(sys.modules["__main__"], "__file__", None)
+        return bool(spec and spec.origin and script and Path(spec.origin).resolve() == Path(script).resolve())
+    return False

@@ -1,0 +1,49 @@
+"""Defaults that depend on the env's spaces, which are known only after the config has been compiled."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from easydict import EasyDict
+
+from ding_like.config.resuming import AS_COMPILED
+from ding_like.run.options import current_options
+
+logger = logging.getLogger("ding_like")
+
+
+class _Section(EasyDict):  # type: ignore[misc]
+    """Knows which of its keys are open: nobody has given them, or assigned them since."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self:
+            _open_in(self).discard(name)
+        super().__setattr__(name, value)
+
+    __setitem__ = __setattr__
+
+
+def mark_open(cfg: Any, given: Mapping[str, Any]) -> None:
+    for name in ("env", "model", "collect", "learn", "replay"):
+        cfg[name] = _Section(cfg[name])
+        vars(cfg[name])["_open"] = set(cfg[name]) - set(given.get(name, ()))
+
+
+def close_all(cfg: Any) -> None:
+    for section in cfg.values():
+        _open_in(section).clear()
+
+
+def fill_open(cfg: Any, defaults: Mapping[str, Any], reason: str) -> None:
+    added = []
+    for section, values in defaults.items():
+        for name in [name for name in values if name in _open_in(cfg[section])]:
+            cfg[section][name] = vars(cfg).get(AS_COMPILED, cfg)[section][name] = values[name]
+            added.append(f"{section}.{name} = {values[name]!r}")
+    if added and current_options().speaks:
+        logger.info("Defaults for %s: %s", reason, ", ".join(added))
+
+
+def _open_in(section: Any) -> set[str]:
+    found: set[str] = getattr(section, "__dict__", {}).get("_open", set())
+    return found

@@ -1,0 +1,130 @@
+"""A user's collector, trainer, saver and replay get what the stock ones do."""
+
+import ast
+import importlib
+
+import pytest
+
+import ding_like
+from ding_like.config import compile_config
+from ding_like.data import ReplayBuffer
+from ding_like.envs import make_envs
+from ding_like.framework import OnlineRLContext, Role, tag, task
+from ding_like.framework import middleware as stock
+from ding_like.policy import DQNPolicy, PPOPolicy
+from ding_like.run import read_checkpoint, write_checkpoint
+from tests.pipelines import resume, train
+from tests.quizzes import quiz
+from tests.support import EXAMPLES, ROOT, ditask, read_json, read_metrics, short, write_config
+
+
+class Halves(stock.Trainer):
+    def batches(self, ctx):
+        order = self.rng.permutation(len(ctx.train_data.adv))
+        return [{name: leaf[rows] for name, leaf in ctx.train_data.items()} for rows in order.reshape(2, -1)]
+
+
+@tag(Role.LEARNER, reads=["env_step"])
+class Saver:
+    def __init__(self, learner):
+        self.learner = learner
+
+    def __call__(self, ctx):
+        pass
+
+    def on_run_end(self, ctx):
+        state = {"learner": self.learner.state_dict(), "task": task.lead.state()}
+        write_checkpoint(task.lead.folder.checkpoint("mine"), state)
+        return {"saved_at": ctx.env_step}
+
+    def restore_run(self, ctx):
+        saved = read_checkpoint(task.lead.folder.checkpoint("mine"))
+        self.learner.load_state_dict(saved["learner"])
+        ctx.weights = self.learner.snapshot()
+        return saved["task"]
+
+
+def main():
+    cfg = compile_config(short("ppo", env=quiz("Guess", unit=50), learn={"learning_rate": 3e-3}, log={"every": 1}))
+    with task.start(ctx=OnlineRLContext()):
+        envs = make_envs(cfg)[0]
+        policy = PPOPolicy(cfg, envs.spaces)
+        task.use(stock.StepCollector(cfg, policy.collect_mode, envs)).use(stock.gae_estimator(cfg, policy.learn_mode))
+        task.use(Halves(cfg, policy.learn_mode, ["train_data", "trajectories"])).use(Saver(policy.learn_mode))
+        task.use(stock.termination_checker(cfg)).run()
+
+
+@pytest.mark.slow
+def test_a_trainer_of_ones_own_resumes_through_ones_own_saver_on_two_learners():
+    flags = "--main", f"{__name__}.main", "--run-dir=run"
+    ditask(*flags)
+    ditask(*flags, "--resume", "--set=max_env_step=2560", "--roles=learner*2,collector")
+    summary = read_json("run/summary.json")
+    assert (summary["saved_at"], summary["train_iter"]) == (2560, 40)
+    assert len(read_metrics("run", "learn/loss")) == 20
+    assert sum(row["collect/return"] for row in read_metrics("run", "collect/return")[-20:]) >= 20 * 4.5
+
+
+def test_the_example_collector_gives_one_result_on_any_worker_count():
+    config = write_config(short("dqn", env={"id": "MountainCar-v0"}, eval={"every": None, "episodes": 1}))
+    for workers in (1, 4):
+        flags = f"--parallel-workers={workers}", f"--run-dir={workers}", "--config", config
+        ditask("--main", "ding_like.example.repeating.main", *flags)
+    one, four = (read_json(f"{workers}/summary.json") for workers in (1, 4))
+    assert (one["weights_sha256"], one["train_iter"]) == (four["weights_sha256"], 27)
+
+
+class Counting(ReplayBuffer):
+    pushes = 0
+
+    def push(self, trajectories):
+        self.pushes += 1
+        super().push(trajectories)
+
+    def state_dict(self):
+        return self.pushes
+
+    def load_state_dict(self, state):
+        self.pushes = state
+
+
+def test_a_held_object_is_saved_once_with_what_it_keeps():
+    def edit(steps, policy):
+        buffers.append(buffer := Counting(1000))
+        steps[2:4] = (
+            stock.data_pusher(policy.cfg, buffer),
+            stock.OffPolicyLearner(policy.cfg, policy.learn_mode, buffer),
+        )
+
+    buffers, config = [], short("dqn", run_dir="run", max_env_step=128)
+    train(config, edit)
+    resume(config | {"max_env_step": 320}, edit)
+    assert (buffers[1].pushes, len(buffers[1])) == (5, 320)
+    states = read_checkpoint("run/ckpt/latest.safetensors")["task"]["middleware"]["learner"][0]
+    assert [name for name in states if "Counting" in name] == ["Counting"]
+
+
+@pytest.mark.parametrize("replay", [{}, {"nstep": 3, "prioritized": True}])
+def test_the_distributional_example_is_short_and_learns(replay):
+    assert len((EXAMPLES / "c51.py").read_text().splitlines()) < 80
+    learn = {"atoms": 11, "updates": 32, "learning_rate": 3e-3, "discount": 0.1}
+    config = short("dqn", env=quiz("Guess"), learn=learn, replay=replay, eval={"every": None, "episodes": 10})
+    assert ding_like.train(config | {"algo": "ding_like.example.c51:C51"})["eval_return"] == 5
+
+
+def private_uses(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("ding_like"):
+            if not node.module.startswith(f"ding_like.{path.relative_to(ROOT).parts[1]}."):
+                public = {*getattr(importlib.import_module(node.module), "__all__", ()), "middleware"}
+                yield from (it.name for it in node.names if it.name not in public | {"Policy", "Objective"})
+        elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[:2] != "__":
+            is_own = ast.unparse(node.value) == "self" and not hasattr(DQNPolicy.__base__, node.attr)
+            yield from [ast.unparse(node)] * (not is_own)
+
+
+@pytest.mark.parametrize("folder", ["policy", "example"])
+def test_the_algorithms_and_the_examples_use_only_public_names(folder):
+    files = [path for path in (ROOT / "ding_like" / folder).rglob("*.py") if path.name != "lookup.py"]
+    assert len(files) > 6
+    assert {path.name: used for path in files if (used := list(private_uses(path)))} == {}
