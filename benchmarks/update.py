@@ -78,7 +78,7 @@ def timer(case, device, on_device=True, **learn):
 
     def seconds_a_step():
         start = time.perf_counter()
-        steps = len(policy.learn_mode.update(trainer._batches(ctx), ctx.env_step)["loss"])
+        steps = len(policy.learn_mode.update(trainer.batches(ctx), ctx.env_step)["loss"])
         policy.learn_mode.snapshot()  # which waits for the device
         return (time.perf_counter() - start) / steps
 

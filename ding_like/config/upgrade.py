@@ -5,7 +5,7 @@ from typing import Any
 
 from ding_like.values.tree import leaves
 
-_IN_EVERY_STORED = {"run_dir", "env.max_retry", "model.dueling", "learn.clip_ratio", "replay.warmup", "log.tensorboard"}
+_IN_EVERY_STORED = {"run_dir", "env.max_retry", "model.dueling", "learn.double_q", "replay.warmup", "log.tensorboard"}
 """No config that a person writes has all of these."""
 _BEFORE_THE_KEY = {
     "env": {"take_over_wrappers": False},

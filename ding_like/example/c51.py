@@ -47,7 +47,7 @@ class C51(DQNPolicy):
     def loss(self, batch: dict[str, Any], progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         atoms, rows = self.model.get_buffer("atoms"), torch.arange(len(batch["action"]), device=progress.device)
         with torch.no_grad():
-            following = self.forward(batch, "next_", self.target.model)
+            following = self.forward(batch, "next_", self.stock_target.model)
             chooser = self.forward(batch, "next_") if self.cfg.learn.double_q else following
             p = following["log_p"][rows, chooser["q"].argmax(-1)].exp()
             moved = self.bootstrapped(batch, atoms.expand_as(p)).clamp(atoms[0], atoms[-1])

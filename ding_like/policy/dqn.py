@@ -97,25 +97,25 @@ class DQNPolicy(Policy):
         return action
 
     def start_learning(self, weights: FlatWeights) -> None:
-        self.target, self._target_is_due = Target(weights), Every(self.cfg.learn.target_update)
+        self.stock_target, self._target_is_due = Target(weights), Every(self.cfg.learn.target_update)
 
     def before_updates(self, env_step: int) -> None:
         if self._target_is_due(env_step):
-            self.target.follow(self.cfg.learn.tau)
+            self.stock_target.follow(self.cfg.learn.tau)
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         with torch.no_grad():
-            next_q = self.forward(batch, "next_", self.target.model)["q"]
+            next_q = self.forward(batch, "next_", self.stock_target.model)["q"]
             chooser = self.forward(batch, "next_")["q"] if self.cfg.learn.double_q else None
             target = self.bootstrapped(batch, best_value(next_q, chooser))
         q = self.forward(batch)["q"].gather(-1, batch["action"].unsqueeze(-1)).squeeze(-1)
         return q_loss(F.smooth_l1_loss, [q], target, batch.get("importance"))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self.target.dump(), "target_step": self._target_is_due.last}
+        return {"target": self.stock_target.dump(), "target_step": self._target_is_due.last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.target.load(state["target"])
+        self.stock_target.load(state["target"])
         self._target_is_due(state["target_step"])
 
 

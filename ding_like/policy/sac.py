@@ -82,13 +82,13 @@ class SACPolicy(Policy):
         return self._sample(out)[0]
 
     def start_learning(self, weights: FlatWeights) -> None:
-        self.target = Target(weights)
+        self.stock_target = Target(weights)
         self._log_temperature = weights.flat.new_full((), math.log(self.cfg.learn.temperature)).requires_grad_()
         self._entropy = weights.flat.new_zeros(())
 
     def list_objectives(self) -> list[Objective]:
         learn, rate = self.cfg.learn, self.cfg.learn.temperature_learning_rate
-        shared = self.model, learn, (self.loss, self.actor_loss), lambda: self.target.follow(learn.tau)
+        shared = self.model, learn, (self.loss, self.actor_loss), lambda: self.stock_target.follow(learn.tau)
         if rate is None:
             return critic_then_actor(*shared, self._log_temperature)
         own = Objective(
@@ -103,7 +103,7 @@ class SACPolicy(Policy):
         """The critics'."""
         with torch.no_grad():
             action, logp = self._sample(self.forward(batch, "next_"))
-            next_q = reduce(torch.minimum, q_values(self.target.model, batch["next_obs"], action))
+            next_q = reduce(torch.minimum, q_values(self.stock_target.model, batch["next_obs"], action))
             target = self.bootstrapped(batch, next_q - self._log_temperature.exp() * logp)
         qs = q_values(self.model, batch["obs"], batch["action"])
         loss, measured = q_loss(F.mse_loss, qs, target, batch.get("importance"))
@@ -122,10 +122,10 @@ class SACPolicy(Policy):
         return loss, measured
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self.target.dump(), "log_temperature": self._log_temperature.item()}
+        return {"target": self.stock_target.dump(), "log_temperature": self._log_temperature.item()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.target.load(state["target"])
+        self.stock_target.load(state["target"])
         self._log_temperature.detach().fill_(state["log_temperature"])
 
     def _temperature_loss(self, entropy: Tensor) -> Tensor:

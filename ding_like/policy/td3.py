@@ -83,23 +83,23 @@ class TD3Policy(Policy):
         return torch.clamp(out["mean"].tanh() + self.cfg.collect.noise * torch.randn_like(out["mean"]), -1, 1)
 
     def start_learning(self, weights: FlatWeights) -> None:
-        self.target = Target(weights)
+        self.stock_target = Target(weights)
 
     def list_objectives(self) -> list[Objective]:
         learn, losses = self.cfg.learn, (self.loss, self.actor_loss)
         return critic_then_actor(
-            self.model, learn, losses, lambda: self.target.follow(learn.tau), every=learn.policy_delay
+            self.model, learn, losses, lambda: self.stock_target.follow(learn.tau), every=learn.policy_delay
         )
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         """The critics'. Noise on the next action keeps the actor from a narrow peak in their error."""
         learn = self.cfg.learn
         with torch.no_grad():
-            action = self.forward(batch, "next_", self.target.model)["mean"].tanh()
+            action = self.forward(batch, "next_", self.stock_target.model)["mean"].tanh()
             noise = (learn.target_noise * torch.randn_like(action)).clamp(
                 -learn.target_noise_clip, learn.target_noise_clip
             )
-            next_qs = q_values(self.target.model, batch["next_obs"], (action + noise).clamp(-1, 1))
+            next_qs = q_values(self.stock_target.model, batch["next_obs"], (action + noise).clamp(-1, 1))
             target = self.bootstrapped(batch, reduce(torch.minimum, next_qs))
         return q_loss(F.mse_loss, q_values(self.model, batch["obs"], batch["action"]), target, batch.get("importance"))
 
@@ -107,7 +107,7 @@ class TD3Policy(Policy):
         return -q_values(self.model, batch["obs"], self.forward(batch)["mean"].tanh())[0].mean(), {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self.target.dump()}
+        return {"target": self.stock_target.dump()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.target.load(state["target"])
+        self.stock_target.load(state["target"])

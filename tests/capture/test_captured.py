@@ -15,7 +15,7 @@ from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
 
-SCHEDULES = {"clip_ratio": {"start": 0.2, "end": 0}, "learning_rate": {"start": 1e-3, "end": 0}, "entropy_weight": 0.01}
+FOR_PPO = {"clip_ratio": {"start": 0.2, "end": 0}, "entropy_weight": 0.01}
 CASES = {
     "ppo": ("ppo", {}, None),
     "continuous": ("ppo", {"env": {"id": "Pendulum-v1", "normalize": True}}, None),
@@ -49,7 +49,8 @@ def trained(mode, algo="ppo", changes=None, model=None, each_iteration=lambda ct
         policies.append(policy)
         steps.append(lambda ctx: each_iteration(ctx, policy))
 
-    learn = {**SCHEDULES, "compile": mode, **(changes or {}).get("learn", {})}
+    learn = {"learning_rate": {"start": 1e-3, "end": 0}, **(FOR_PPO if algo == "ppo" else {})}
+    learn |= {"compile": mode, **(changes or {}).get("learn", {})}
     summary = train(short(algo, **(changes or {}) | {"learn": learn}), edit, model)
     return summary | {"replays": policies[0].learn_mode._steps[0].take.replays}
 

@@ -104,8 +104,11 @@ def test_eval_says_what_it_plays_and_takes_set(evaluate):
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "td3"])
 def test_every_way_to_play_can_sample(algo, evaluate):
-    env, exploring = quiz("Alternate", continuous=algo == "td3"), {"eps": {"end": 1.0}, "noise": 100.0}
-    config = short(algo, run_dir="run", env=env, collect=exploring, eval={"episodes": 50, "every": None})
+    env, exploring = (
+        quiz("Alternate", continuous=algo == "td3"),
+        {"dqn": {"eps": {"end": 1.0}}, "td3": {"noise": 100.0}},
+    )
+    config = short(algo, run_dir="run", env=env, collect=exploring.get(algo, {}), eval={"episodes": 50, "every": None})
     assert ding_like.train(config)["eval_return"] <= 1
     sampled = evaluate("--json", "--sample")["mean_return"]
     assert 2 < sampled < 3

@@ -63,7 +63,9 @@ def recite(ctx):
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_a_resumed_learner_ends_with_the_weights_of_one_that_never_stopped(algo):
     def config(run_dir):
-        learn = {"learning_rate": {"start": 1e-2, "end": 0}, "target_update": 300, "tau": 0.5}
+        learn = {"learning_rate": {"start": 1e-2, "end": 0}} | (
+            {"target_update": 300, "tau": 0.5} if algo == "dqn" else {}
+        )
         sizes = {"replay": {"size": 300, "warmup": 200}, "collect": {"n_sample": 128}, "max_env_step": 1280}
         return stored(algo, run_dir, env={"normalize": True}, learn=learn, **sizes)
 

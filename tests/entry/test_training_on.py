@@ -104,6 +104,7 @@ def as_released(text):
 
 def test_a_config_that_an_earlier_version_stored_keeps_its_arithmetic():
     old = {"model": {"scale_inputs": False}, "learn": {"max_kl": None, "train_mode": True}}
+    old["learn"]["clip_ratio"] = {"start": 0.2, "end": 0}  # a schedule has other leaves than a number
     env = quiz("as_in_cleanrl", dtype="int64") | {"normalize": True, "take_over_wrappers": False}
     wanted = ding_like.train(short("ppo", run_dir="run", env=env, **old))
     Path("old.yaml").write_text(as_released(Path("run/config.yaml").read_text()))

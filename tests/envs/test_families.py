@@ -75,7 +75,8 @@ def test_a_gym_id_keeps_its_time_limit():
 
 def test_gyms_own_env_trains_in_workers():
     env = {"id": "gym.envs.classic_control:CartPoleEnv", "per_worker": 8}
-    assert ding_like.train(short("ppo", env=env))["eval_return"] > 8
+    in_workers, here = (ding_like.train(short("ppo", env=it)) for it in (env, {"id": env["id"], "manager": "base"}))
+    assert (in_workers["weights_sha256"], in_workers["train_iter"]) == (here["weights_sha256"], 30)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_an_env_trains_from_its_preset(algo, env):
         "max_env_step": 16,
         "env": {"id": env, "num": 1, "manager": "base"},
         "collect": {"n_sample": 16},
-        "replay": {"warmup": 0, "size": 100},
+        "replay": None if algo == "ppo" else {"warmup": 0, "size": 100},
         "eval": {"episodes": 1, "max_episode_steps": 3},
     }
     assert ding_like.train(config)["train_iter"] > 0

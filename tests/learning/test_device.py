@@ -105,12 +105,12 @@ def training_batches(policy):
             trainer = OffPolicyLearner(cfg, mode, buffer)
             if cfg.replay.prioritized:
                 drawn = trainer._priorities.draw(
-                    ring_of(buffer), cfg.learn.batch_size, cfg.learn.updates, 1, trainer._rng
+                    ring_of(buffer), cfg.learn.batch_size, cfg.learn.updates, 1, trainer.rng
                 )
                 return list(trainer._sampler.weighted(*drawn))
-            return list(trainer._batches(ctx))
+            return list(trainer.batches(ctx))
         gae_estimator(cfg, mode)(ctx)
-        return list(multistep_trainer(cfg, mode)._batches(ctx))
+        return list(multistep_trainer(cfg, mode).batches(ctx))
 
     return batches
 
@@ -253,7 +253,8 @@ def test_the_gpu_learns_what_the_cpu_does(case, graphs, monkeypatch, caplog):
 @pytest.mark.gpu
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_schedules_buffers_and_dropout_go_on_under_a_graph(algo, caplog):
-    learn = {"device": "cuda", "learning_rate": {"start": 1e-3, "end": 0}, "clip_ratio": {"start": 0.2, "end": 0}}
+    learn = {"device": "cuda", "learning_rate": {"start": 1e-3, "end": 0}}
+    learn |= {"clip_ratio": {"start": 0.2, "end": 0}} if algo == "ppo" else {}
     eager, graphed = (train(short(algo, learn={**learn, "compile": it}), model=NormedNet) for it in (False, True))
     torch.testing.assert_close(weights_of(graphed), weights_of(eager), atol=2e-4, rtol=0)
     assert "cannot be captured" not in caplog.text

@@ -62,7 +62,7 @@ def test_minibatches_are_drawn_as_they_are_needed():
 @pytest.mark.parametrize("algo", ["ppo", "td3"])
 def test_joining_the_results_in_rounds_changes_nothing(algo, monkeypatch):
     def result():
-        summary = ding_like.train(short(algo, learn={"updates": 7}, log={"every": 1}))
+        summary = ding_like.train(short(algo, learn={"epochs" if algo == "ppo" else "updates": 7}, log={"every": 1}))
         return summary["weights_sha256"], summary["train_iter"]
 
     whole = result()

@@ -13,7 +13,8 @@ ROWS = 32
 
 
 def pair(algo, env, learn=None, model=None, **theirs):
-    config = short(algo, env={"id": env}, model={"dueling": False, **(model or {})}, learn={"learning_rate": 1e-2})
+    plain = {"dueling": False} if algo == "dqn" else {}
+    config = short(algo, env={"id": env}, model=plain | (model or {}), learn={"learning_rate": 1e-2})
     ours = build_policy(config | {"learn": config["learn"] | (learn or {})})
     shape = {"net_arch": [32, 32]}
     agent = getattr(sb3, algo.upper())("MlpPolicy", env, 1e-2, policy_kwargs=shape, device="cpu", seed=0, **theirs)

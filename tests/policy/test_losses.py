@@ -37,7 +37,7 @@ PULL_BACK = (2 - 1 - math.log(2) - 0.2) / 3
     [("ppo", -(1.2 - 1.5) / 3 + PULL_BACK), ("a2c", 5 * math.log(2)), ("impala", 5 * math.log(2))],
 )
 def test_the_policy_gradients(algo, policy_loss):
-    policy = build_policy(short(algo, learn={"clip_ratio": 0.2, "entropy_weight": 0.1}))
+    policy = build_policy(short(algo, learn={"entropy_weight": 0.1}))
     policy.model = lambda obs: {"logits": torch.zeros(3, 2), "value": tensor([1.0, 2.0, 3.0])}
     assert policy.loss(ROLLOUT, START)[0].item() == pytest.approx(policy_loss + 0.5 * 3 - 0.1 * math.log(2))
 
@@ -62,7 +62,8 @@ def test_impala_weights_each_step_by_the_learners_probability_over_the_collector
 
 def test_dqn_with_importance_weights():
     policy = build_policy(short("dqn", learn={"discount": 0.5, "double_q": False}))
-    policy.model = policy._target = lambda obs: {"q": torch.stack([obs, obs * 1.25], -1)}
+    policy.model = lambda obs: {"q": torch.stack([obs, obs * 1.25], -1)}
+    policy.stock_target = SimpleNamespace(model=policy.model)
     batch = {**REPLAYED, "action": tensor([0, 1])}
     # The values are 1 and 2.5, and the targets 1 + 5 / 2 and 2. Huber's loss of 2.5 is 2, and that of 0.5 is 0.125.
     assert policy.loss(batch, START)[0].item() == (2 + 0.125) / 2
@@ -82,7 +83,7 @@ class Simple:
 
 def simple(algo, monkeypatch, noise, **learn):
     policy = build_policy(short(algo, learn={"discount": 0.5, **learn}))
-    policy.model, policy._target = Simple(1), SimpleNamespace(model=Simple(2))
+    policy.model, policy.stock_target = Simple(1), SimpleNamespace(model=Simple(2))
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, noise))
     return policy
 

@@ -162,7 +162,7 @@ def test_structure_and_dtypes_survive_wire_replay_and_checkpoint():
 )
 def test_each_leaf_gets_its_own_encoder(space, encoder, part):
     spaces = Spaces(Tuple((space, Discrete(3), VECTOR)), Discrete(2))
-    model = PPOPolicy(compile_config({"algo": "ppo", "model": {"encoder": encoder}}), spaces).model
+    model = PPOPolicy(compile_config({"algo": "ppo", "model": {"encoder": encoder, "shared": False}}), spaces).model
     for own in (model.encoder, model.critic_encoder):
         assert list(map(type, own.parts)) == [part, OneHot, Flat]
     assert model.encoder.parts[0] is not model.critic_encoder.parts[0]
