@@ -1,4 +1,4 @@
-"""Fuzzes what reads bytes off the wire: the codec's decoder, and the greeting, which alone sees a stranger's bytes.
+"""Fuzzes what reads bytes off the wire: the codec's decoder, and the handshake, which alone sees a stranger's bytes.
 
 Flags go to libFuzzer.
 """

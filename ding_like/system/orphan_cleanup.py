@@ -52,17 +52,17 @@ class OrphanCleanup:
         self._tell(list(map(str, sys.path)))
         self._tell({"mark": mark})
 
-    def mind_folder(self, folder: Path) -> None:
+    def watch_folder(self, folder: Path) -> None:
         self._tell({"folder": str(folder)})
 
-    def mind_semaphore(self, name: str) -> None:
+    def watch_semaphore(self, name: str) -> None:
         """Register a semaphore for removal. Call this before the semaphore is created."""
         self._tell({"semaphore": name, "making_since": time.time()})
 
     def semaphores_are_made(self) -> None:
         self._tell({"making_since": None})
 
-    def mind_process(self, pid: int, activity_file: Path | None = None) -> None:
+    def watch_process(self, pid: int, activity_file: Path | None = None) -> None:
         """Register a process to kill. A node, which has an activity file, gets time to stop, and a helper gets none."""
         with suppress(psutil.Error):
             born = psutil.Process(pid).create_time()

@@ -17,25 +17,25 @@ def wait(watched: Sequence[Any], timeout: float | None) -> list[Any]:
 
 
 class Wakeup:
-    """Lets one thread wake another from `wait`. It is readable from a call of `ring` until a call of `hush`."""
+    """Lets one thread wake another from `wait`. It is readable from a call of `set` until a call of `clear`."""
 
     def __init__(self) -> None:
-        self._ear, self._clapper = socket.socketpair()
-        self._ear.setblocking(False)
-        self._clapper.setblocking(False)
-        self.fileno = self._ear.fileno
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.fileno = self._reader.fileno
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with suppress(OSError):  # the socket is already readable, or closed
-            self._clapper.send(b".")
+            self._writer.send(b".")
 
-    def hush(self) -> None:
+    def clear(self) -> None:
         with suppress(BlockingIOError):
-            self._ear.recv(4096)
+            self._reader.recv(4096)
 
     def close(self) -> None:
-        self._ear.close()
-        self._clapper.close()
+        self._reader.close()
+        self._writer.close()
 
 
 class SignalWakeup(Wakeup):
@@ -72,7 +72,7 @@ class SignalWakeup(Wakeup):
         """Record a signal, perhaps another process's. It never counts as a second: schedulers signal all of them."""
         if self.signum is None:
             self.signum, self.at_once = signum, not self.started
-        self.ring()
+        self.set()
 
     @outlasting_finalizers
     def _on_signal(self, signum: int, frame: object) -> None:

@@ -54,7 +54,7 @@ def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package
         device = (merged(*options.layers).get("learn") or {}).get("device")
         has_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
         placer = _Placer(launch, pickle_job(launch, main), roles, [requests(own, spec, has_gpu) for own in roles])
-        remote = [RemoteNodes([node], None, placer.hire, launch.heartbeat_timeout) for node in launch.ids]
+        remote = [RemoteNodes([node], None, placer.start_agent, launch.heartbeat_timeout) for node in launch.ids]
         with closing(placer), concluding(remote):
             supervise(launch, remote, None)
 
@@ -118,7 +118,7 @@ class _Placer:
             if lock.acquire(timeout=_NOTICE_S):
                 lock.release()
 
-    def hire(self, group: RemoteNodes) -> socket.socket:
+    def start_agent(self, group: RemoteNodes) -> socket.socket:
         """Start an actor for the group's node, and return a connection to it.
 
         This runs on its own thread, and waits as long as Ray does, since the supervisor enforces the deadline.

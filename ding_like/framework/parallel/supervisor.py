@@ -138,7 +138,7 @@ class Supervisor:
 
     def _news(self, timeout: float) -> Iterator[News]:
         ready = wait([self._wakeup, *(it for group in self._groups for it in group.waitables)], timeout)
-        self._wakeup.hush()
+        self._wakeup.clear()
         for group in self._groups:
             yield from group.news(ready)
 
@@ -240,13 +240,13 @@ class Supervisor:
     def _tell_folder(self, node: _Node) -> None:
         """Tell a node the run folder's path. Another launcher's node gets None: it may see another file system."""
         if self._run.folder is not None:
-            folder_writer, path = self._run.folder
-            node.tell("folder", path if node.group is self._nodes[folder_writer].group else None)
+            owner, path = self._run.folder
+            node.tell("folder", path if node.group is self._nodes[owner].group else None)
 
     def _keep(self, node: int, kind: str, value: Any) -> None:
         if self._run.folder is not None:
-            folder_writer, path = self._run.folder
-            self._nodes[folder_writer].group.keep(path, node, kind, value)
+            owner, path = self._run.folder
+            self._nodes[owner].group.keep(path, node, kind, value)
 
     def _fail(self, node: _Node, failure: Failure) -> None:
         node.end = "failed"

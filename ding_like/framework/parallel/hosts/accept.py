@@ -57,11 +57,11 @@ def gather(launch: Launch, token: bytes, remote: list[RemoteNodes]) -> None:
 class _Arrivals:
     def __init__(self, launch: Launch, token: bytes, servers: list[socket.socket], remote: list[RemoteNodes]) -> None:
         self._launch, self._bound, self._remote = launch, servers[0].getsockname()[0], remote
-        self._guests: list[_Arrival] = []
+        self._callers: list[_Arrival] = []
         self._refusals: list[str] = []
         self._came: set[int] = set()
         self._arrivals: deque[_Arrival] = deque()
-        self._bell = Wakeup()
+        self._wakeup = Wakeup()
         self._acceptor = Acceptor(servers, token, LAUNCHER, self._arrive, self._note_refusal)
 
     @property
@@ -69,14 +69,14 @@ class _Arrivals:
         return [*self._launch.ids, *(node for group in self._remote for node in group.ids)]
 
     def receive(self, timeout: float) -> None:
-        ready = wait([self._bell, *(guest.connection for guest in self._guests)], timeout)
-        self._bell.hush()
+        ready = wait([self._wakeup, *(caller.connection for caller in self._callers)], timeout)
+        self._wakeup.clear()
         while self._arrivals:
-            self._guests.append(self._arrivals.popleft())
-        for guest in [guest for guest in self._guests if guest.connection in ready]:
-            for kind, value in guest.connection.take():
-                self._welcome(guest, value) if kind == "hello" else self._see_off(guest)
-                for other in self._guests:
+            self._callers.append(self._arrivals.popleft())
+        for caller in [caller for caller in self._callers if caller.connection in ready]:
+            for kind, value in caller.connection.take():
+                self._welcome(caller, value) if kind == "hello" else self._drop(caller)
+                for other in self._callers:
                     if other.group:
                         other.connection.send("waiting", self.absence())
 
@@ -95,13 +95,13 @@ class _Arrivals:
 
     def share_addresses(self) -> None:
         """Work out each host's address. A node that listens on every interface is reached at its launcher's address."""
-        launch, far = self._launch, [guest for guest in self._guests if guest.group and guest.is_far]
+        launch, far = self._launch, [caller for caller in self._callers if caller.group and caller.is_far]
         launch.outward_host = far[0].ours if far else "127.0.0.1"
         listeners = [(launch.ids, launch.advertise or launch.address, launch.outward_host)]
-        for guest in self._guests:
-            if guest.group is not None:
-                guest.group.host = guest.theirs if guest.is_far else launch.outward_host
-                listeners.append((guest.group.ids, guest.hello["address"], guest.group.host))
+        for caller in self._callers:
+            if caller.group is not None:
+                caller.group.host = caller.theirs if caller.is_far else launch.outward_host
+                listeners.append((caller.group.ids, caller.hello["address"], caller.group.host))
         for ids, address, host in listeners if far else ():
             if address not in EVERY_INTERFACE and _is_loopback(address or "127.0.0.1"):
                 raise RunError(
@@ -112,10 +112,10 @@ class _Arrivals:
     def close(self) -> None:
         """Free the ports, and hang up on launchers that have not joined."""
         self._acceptor.close()
-        self._bell.close()
-        for guest in [*self._guests, *self._arrivals]:
-            if guest.group is None:
-                guest.connection.close()
+        self._wakeup.close()
+        for caller in [*self._callers, *self._arrivals]:
+            if caller.group is None:
+                caller.connection.close()
 
     def _arrive(self, connection: socket.socket, host: str) -> None:
         """Queue a new launcher's connection. This runs on the acceptor's thread, as `_note_refusal` does."""
@@ -123,7 +123,7 @@ class _Arrivals:
         self._arrivals.append(
             _Arrival(LauncherConnection(lambda: connection, self._launch.heartbeat_timeout), theirs, ours, {})
         )
-        self._bell.ring()
+        self._wakeup.set()
 
     def _note_refusal(self, reason: Refused, host: str) -> None:
         why = "it needs --world-size too" if isinstance(reason, NoLauncher) else reason
@@ -132,12 +132,12 @@ class _Arrivals:
             self._refusals.append(refusal)
             logger.warning(refusal)
 
-    def _welcome(self, guest: _Arrival, hello: dict[str, Any]) -> None:
-        launch, before, name = self._launch, self.ids, f"the launcher on {guest.theirs}"
-        guest.hello, guest.group = hello, RemoteNodes(hello["ids"], guest.connection)
-        guest.group.where = f" on {guest.theirs}"
-        self._remote.append(guest.group)
-        self._came.update(guest.group.ids)
+    def _welcome(self, caller: _Arrival, hello: dict[str, Any]) -> None:
+        launch, before, name = self._launch, self.ids, f"the launcher on {caller.theirs}"
+        caller.hello, caller.group = hello, RemoteNodes(hello["ids"], caller.connection)
+        caller.group.where = f" on {caller.theirs}"
+        self._remote.append(caller.group)
+        self._came.update(caller.group.ids)
         if hello["version"] != own_version():
             raise RunError(
                 f"{name} has ding_like {hello['version']}, and the first has {own_version()}. "
@@ -156,12 +156,12 @@ class _Arrivals:
         if len(self.ids) > launch.size:
             raise RunError(f"with {name} there are {len(self.ids)} nodes, but --world-size is {launch.size}")
 
-    def _see_off(self, guest: _Arrival) -> None:
+    def _drop(self, caller: _Arrival) -> None:
         """Forget a launcher that has left, so that it can join again."""
-        guest.connection.close()
-        self._guests.remove(guest)
-        if guest.group is not None:
-            self._remote.remove(guest.group)
+        caller.connection.close()
+        self._callers.remove(caller)
+        if caller.group is not None:
+            self._remote.remove(caller.group)
 
 
 def _is_loopback(host: str) -> bool:

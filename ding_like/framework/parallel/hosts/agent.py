@@ -70,7 +70,7 @@ class Agent:
                 return
             watched = [wakeup, self._connection, *(self._local_nodes.waitables if self._local_nodes else ())]
             ready = wait(watched, min(leave_by.left_s, beat_period(self._launch.heartbeat_timeout)))
-            wakeup.hush()
+            wakeup.clear()
             for news in self._local_nodes.news(ready) if self._local_nodes else ():
                 self._report(news)
             for kind, value in self._connection.take():

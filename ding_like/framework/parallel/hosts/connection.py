@@ -50,12 +50,12 @@ class LauncherConnection(Wakeup):
 
     def take(self) -> Iterator[tuple[str, Any]]:
         """Yield the messages that have arrived. If the caller stops early, the rest stay for the next call."""
-        self.hush()
+        self.clear()
         self._take_by.restart()
         while self._inbox:
             item = self._inbox.popleft()
             if self._inbox:
-                self.ring()
+                self.set()
             yield item
             self._take_by.restart()
 
@@ -103,7 +103,7 @@ class LauncherConnection(Wakeup):
             while True:
                 self._outbox.get_nowait()
         self._inbox.append(("lost", reason))
-        self.ring()
+        self.set()
 
     def _converse(self, connection: socket.socket) -> None:
         self.is_connected, silence = True, Deadline(self._timeout)
@@ -120,7 +120,7 @@ class LauncherConnection(Wakeup):
                     raise RunError(value)
                 else:
                     self._inbox.append((kind, value))
-                    self.ring()
+                    self.set()
         finally:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

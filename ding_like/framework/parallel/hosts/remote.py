@@ -12,20 +12,24 @@ from ding_like.framework.parallel.launch.node_group import News, Order
 from ding_like.framework.parallel.transport.signed_messages import generation_of
 from ding_like.system.interrupts import Interrupted
 
-Hire = Callable[["RemoteNodes"], socket.socket]
+StartAgent = Callable[["RemoteNodes"], socket.socket]
 
 
 class RemoteNodes:
     def __init__(
-        self, ids: list[int], connection: LauncherConnection | None, hire: Hire | None = None, timeout: float = 0
+        self,
+        ids: list[int],
+        connection: LauncherConnection | None,
+        start_agent: StartAgent | None = None,
+        timeout: float = 0,
     ) -> None:
-        """`hire` starts an agent for these nodes and connects to it. It is called when a start finds no connection."""
-        self.ids, self.renewable, self.where = ids, hire is not None, ""
+        """`start_agent` gives a connection to a new agent. It is called when a start finds no connection."""
+        self.ids, self.renewable, self.where = ids, start_agent is not None, ""
         self.host: str | None = None
         self.signum: int | None = None
         self.is_busy = False
         """True while the other launcher may have running nodes."""
-        self._connection, self._hire, self._timeout = connection, hire, timeout
+        self._connection, self._start_agent, self._timeout = connection, start_agent, timeout
         self._generations: dict[int, int] = {}
         self._gone: RunError | None = None
 
@@ -35,9 +39,9 @@ class RemoteNodes:
 
     def start(self, order: Order) -> None:
         if self._connection is None:
-            if (hire := self._hire) is None:
+            if (start_agent := self._start_agent) is None:
                 raise RunError(f"node {self.ids[0]}{self.where} cannot start, since its launcher is lost: {self._gone}")
-            self._connection = LauncherConnection(lambda: hire(self), self._timeout)
+            self._connection = LauncherConnection(lambda: start_agent(self), self._timeout)
         self._generations |= dict.fromkeys(order.options, generation_of(order.identity))
         self.is_busy = True
         self._send("start", order)

@@ -53,9 +53,9 @@ class ControlPipe:
 
     def __setstate__(self, state: tuple[Connection, float]) -> None:
         # Start listening while unpickling, which a node does first. Otherwise a launcher killed early would orphan it.
-        global _line
+        global _pipe
         ControlPipe.__init__(self, *state)
-        _line = self
+        _pipe = self
         in_thread("launcher", self._listen)
 
     def send(self, kind: str, value: Any = None) -> None:
@@ -143,19 +143,19 @@ def run_ended() -> PeerLost:
     return PeerLost("the launcher ended the run")
 
 
-_line: ControlPipe | None = None
+_pipe: ControlPipe | None = None
 
 
 def call_launcher(value: Any) -> Any:
     """Hand `value` to the launcher's callback, and wait until that has returned."""
-    assert _line is not None
-    return _line.ask("call", value)
+    assert _pipe is not None
+    return _pipe.ask("call", value)
 
 
 def pass_signal_on(signum: int) -> None:
     """Report a stop signal to the launcher. A node does this if it cannot stop before the lead does."""
-    if _line is not None:
-        _line.send("signal", int(signum))
+    if _pipe is not None:
+        _pipe.send("signal", int(signum))
 
 
 def tell_launcher(kind: str, value: Any) -> None:
@@ -163,6 +163,6 @@ def tell_launcher(kind: str, value: Any) -> None:
 
     Messages from different nodes can arrive out of order, so its consequences could otherwise be reported first.
     """
-    if _line is not None:
+    if _pipe is not None:
         with suppress(PeerLost):
-            _line.ask(kind, value)
+            _pipe.ask(kind, value)

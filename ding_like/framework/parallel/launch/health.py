@@ -47,38 +47,38 @@ class Health:
 
     def __init__(self, heartbeat_timeout: float) -> None:
         self._timeout, self._period_s = heartbeat_timeout, beat_period(heartbeat_timeout)
-        self._patients: dict[int, _Watched] = {}
+        self._watched: dict[int, _Watched] = {}
         self._checked = Stopwatch()
 
     def watch(self, node: int, pid: int, activity_file: Path) -> None:
         with suppress(psutil.NoSuchProcess):
-            self._patients[node] = _Watched(psutil.Process(pid), activity_file, Activity())
+            self._watched[node] = _Watched(psutil.Process(pid), activity_file, Activity())
 
     def forget(self, node: int) -> None:
-        self._patients.pop(node, None)
+        self._watched.pop(node, None)
 
     def check(self) -> list[tuple[int, Vitals]]:
         """Return each node's vitals, or nothing if the last check was less than a heartbeat period ago."""
         if self._checked.elapsed_s < self._period_s:
             return []
         self._checked.restart()
-        return [(node, self._examine(patient)) for node, patient in self._patients.items()]
+        return [(node, self._examine(watched)) for node, watched in self._watched.items()]
 
-    def _examine(self, patient: _Watched) -> Vitals:
-        passed = patient.examined.elapsed_s
-        patient.examined.restart()
-        activity, cpu_s, runnable = read_activity(patient.file), patient.cpu_s, False
+    def _examine(self, watched: _Watched) -> Vitals:
+        passed = watched.examined.elapsed_s
+        watched.examined.restart()
+        activity, cpu_s, runnable = read_activity(watched.file), watched.cpu_s, False
         with suppress(psutil.Error):
-            cpu_s = sum(patient.process.cpu_times()[:2])
-            runnable = sys.platform == "linux" and patient.process.status() == psutil.STATUS_RUNNING
+            cpu_s = sum(watched.process.cpu_times()[:2])
+            runnable = sys.platform == "linux" and watched.process.status() == psutil.STATUS_RUNNING
         # A long call that holds the GIL stops the heartbeat, but the process then uses the CPU or is ready to.
-        computes = runnable or cpu_s - patient.cpu_s > _BUSY_SHARE * passed
-        alive = computes or activity.beats != patient.activity.beats
-        patient.silent_s = 0 if alive else patient.silent_s + passed
-        patient.still_s = 0 if activity.moves != patient.activity.moves else patient.still_s + passed
-        patient.idle_s = 0 if computes else patient.idle_s + passed
-        patient.activity, patient.cpu_s = activity, cpu_s
-        return Vitals(activity, patient.still_s, patient.idle_s, patient.silent_s >= self._timeout)
+        computes = runnable or cpu_s - watched.cpu_s > _BUSY_SHARE * passed
+        alive = computes or activity.beats != watched.activity.beats
+        watched.silent_s = 0 if alive else watched.silent_s + passed
+        watched.still_s = 0 if activity.moves != watched.activity.moves else watched.still_s + passed
+        watched.idle_s = 0 if computes else watched.idle_s + passed
+        watched.activity, watched.cpu_s = activity, cpu_s
+        return Vitals(activity, watched.still_s, watched.idle_s, watched.silent_s >= self._timeout)
 
 
 class Stalls:

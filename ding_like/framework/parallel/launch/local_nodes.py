@@ -37,7 +37,7 @@ _SERVER_DIED = "the process that imports its libraries died. If no error is abov
 @dataclass
 class _Process:
     spec: NodeSpec
-    line: Connection
+    pipe: Connection
     pool: NodeProcess
     listens: bool = False
     dead: bool = False
@@ -64,7 +64,7 @@ class LocalNodes:
         usual = tempfile.gettempdir()
         parent = usual if len(usual.encode()) <= _MAX_TEMP_DIR_BYTES else "/tmp"
         self._folder = Path(parent, f"ditask-{secrets.token_urlsafe(6)}")
-        self._orphan_cleanup.mind_folder(self._folder)  # before mkdir, so that a kill cannot leak the folder
+        self._orphan_cleanup.watch_folder(self._folder)  # before mkdir, so that a kill cannot leak the folder
         self._folder.mkdir(0o700)
         cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._orphan_cleanup)
@@ -74,16 +74,16 @@ class LocalNodes:
     @property
     def waitables(self) -> list[Any]:
         # A node whose main has returned may still relay, or call listeners, so its failure counts too.
-        return [it for node in self._nodes.values() if not node.dead for it in (node.line, node.pool.process.sentinel)]
+        return [it for node in self._nodes.values() if not node.dead for it in (node.pipe, node.pool.process.sentinel)]
 
     def start(self, order: Order) -> None:
         with ThreadPoolExecutor(1) as thread:
             starting = thread.submit(self._start, order)
-            starting.add_done_callback(lambda _: self._wakeup.ring())
+            starting.add_done_callback(lambda _: self._wakeup.set())
             deadline = Deadline(self._launch.start_timeout)
             while not starting.done() and self._wakeup.signum is None and not deadline.passed:
                 wait([self._wakeup], deadline.left_s)
-                self._wakeup.hush()
+                self._wakeup.clear()
             if (late := not starting.done()) and not self._nodes:
                 self._starter.stop_server()
         if (error := starting.exception()) and self._wakeup.signum is None:
@@ -97,8 +97,8 @@ class LocalNodes:
 
     def news(self, ready: Sequence[Any]) -> Iterator[News]:
         for node in list(self._nodes.values()):
-            if not node.dead and (node.line in ready or node.pool.process.sentinel in ready):
-                yield (node.line in ready and self._hear(node)) or self._bury(node)
+            if not node.dead and (node.pipe in ready or node.pool.process.sentinel in ready):
+                yield (node.pipe in ready and self._hear(node)) or self._report_death(node)
         for node_id, vitals in self._health.check():
             if (node := self._nodes[node_id]).dead:
                 continue
@@ -114,7 +114,7 @@ class LocalNodes:
 
     def tell(self, node: int, kind: str, value: Any = None) -> None:
         with suppress(OSError, KeyError):  # the node has died, or a signal has cut the start short
-            self._nodes[node].line.send((kind, value))
+            self._nodes[node].pipe.send((kind, value))
 
     def keep(self, run_dir: str, node: int, kind: str, value: Any) -> None:
         self._folder_writer.keep(run_dir, node, kind, value)
@@ -133,20 +133,20 @@ class LocalNodes:
             self.tell(node_id, "exit")
         ending = Stopwatch()
         living = {node.pool.process.sentinel: node for node in nodes if not node.dead}
-        lines: dict[Any, _Process] = {node.line: node for node in nodes if not node.dead}
+        pipes: dict[Any, _Process] = {node.pipe: node for node in nodes if not node.dead}
         closed_at: dict[int, float] = {}
         while living and not wakeup.at_once:
-            events = wait([wakeup, *living, *lines], GRACE_S / 10)
+            events = wait([wakeup, *living, *pipes], GRACE_S / 10)
             for ready in events:
                 if ready is wakeup:
-                    wakeup.hush()
+                    wakeup.clear()
                 elif isinstance(ready, int):
-                    if living[ready].line not in events or living[ready].line not in lines:
+                    if living[ready].pipe not in events or living[ready].pipe not in pipes:
                         del living[ready]
-                elif news := self._hear(lines[ready]):  # a node cannot exit until its large result is read
+                elif news := self._hear(pipes[ready]):  # a node cannot exit until its large result is read
                     on_news(news)
                 else:
-                    del lines[ready]
+                    del pipes[ready]
             now = ending.elapsed_s
             for sentinel, node in list(living.items()):
                 activity = node.activity
@@ -174,11 +174,11 @@ class LocalNodes:
             lost, self._nodes[node_id] = self._nodes.get(node_id), _Process(spec, ours, pool)
             if lost is not None:
                 _release(lost)
-            self._orphan_cleanup.mind_process(pool.process.pid, spec.activity_file)
+            self._orphan_cleanup.watch_process(pool.process.pid, spec.activity_file)
 
     def _hear(self, node: _Process) -> News | None:
         try:
-            kind, value = node.line.recv()
+            kind, value = node.pipe.recv()
         except (EOFError, OSError):
             return None
         if kind == "folder":
@@ -190,7 +190,7 @@ class LocalNodes:
                 self._starter.unlink_semaphores()
         return node.news(kind, value)
 
-    def _bury(self, node: _Process) -> News:
+    def _report_death(self, node: _Process) -> News:
         node.dead = True
         self._health.forget(node.spec.node_id)
         node.pool.process.join(GRACE_S)
@@ -203,4 +203,4 @@ def _release(node: _Process) -> None:
     node.pool.process.join()
     node.pool.process.close()
     node.pool.release()
-    node.line.close()
+    node.pipe.close()

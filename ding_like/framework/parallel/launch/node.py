@@ -75,46 +75,46 @@ class NodeSpec:
         return self.stem.with_suffix(".activity")
 
 
-def run_node(line: ControlPipe, spec: NodeSpec) -> None:
+def run_node(pipe: ControlPipe, spec: NodeSpec) -> None:
     """Run a node, as mpire's task. This never raises, because mpire hangs on an exception that it cannot pickle."""
     fill_closed_streams(_for_good)
-    forwarder = LogForwarder(line.send)
+    forwarder = LogForwarder(pipe.send)
     if spec.launch.sends_console:
         sys.stdout, sys.stderr = (CarriedStream(forwarder, name, getattr(sys, name)) for name in ("stdout", "stderr"))
     with logging_node(spec.node_id, prefixed=spec.rank > 0) as log:
-        line.on_folder = lambda path: log.move_to(path) if path else log.forward_to(forwarder.take)
-        kind, value = _run_main(line, spec, log)
+        pipe.on_folder = lambda path: log.move_to(path) if path else log.forward_to(forwarder.take)
+        kind, value = _run_main(pipe, spec, log)
         log.note(value.message if kind == "failed" else f"main {kind}")
         log.flush()
-        if line.router is not None and kind != "failed":
-            line.router.say_goodbye(value if kind == "interrupted" else None)
+        if pipe.router is not None and kind != "failed":
+            pipe.router.say_goodbye(value if kind == "interrupted" else None)
         forwarder.flush()
-        line.send(kind, value)
-        line.dismissed.wait()
-        if line.router is not None:
-            line.router.close(run_ended())
+        pipe.send(kind, value)
+        pipe.dismissed.wait()
+        if pipe.router is not None:
+            pipe.router.close(run_ended())
 
 
-def _run_main(line: ControlPipe, spec: NodeSpec, log: NodeLog) -> tuple[str, Any]:
+def _run_main(pipe: ControlPipe, spec: NodeSpec, log: NodeLog) -> tuple[str, Any]:
     launch, order = spec.launch, spec.order
 
     def fail(error: BaseException) -> None:
         """Report a failure from another thread straight to the launcher, since `main` may be blocked."""
         log.note(explain(error))
-        line.send("failed", Failure.of(error))
+        pipe.send("failed", Failure.of(error))
 
     try:
-        with line.interruptible():
+        with pipe.interruptible():
             _prepare_process(spec)
             address, host = launch.listen_address(spec.node_id, spec.stem), launch.advertised(order.host)
             connections = Connections(spec.node_id, order.identity, address, spec.token, host, launch.heartbeat_timeout)
-            line.router = router = Router(connections, order.members, order.topology, launch.start_timeout)
+            pipe.router = router = Router(connections, order.members, order.topology, launch.start_timeout)
             router.on_failure = fail
             install_bus(Bus(router, fail))
             log.note(f"listening on {connections.address}")
-            router.shake_hands(line.ask("listening", connections.address), () if launch.joins else launch.targets)
+            router.shake_hands(pipe.ask("listening", connections.address), () if launch.joins else launch.targets)
             if router.attached:  # wait for the siblings, or the attached run might end while one still dials it
-                line.ask("attached", None)
+                pipe.ask("attached", None)
             with using_router(router), using_options(spec.options):
                 main, args, kwargs = pickle.loads(spec.main)
                 result = run_with_retries(partial(main, *args, **kwargs))

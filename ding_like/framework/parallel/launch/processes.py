@@ -107,7 +107,7 @@ class Starter:
                 with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
                     forkserver.ensure_running()
                 set_mark(self._orphan_cleanup.mark.run, _SERVER._forkserver_pid)
-                self._orphan_cleanup.mind_process(_SERVER._forkserver_pid)
+                self._orphan_cleanup.watch_process(_SERVER._forkserver_pid)
             node = NodeProcess(self._method, shared)
             node.start(fn, *args)
             # Starting a process in any thread polls the listed children, which might consume this node's exit code.
@@ -151,7 +151,7 @@ class Starter:
         def make_known_name() -> str:
             name: str = make_name()
             if threading.get_ident() == thread:
-                self._orphan_cleanup.mind_semaphore(name)
+                self._orphan_cleanup.watch_semaphore(name)
                 self._semaphores.append(name)
             return name
 

@@ -59,7 +59,7 @@ class Acceptor:
 
     def close(self) -> None:
         """Stop accepting, and close the listening sockets too."""
-        self._closing.ring()
+        self._closing.set()
         Deadline(GRACE_S).join(self._thread)
 
     def _serve(self) -> None:

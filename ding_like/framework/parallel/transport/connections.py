@@ -79,7 +79,7 @@ class Connections:
         self._calls.add(call)
         if not id_taken:
             self._awaited[nonce] = call
-        in_thread("greeting", partial(self._greet, call, nonce, echo, id_taken))
+        in_thread("handshake", partial(self._answer, call, nonce, echo, id_taken))
         if self._closed:
             self.close()
         return call.answered
@@ -99,7 +99,7 @@ class Connections:
         for thread in self._threads:
             deadline.join(thread)
 
-    def _greet(self, call: _Call, nonce: bytes, echo: bytes, id_taken: bool = False) -> None:
+    def _answer(self, call: _Call, nonce: bytes, echo: bytes, id_taken: bool = False) -> None:
         with suppress(LinkClosed):
             call.outlet.send(
                 SignedMessage(self.node_id, self.launch, nonce, echo, id_taken, self.address).seal(self._token)
@@ -135,7 +135,7 @@ class Connections:
             call.fail(f"two nodes have the id {twice}. Give each launcher its own --node-ids.")
             return
         if signed.nonce != NO_NONCE:
-            self._greet(call, NO_NONCE, signed.nonce)
+            self._answer(call, NO_NONCE, signed.nonce)
         self._trusted[pipe] = call.peer = signed.node, signed.launch
         self._listener.linked(*call.peer, call.outlet)
         with suppress(InvalidStateError):

@@ -127,7 +127,7 @@ class Marks:
         struct.pack("<IIQH", 1, 0, 1, 5).ljust(64, b"\0") + pickle.dumps(Marks()),
         SignedMessage(7, bytes(16), NO_NONCE, b"a recorded nonce", False, "tcp://127.0.0.1:1").seal(TOKEN),
     ],
-    ids=["empty", "noise", "an envelope", "a replayed greeting"],
+    ids=["empty", "noise", "an envelope", "a replayed handshake"],
 )
 def test_junk_is_refused_unread_and_the_run_goes_on(network, junk):
     routers, dropped = network(2), threading.Event()
