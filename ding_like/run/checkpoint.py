@@ -35,7 +35,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_parts(path: str | os.PathLike[str], keys: Container[str] | None) -> dict[str, Any]:
-    """Only these keys, or all. A tensor under another key would have torch imported."""
+    """Read the given keys, or all if `keys` is None. Skipping the other keys' tensors avoids importing torch."""
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             metadata = file.metadata() or {}

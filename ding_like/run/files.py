@@ -75,7 +75,7 @@ def _write_and_rename(path: Path, content: bytes, durable: bool) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """Make its renames last, before files are removed that only the old names needed."""
+    """Flush the folder's renames to disk. Call this before removing files that only the replaced versions needed."""
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(path, os.O_RDONLY)
         try:

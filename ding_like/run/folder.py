@@ -36,7 +36,7 @@ _encode_row = json.JSONEncoder(allow_nan=False).encode
 
 
 class RunFolder:
-    """From `lock` to `close` it stays this run's own: it follows a rename, and a deleted folder is replaced."""
+    """A run's folder. Between `lock` and `close`, it follows a rename and is replaced if it is deleted."""
 
     def __init__(self, path: str | Path) -> None:
         self.on_replaced: Callable[[], object] = lambda: None
@@ -50,13 +50,13 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """Its present name. To write, `inside` is safer, since a name may go to another folder at any moment."""
+        """The folder's current path. Use `inside` to write, since another folder may take this path at any moment."""
         self.replace_if_lost()
         return self._handle.path if self._handle else Path(self._where)
 
     @property
     def ref(self) -> str:
-        """For another process."""
+        """A reference by which another process can find the folder."""
         return self._handle.ref if self._handle else str(self._where)
 
     def inside(self, name: str) -> Path:
@@ -99,7 +99,7 @@ class RunFolder:
         return cls(folder)
 
     def lock(self) -> None:
-        """Until `close`, or this process's end."""
+        """Lock the folder until `close`, or until this process ends."""
         if self._handle is not None:
             return
         try:
@@ -138,7 +138,7 @@ class RunFolder:
                     self._open_files.refresh()
 
     def reopen(self) -> None:
-        """For a resume. A kill may have left half a row, which the next must not be joined to."""
+        """Prepare for a resume: remove the summary, and any partial metrics row that a kill left behind."""
         with writing(metrics := self.inside(METRICS)), metrics.open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
@@ -182,7 +182,7 @@ class RunFolder:
                 raise
 
     def read_json(self, name: str) -> Any:
-        """None if the file is not there."""
+        """Return the content of a JSON file in the folder, or None if the file does not exist."""
         try:
             return json.loads((self.path / name).read_bytes())
         except FileNotFoundError:
@@ -191,7 +191,7 @@ class RunFolder:
             raise UsageError(f"cannot read {self.path / name}: {error}") from None
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
-        """Without a last row that is still being written."""
+        """Yield the metric rows, except a last row that is still being written."""
         try:
             with (self.path / METRICS).open("rb") as file:
                 for number, line in enumerate(file, 1):
@@ -233,7 +233,10 @@ class RunFolder:
         return FolderHandle(new)
 
     def _take(self, handle: FolderHandle) -> None:
-        """The folder is this run's while it has this lock file or these metrics. An emptied one may go to another."""
+        """Take the lock, and open the lock file and the metrics.
+
+        The folder is this run's while either file is in it. An emptied folder may go to another run.
+        """
         from filelock import FileLock, Timeout
 
         lock = FileLock(handle.root / _LOCK, thread_local=False)
@@ -279,5 +282,5 @@ def _fresh_folder(runs: Path, label: str) -> Path:
 
 
 def _finite(row: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity with None, since JSON has neither."""
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}

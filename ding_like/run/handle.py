@@ -19,7 +19,7 @@ class FolderRef(str):
 
 
 class FolderHandle:
-    """Without Linux's /proc it is no more than the path."""
+    """Holds a folder open. Without Linux's /proc it only holds the path."""
 
     def __init__(self, where: str | Path) -> None:
         self._path = self.root = Path(where).expanduser().absolute()
@@ -52,7 +52,10 @@ class FolderHandle:
         return ref
 
     def switch_to(self, path: Path) -> None:
-        """`root` stays as it is, so every path under it that was handed out now leads to the new folder."""
+        """Point the handle at another folder.
+
+        `root` is unchanged, so existing paths under it lead to the new folder.
+        """
         with FolderHandle(path) as other:
             if self._descriptor is not None and other._descriptor is not None:
                 os.dup2(other._descriptor, self._descriptor, inheritable=False)

@@ -34,7 +34,7 @@ class NodeLog:
         self.stdout, self.stderr = _Tee(sys.stdout, self, False), _Tee(sys.stderr, self, True)
 
     def note(self, text: str) -> None:
-        """For the log alone."""
+        """Write a line to the log, and not to the console."""
         with self._lock, suppress(OSError, ValueError):  # a full disk is reported by the files that matter more
             if self._forward is not None:
                 self._forward("log", stamped(text))
@@ -50,7 +50,7 @@ class NodeLog:
                     write_status(folder.root, self.node_id, status)
 
     def forward_to(self, forward: Callable[[str, Any], None]) -> None:
-        """For a node whose run folder is on another host."""
+        """Send the log and the status to `forward`, for a node whose run folder is on another host."""
         with self._moving, self._lock:
             self.close()
             self._forward = forward
@@ -149,7 +149,7 @@ def logging_node(node_id: int = 0, prefixed: bool = False) -> Iterator[NodeLog]:
 
 
 def write_status(run_dir: Path, node_id: int, status: Mapping[str, Any]) -> None:
-    """With the time on this host, whose clock `ditask status` reads too."""
+    """Write a node's status, stamped with this host's time, since `ditask status` reads the same clock."""
     content = json.dumps({**status, "time": time.time()}).encode()
     write_atomically(run_dir / "status" / f"node-{node_id}.json", content, durable=False)
 

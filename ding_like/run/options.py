@@ -8,7 +8,7 @@ from typing import Any
 from ding_like.run.folder import RunFolder
 
 STORED = "--resume"
-"""The source of the layer that a resumed run's own config is."""
+"""The source name of the override layer that holds a resumed run's stored config."""
 
 
 @dataclass
@@ -29,11 +29,11 @@ class RunOptions:
     """False under a debugger."""
     labels: frozenset[str] = frozenset()
     retries: float = 0
-    """How many losses `--auto-recover` makes good."""
+    """How many lost nodes `--auto-recover` recovers from."""
     restarts: int = 0
     """How often this node has been lost, or has run `main` again."""
     tagged: bool = False
-    """Whether the pipeline is known to be. Then the launcher recovers, and the node does not try by itself."""
+    """True if the pipeline is known to have role tags. The launcher then recovers, and the node does not retry."""
     stock: bool = False
     """Whether it is a stock pipeline."""
     resume: bool = False
@@ -42,7 +42,7 @@ class RunOptions:
     folder: RunFolder | None = None
     """The run folder, once this node has made it."""
     speaks: bool = True
-    """Every node compiles the same config; only one of them comments on it."""
+    """Whether this node prints notices about the config. Every node compiles the same config, so only one does."""
     compiled: list[Mapping[str, Any]] = field(default_factory=list)
     """The configs that were compiled under these options."""
 
@@ -51,7 +51,10 @@ class RunOptions:
         return [layer for _, layer in self.overrides]
 
     def under(self, first: "RunOptions") -> "RunOptions":
-        """For a launcher that has joined. The first one's count, but the config is its own, so that it is compared."""
+        """Return the options for a launcher that has joined the `first` launcher.
+
+        The first launcher's options apply, but this launcher keeps its own config overrides, so that they are compared.
+        """
         stored = [layer for layer in first.overrides if layer[0] == STORED]
         overrides = stored + [layer for layer in self.overrides if layer[0] != STORED]
         run_dir = first.run_dir or self.run_dir

@@ -60,7 +60,7 @@ class Record:
         self._best_eval = max((it for it in (score, self._best_eval) if it is not None), default=None)
 
     def restart_best(self, score: float | None) -> None:
-        """For another task, whose scores cannot be compared with the earlier ones."""
+        """Reset the best score after the evaluation task has changed, since earlier scores are not comparable."""
         self._best_eval = score
 
     def mark_resume(self, clock: Mapping[str, Any]) -> None:

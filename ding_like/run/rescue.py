@@ -17,7 +17,7 @@ class OpenFiles:
         self._appended: dict[Path, BinaryIO] = {}
 
     def refresh(self) -> None:
-        """Open the files as they are now. One that has been deleted stays: the rest of the folder may follow."""
+        """Reopen the current files. A deleted file stays open, since the rest of the folder may be deleted next."""
         for path, file in list(self._files.items()):
             with suppress(OSError):
                 if os.fstat(file.fileno()).st_nlink and not path.exists():  # it was renamed
@@ -34,7 +34,7 @@ class OpenFiles:
         self._appended[path] = file
 
     def copy_back(self) -> None:
-        """Once the root leads to a new folder."""
+        """Copy the open files into the new folder. Call this once the root leads there."""
         for path, old in self._files.items():
             path.parent.mkdir(exist_ok=True)
             with path.open("ab") as new:

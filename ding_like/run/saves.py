@@ -24,7 +24,7 @@ class Bulk(Protocol):
 
 
 class Saves:
-    """One at a time. With much to write, a save goes on beside the caller."""
+    """Writes checkpoints one at a time. A large save runs on a background thread."""
 
     def __init__(self) -> None:
         self._running: Future[None] | None = None
