@@ -1,3 +1,3 @@
-"""The stock networks. Each has a numpy twin for acting, beside its `forward`."""
+"""The stock networks. A network's `in_numpy()` returns its twin: a numpy version of `forward`, for acting."""
 
 __all__: list[str] = []

@@ -64,7 +64,7 @@ class Encoder(nn.Module):
                 scaler.fit(part.arranged(reduce(getitem, path, obs)), weight)
 
     def in_numpy(self, chain: Chain, further: Sequence[Layer] = ()) -> Twin:
-        """With a head's layers behind its own."""
+        """Return the encoder's numpy version, followed by a head's `further` layers."""
         parts = [(path, part.in_numpy()) for path, part in zip(self._paths, self.parts, strict=True)]
         layers = chain([*(Layer(layer, self._activation) for layer in self.layers), *further])
 

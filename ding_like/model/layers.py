@@ -62,7 +62,7 @@ def chain_in_numpy(layers: Sequence[Layer]) -> Twin:
 
 class Mlp(nn.Module):
     def __init__(self, sizes: Sequence[int], activation: str, gain: float | None = None) -> None:
-        """Its last layer has no activation. With a `gain` for that one, all start orthogonal."""
+        """Build an MLP without a final activation. With a `gain` for the last layer, all layers start orthogonal."""
         super().__init__()
         gains = [*[gain and math.sqrt(2)] * (len(sizes) - 2), gain]
         self.layers: Any = nn.ModuleList(map(Dense, sizes[:-1], sizes[1:], gains))

@@ -1,4 +1,4 @@
-"""An encoder with the stock heads. If that is stock too, `in_numpy()` gives what acting needs."""
+"""The stock networks: an encoder with heads. With a stock encoder, `in_numpy()` returns a numpy version for acting."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
@@ -118,7 +118,7 @@ class TwinCritic(nn.Module):
 
 
 class ActorWithQ(nn.Module):
-    """`forward` is the actor's alone, and gives `names` in equal parts of its output."""
+    """An actor with Q-critics. `forward` runs only the actor, and splits its output equally among `names`."""
 
     def __init__(self, encoder: nn.Module, actor: Mlp, names: Sequence[str], critic: TwinCritic) -> None:
         super().__init__()
@@ -164,7 +164,7 @@ def is_worth_capturing(model: nn.Module) -> bool:
 
 
 def _made_of(model: nn.Module, kinds: tuple[type, ...]) -> bool:
-    """No part is a user's, subclassed or hooked."""
+    """Whether every module is exactly one of `kinds`, and no module or parameter has a hook."""
     return not any(parameter._backward_hooks for parameter in model.parameters()) and all(
         type(part) in kinds and not any(getattr(part, hooks) for hooks in HOOKS) for part in model.modules()
     )

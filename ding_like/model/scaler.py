@@ -26,7 +26,7 @@ def joined_moments(share: Any, old: Sequence[Any], new: Sequence[Any]) -> tuple[
 
 
 def _are_usual(rows: Array) -> Array:
-    """False for a column's stray values, such as a 9999 for "no reading", which would drown the rest.
+    """Return False for each column's outliers, such as a 9999 for "no reading", which would dominate the statistics.
 
     They lie beyond the range of the inner values by `_REACH` times its width. A value counts once however often it
     occurs, so a frequent code is stray too. Only a zero that fills most of its column never is.
@@ -91,7 +91,7 @@ class Scaler(nn.Module):
         return scaled
 
     def show_zeros(self) -> None:
-        """Until `fit`. The first actions then do not depend on the inputs' units either."""
+        """Output zeros until the first `fit`, so that the first actions do not depend on the inputs' units."""
         self.terms[1] = 0
 
     def fit(self, x: Tensor, weight: float) -> None:
@@ -121,5 +121,8 @@ class ImageScaler(Scaler):
         return shifted.mul_(self.terms[1]).clamp_(-self.limit, self.limit)
 
     def _moments_of(self, x: Tensor) -> Sequence[Tensor]:
-        """Of all pixels: in a small palette, the background would often pass for a stray value."""
+        """Return the mean and variance of all pixels.
+
+        With few colours, the background would often pass for an outlier.
+        """
         return torch.var_mean(x, (0, 2, 3), correction=0)[::-1]
