@@ -1,4 +1,4 @@
-"""DI-engine 0.5.3's spelling of the native parts. A script ports by importing its `ding` names from here."""
+"""DI-engine 0.5.3's API over the native parts. To port a script, import its `ding` names from here."""
 
 import sys
 from importlib import import_module

@@ -27,7 +27,7 @@ class Manner:
     repeats: bool = False
     """Whether every episode has the same seed."""
     spaces: tuple[Any, Any] | None = None
-    """Those of a throwaway env. Many know theirs only after a reset, and some keep its seed for good."""
+    """The spaces of a throwaway env. Many envs know theirs only after a reset, and some keep that reset's seed."""
 
 
 def native_env(env_fn: Callable[[], Any], policy_type: str) -> gym.Env[Any, Any]:
@@ -102,7 +102,7 @@ class Adapter(gym.Env[Any, Any]):
 
 
 def _space_of(obs: Any, declared: Any) -> Any:
-    """DI-engine never looks at the observation space, so it counts only where it fits the observation."""
+    """Infer the space from an observation. DI-engine ignores the declared space, so that is used only where it fits."""
     if isinstance(obs, Mapping):
         parts = declared.spaces if isinstance(declared, Dict) else {}
         return Dict([(key, _space_of(obs[key], parts.get(key))) for key in obs])

@@ -1,4 +1,4 @@
-"""Holds a DI-engine config against the keys that are known."""
+"""Checks a DI-engine config against the known keys."""
 
 import re
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ def valid(name: str, value: Any, kind: Any) -> Any:
 
 
 def _why_ignored(name: str, value: Any, keys: Mapping[str, Key]) -> str | None:
-    """None if nothing needs saying. It raises for a key that would have changed what DI-engine does."""
+    """Return why a key is ignored, or None if it needs no notice. Raise if the key would affect DI-engine."""
     if name in ONLY:
         only, instead = ONLY[name]
         if value != only and value is not None:

@@ -113,7 +113,7 @@ def run_folder(wanted: str, renew: bool = True) -> str:
 
 
 def _from_create_config(create_cfg: Mapping[str, Any], env: Any) -> dict[str, Any]:
-    """As a layer under the main config. The buffer's type is left out, since all are one here."""
+    """Convert `create_cfg` to a layer under the main config. The buffer type is dropped, as there is only one here."""
     parts = {name: dict(create_cfg[name] or {}) for name in create_cfg}
     for name in parts.keys() - {"env", "env_manager", "policy", "replay_buffer", "collector"}:
         raise ConfigError(f"create_config.{name} is not supported. Remove it, and write that part as a middleware.")

@@ -56,7 +56,7 @@ class Registry(dict[str, Any]):
     """Env classes, by `create_config.env.type`."""
 
     def register(self, name: str, module: Any = None, force_overwrite: bool = False) -> Callable[[_Class], _Class]:
-        """The latest of a name counts, since each node may import a script twice."""
+        """Return a decorator that registers a class. A name can be reused, since a node may import a script twice."""
 
         def add(kind: _Class) -> _Class:
             self[name] = kind
@@ -71,7 +71,10 @@ ENV_REGISTRY = Registry()
 
 
 def find_env_class(section: Mapping[str, Any]) -> Any:
-    """None if nothing has registered its `type`. DI-engine's own modules would only register it there."""
+    """Import `import_names`, and return the class registered for `type`, or None.
+
+    DI-engine's own modules are skipped, since they would register only with DI-engine.
+    """
     for name in section.get("import_names") or ():
         if name.partition(".")[0] not in ("ding", "dizoo"):
             import_named(name, "create_config.env.import_names")

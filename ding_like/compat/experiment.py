@@ -1,4 +1,4 @@
-"""The native config and policy behind a script's.
+"""Builds the native config and policy for a DI-engine script.
 
 A script names its settings in several calls, and its policy before any env is known. So the native config is compiled
 with the policy and completed by the middleware, and the native policy is built with the first envs.
@@ -54,26 +54,26 @@ class Experiment:
 
     @classmethod
     def latest(cls, middleware: str) -> "Experiment":
-        """For the middleware that DI-engine gives no policy."""
+        """Return the most recent experiment, for middleware that take no policy in DI-engine."""
         if cls._latest is None:
             raise PipelineError(f"build the policy before {middleware}")
         return cls._latest
 
     def confirm(self, cfg: Any) -> "Experiment":
-        """That a middleware's `cfg` is the one which has been translated."""
+        """Raise if a middleware's `cfg` differs from the config that was translated, and otherwise return self."""
         for name, value in checked(cfg).items():
             if value != self.given.get(name) and name not in _FROM_MANAGERS:
                 raise ConfigError(f"{name} has changed since the policy was built. Change it before that.")
         return self
 
     def set(self, key: str, value: Any) -> None:
-        """A native key, unless a flag of `ditask` has set it."""
+        """Set a native key, unless a `ditask` flag has set it."""
         if not any(flag == key or flag.startswith(f"{key}.") for flag in self._flagged):
             section, _, name = key.rpartition(".")
             (self.cfg[section] if section else self.cfg)[name] = value
 
     def env_steps(self, gradient_steps: int) -> int:
-        """Those of the whole iterations that it takes to make so many."""
+        """Return the env steps of the whole iterations that are needed for `gradient_steps` updates."""
         return int(math.ceil(gradient_steps / self._updates) * self.cfg.collect.n_sample)
 
     @property
@@ -122,7 +122,7 @@ class Experiment:
 
     @property
     def _updates(self) -> int:
-        """In one iteration."""
+        """The number of gradient steps in one iteration."""
         learn = self.cfg.learn
         if self._kind.off_policy:
             return int(learn.updates)
@@ -130,7 +130,7 @@ class Experiment:
 
 
 def _flagged(config: Mapping[str, Any]) -> set[str]:
-    """The native keys that `ditask`'s flags set. A resumed run holds every key, and those count that a flag changed."""
+    """Return the native keys that `ditask`'s flags set. Of a resumed run's stored config, only changed keys count."""
     keys: set[str] = set()
     for source, layer in current_options().overrides:
         own = flattened(resolve(config, [])) if source == STORED else {}

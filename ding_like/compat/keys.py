@@ -150,7 +150,7 @@ NO_EFFECT = {
     r"policy\.eval\.evaluator\.render\.\w+": NO_VIDEO,
     r"policy\.other\.replay_buffer\.(type|deepcopy|enable_track_used_data|periodic_thruput_seconds)": _BUILT_IN,
 }
-"""By patterns of keys."""
+"""The reason why a key has no effect, by key pattern."""
 
 INSTEAD = {
     r"wandb_logger\..*": "Use a sink of the native online_logger.",

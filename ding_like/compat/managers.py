@@ -42,19 +42,19 @@ class BaseEnvManagerV2:
         notice("enable_save_replay", NO_VIDEO)
 
     def close(self) -> None:
-        """The task has closed its envs already."""
+        """Do nothing, since the task has already closed the envs."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"an env manager has no {name} here: only the middleware step its envs. {LOADING}")
 
 
 class SubprocessEnvManagerV2(BaseEnvManagerV2):
-    """The same in worker processes."""
+    """An env for each function in `env_fn`, stepped in worker processes."""
 
     _kind = "subprocess"
 
 
 def create_env_manager(manager_cfg: Mapping[str, Any], env_fn: Sequence[Callable[[], Any]]) -> BaseEnvManagerV2:
-    """The one that `cfg.env.manager.type` names."""
+    """Create the env manager that `cfg.env.manager.type` names."""
     kind = SubprocessEnvManagerV2 if "subprocess" in manager_cfg.get("type", "") else BaseEnvManagerV2
     return kind(env_fn, manager_cfg)

@@ -195,7 +195,7 @@ class final_ctx_saver:
         return True
 
     def __call__(self, _: Any) -> Iterator[None]:
-        yield  # for the last evaluation, wherever that stands
+        yield  # wait for the last evaluation, wherever the evaluator is in the pipeline
         ctx = task.ctx
         names = ("total_step", "train_iter", "last_eval_iter", "env_step", "env_episode")
         result = {name: getattr(ctx, name) for name in names if ctx.has_attr(name)}
@@ -205,7 +205,7 @@ class final_ctx_saver:
 
 
 def _heed_budget(cfg: Any, ctx: Any) -> None:
-    """Most scripts have no termination_checker, and `--set max_env_step` should end those too."""
+    """End the run at `max_env_step`, so that `--set max_env_step` also ends scripts without a termination_checker."""
     if ctx.env_step >= cfg.max_env_step:
         task.finish = True
 

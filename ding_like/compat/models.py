@@ -33,7 +33,7 @@ _NO_EFFECT = {
 
 
 class Template(nn.Module):
-    """It gets its layers, as `network`, with the first middleware that has envs."""
+    """Base class of DI-engine's model templates. `network` is built with the first middleware that has envs."""
 
     def __init__(self, obs_shape: Any, action_shape: Any, activation: object, others: Mapping[str, Any]) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class Template(nn.Module):
             raise ConfigError(f"{name} has a part of its own, {added[0]}, which nothing would call. {OWN_NETWORK}")
 
     def check(self, spaces: Spaces) -> None:
-        """That the shapes which the script has named are the env's."""
+        """Raise if the script's observation and action shapes differ from the env's."""
         if self.is_continuous != isinstance(spaces.action, Box):
             kind = "continuous" if self.is_continuous else "discrete"
             raise ConfigError(f"the model has {kind} actions, but the env has {spaces.action}. Set its action_space.")
@@ -74,7 +74,7 @@ class Template(nn.Module):
         raise ConfigError(f"a {type(self).__name__} is called by the middleware alone. {LOADING}")
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """Every way to the parameters goes through it."""
+        """Raise if the network is not built yet. Every access to the parameters goes through this method."""
         self._require_network("parameters")
         return super().named_modules(*args, **kwargs)
 

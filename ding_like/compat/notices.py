@@ -49,12 +49,12 @@ def unsupported_name(name: str, known: Iterable[str]) -> UnsupportedName:
 
 
 def notice(what: str, reason: str) -> None:
-    """Every node runs the script, and one of them says it."""
+    """Warn that `what` has no effect. Every node runs the script, but only one logs the warning."""
     if current_options().speaks:
         logger.warning("%s has no effect here: %s", what, reason)
 
 
 def say(text: str) -> None:
-    """DI-engine's scripts set the level to INFO, and count on its toolkit for a handler."""
+    """Log at INFO, or print if there is no handler: DI-engine's scripts set the level but add no handler."""
     if logger.isEnabledFor(logging.INFO):
         logger.info(text) if logger.hasHandlers() else print(text, file=sys.stderr)

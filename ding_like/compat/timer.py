@@ -1,4 +1,4 @@
-"""`StepTimer`."""
+"""`StepTimer`, a wrapper that times each middleware."""
 
 from collections import deque
 from collections.abc import Generator, Iterator

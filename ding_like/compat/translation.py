@@ -10,7 +10,7 @@ from ding_like.errors import ConfigError
 
 
 def translated(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the keys that count gradient steps there: `Experiment` turns those into env steps."""
+    """Return the native keys, except those that DI-engine counts in gradient steps, which `Experiment` converts."""
     algo, stop_value = given["policy.type"], given["env.stop_value"]
     native = {key.native: given[name] for name, key in KEYS[algo].items() if key.native} | {
         "max_env_step": NO_LIMIT,

@@ -1,4 +1,4 @@
-"""Calls whose work the runtime does by itself."""
+"""DI-engine calls that do nothing here, because the runtime does their work."""
 
 from typing import Any
 
@@ -34,5 +34,5 @@ def FileStorageLoader(*args: object, **kwargs: object) -> None:
 
 
 def FileModelLoader(*args: object, **kwargs: object) -> None:
-    """So do large weights."""
+    """Do nothing, since large weights travel as raw arrays."""
     notice("FileModelLoader", "large weights need no files.")
