@@ -19,7 +19,7 @@ _Paused = tuple[Step, Generator[Any, None, Any]]
 
 
 class Threads(NamedTuple):
-    """What a walk needs to run middleware side by side."""
+    """The thread pool and callbacks that a `CallChain` needs to run middleware concurrently."""
 
     pool: Executor
     abandonable: Callable[[], AbstractContextManager[None]]
@@ -36,13 +36,13 @@ class CallChain:
         self._running: list[Future[_Paused | None]] = []
 
     def run(self, step: Step, ctx: Any) -> Callable[[], None]:
-        """Run a middleware up to its `yield`. The result runs its rest ahead of time."""
+        """Run a middleware up to its `yield`, and return a function that runs the remainder early."""
         if paused := _begin(step, ctx):
             self._paused.append(paused)
         return partial(self._resume_early, paused)
 
     def start(self, step: Step, ctx: Any) -> None:
-        """The same, on a thread if the walk has any."""
+        """Run a middleware up to its `yield`, on a pool thread if the chain has a pool."""
         if self._threads is not None:
             if not self._running:
                 self._threads.keep_own_events(True)
@@ -51,7 +51,7 @@ class CallChain:
             self._paused.append(paused)
 
     def sync(self) -> None:
-        """Wait for what `start` began. An exception in one ends the others' `wait_for`."""
+        """Wait for the middleware that `start` began. An exception in any of them ends the others' `wait_for`."""
         running, self._running = self._running, []
         if not running or self._threads is None:
             return
@@ -69,7 +69,7 @@ class CallChain:
             self._paused += filter(None, [future.result() for future in done if future.exception() is None])
 
     def unwind(self, error: BaseException | None = None) -> None:
-        """Resume every middleware that yielded, with `error` if there is one, and raise what is left of it."""
+        """Resume every middleware that yielded, throwing in `error` if given. Raise any error that stays unhandled."""
         if self._running:
             try:
                 self.sync()

@@ -28,7 +28,7 @@ class Wrapped:
 
 
 class Joined:
-    """Several middleware as one: in order, or with `threads` side by side."""
+    """Combines several middleware into one. They run in order, or concurrently if `threads` is given."""
 
     def __init__(
         self, fns: Sequence[Middleware], threads: Callable[[int], AbstractContextManager[Threads]] | None = None
@@ -62,7 +62,7 @@ class Joined:
         self._lifetimes.close()
 
     def as_one(self) -> Middleware:
-        """With its parts' tags, joined."""
+        """Return this middleware, tagged with the combined tags of its parts."""
         for part in self.parts:
             if (part.due and (part.role or self.threads)) or part.hook("due_at_end") or part.hook("describe_config"):
                 raise PipelineError(

@@ -11,7 +11,7 @@ from ding_like.errors import PipelineError
 from ding_like.values import tensors
 
 FINISH = "finish"
-"""Declared among a middleware's writes, it says that the middleware may end the run. The loop itself reads it."""
+"""A middleware lists this among its writes if it may end the run. The loop itself reads it."""
 
 Merge = Literal["sum", "list"] | Callable[[list[Any]], Any] | None
 
@@ -26,7 +26,7 @@ class Field:
         return copy.deepcopy(self.default)
 
     def merged(self, values: Sequence[Any], sent: Any, present: Any) -> Any:
-        """The lead's value after the nodes, which started from `sent`, replied with `values`."""
+        """Return the field's new value on the lead, after the nodes were given `sent` and replied with `values`."""
         if self.merge is None:
             return values[0]
         if self.merge == "list":
@@ -101,7 +101,7 @@ USUAL_WRITERS = {
     "trajectories": "StepCollector",
     "train_data": "gae_estimator",
 }
-"""For messages."""
+"""The stock middleware that usually writes each field. Error messages suggest these."""
 
 
 @dataclass

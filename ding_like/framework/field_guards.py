@@ -54,7 +54,7 @@ View = Callable[[dict[str, Any]], Any]
 
 
 def section_view(ctx: Context, fields: Iterable[str], writes: frozenset[str]) -> View:
-    """Makes contexts like `ctx` that hold only the values given, and take only `writes`."""
+    """Return a factory of contexts like `ctx` that hold only the given values and allow setting only `writes`."""
 
     def read_missing(view: object, name: str) -> Any:
         raise AttributeError(name) if name.startswith("_") else UndeclaredField(name, "reads")

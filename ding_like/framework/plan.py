@@ -44,7 +44,7 @@ class Plan:
         named = list(dict.fromkeys(step.role for step in steps if step.role))
         self.tagged = bool(named)
         self.saves = any(step.hook("restore_run") for step in steps)
-        """Whether it writes checkpoints."""
+        """True if the pipeline writes checkpoints."""
         self.lead_role = Role.LEARNER.value if Role.LEARNER in named or not named else named[0]
         others = [role for role in named if role != self.lead_role]
         if self.tagged:
@@ -54,7 +54,7 @@ class Plan:
             self.node_roles = [[self.lead_role] for _ in nodes]
         self.lead_node = self.nodes_of(self.lead_role)[0]
         self.assistants = self.nodes_of(self.lead_role)[1:] if self.tagged else ()
-        """The further learners."""
+        """The ids of the learner nodes other than the lead."""
         self.stages = self._group()
         self.sections = [stage for stage in self.stages if isinstance(stage, Section)]
         self.lead_steps = [stage for stage in self.stages if isinstance(stage, Step)]
@@ -73,7 +73,7 @@ class Plan:
         written: set[str] = set()
         for step in steps:
             needed |= step.reads - written
-            # A counter travels with its writer, which adds to it.
+            # A summed field is also sent to its writer, which adds to it.
             needed |= {name for name in step.writes - {FINISH} if self.fields[name].merge == "sum"}
             written |= step.writes
         return sorted(needed - {FINISH})

@@ -24,13 +24,13 @@ class CoreLimits(TypedDict):
 
     host: str
     cores: list[int]
-    """Its affinity."""
+    """The cores in the node's CPU affinity."""
     quotas: dict[str, float]
     """In cores, for each cgroup that it is in and that has a quota."""
 
 
 class Lead(Protocol):
-    """What a middleware on the lead may ask of it, as `task.lead`."""
+    """The interface that middleware on the lead get as `task.lead`."""
 
     plan: Plan
     record: Record
@@ -59,9 +59,9 @@ class Scope:
     idle: bool = False
     """Set by a middleware whose share of the work is empty. Its whole section then runs nothing on this node."""
     lead: Lead | None = None
-    """There for the lead's own middleware."""
+    """Set only for middleware that run on the lead."""
     walk: CallChain = field(default_factory=CallChain)
-    """The walk in progress, with its context. `task.forward` and `task.wrap` add to it."""
+    """The current iteration's call chain, whose context is `ctx`. `task.forward` and `task.wrap` add to it."""
     ctx: Any = None
     lifetimes: Lifetimes = field(default_factory=Lifetimes)
     node_limits: dict[int, CoreLimits] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Scope:
     """In a section's scope: the limits of the section's other nodes."""
 
     def release(self) -> None:
-        """After a run."""
+        """Drop the references to a run that has ended."""
         self.log, self.lead, self.ctx = _refuse_log, None, None
 
 

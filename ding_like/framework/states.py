@@ -24,7 +24,7 @@ def _in_place_of(step: Step, held: Any) -> Step:
 
 
 class Stateful:
-    """The middleware that have state, and such objects among those that they hold.
+    """Saves and loads the state of middleware, and of the stateful objects that they hold.
 
     A second one of the same name is `name#2`.
     """
@@ -46,7 +46,7 @@ class Stateful:
         return {name: call(step, step.fn.state_dict) for name, step in self.steps.items()}  # type: ignore[attr-defined]
 
     def changes(self) -> States:
-        """`dump`, without the snapshots that the last call gave."""
+        """Return the states as `dump` does, but without snapshots that the previous call already returned."""
         before, self._given = self._given, self.dump()
         return {name: it for name, it in self._given.items() if type(it) is not Snapshot or it is not before.get(name)}
 
@@ -56,7 +56,7 @@ class Stateful:
                 call(step, step.fn.load_state_dict, states[name])  # type: ignore[attr-defined]
 
     def deal(self, saved: Sequence[States], nodes: int, role: str) -> list[States]:
-        """From the states of a role's nodes in a checkpoint, those for each of its `nodes` now."""
+        """Divide a role's checkpointed states among the `nodes` nodes that the role has now."""
         names = {name for states in saved for name in states}
         if new := sorted(self.steps.keys() - names) if names else []:
             logger.warning("The checkpoint has no state for %s (%s), which starts afresh.", ", ".join(new), role)

@@ -87,7 +87,7 @@ class Step:
             raise PipelineError(f"{self.name}.lag counts tickets, so it is a whole number from 0, not {self.lag!r}")
 
     def wrapped(self, wrappers: Iterable[Wrapper]) -> "Step":
-        """The tag and the hooks stay those of the middleware itself."""
+        """Return a copy of this step that runs through `wrappers`, and keeps the original's tag and hooks."""
         step = copy.copy(self)
         for wrapper in wrappers:
             step.run = wrapper(step.run)

@@ -111,7 +111,8 @@ class Task:
         """Append a middleware. It holds `lock`, or with True the task's own lock, while it runs."""
         self._refuse_while_running("use")
         steps = as_steps(fn, self._lock_for(lock))
-        if self._threads is not None and len(steps) > 1:  # apart, the parts of a `serial` would run side by side
+        # as separate steps, the parts of a `serial` would run concurrently
+        if self._threads is not None and len(steps) > 1:
             steps = [as_step(fn)]
         self._steps += [step.wrapped(self._wrappers) for step in steps]
         return self
@@ -146,7 +147,7 @@ class Task:
         return Joined(fns, self._side_by_side)
 
     def wrap(self, fn: Middleware, lock: bool | Lock = False) -> Wrapped:
-        """For calling a middleware inside another. The call returns a function that runs its half after `yield`."""
+        """Make a middleware callable inside another. Calling it returns a function that runs the part after `yield`."""
         return Wrapped(fn, self._lock_for(lock), lambda step, ctx: self._forward(step, ctx, at_once=True))
 
     def run(self, max_step: float | None = None) -> dict[str, Any] | None:
@@ -254,7 +255,7 @@ class Task:
         self._added_roles.append(str(role))
 
     def has_role(self, role: Role | str) -> bool:
-        """In one process it is always true."""
+        """Whether this node has the role. Always true in a single process."""
         return not self.router.is_active or role in self.roles
 
     @property
@@ -284,7 +285,7 @@ class Task:
         self._bus().on(event, fn)
 
     def once(self, event: str, fn: Callable[..., Any]) -> None:
-        """The same, for one event."""
+        """Listen as `on` does, but only for the event's next occurrence."""
         self._bus().on(event, fn, once=True)
 
     def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:

@@ -37,7 +37,7 @@ class gae_estimator(Stock):
 
 def training_rows(learner: Learner, rollout: Tree) -> Tree:
     steps, envs = rollout["reward"].shape
-    # Elsewhere a step's next observation is the next step's own, whose value is computed anyway.
+    # Only truncated steps and the last step need a value for `next_obs`. The others use the next step's value.
     cut = rollout["truncated"].clone()
     cut[-1] = True
     rows = cut.flatten().nonzero().squeeze(1)
@@ -56,7 +56,7 @@ def training_rows(learner: Learner, rollout: Tree) -> Tree:
     data = {**data, "value": estimates["value"], "adv": adv, "ret": ret}
     if "kept" in moved:
         data = take_rows(data, moved["kept"])
-    if learner.policy.memory is not None:  # it stays on the host, where the sequences are chosen
+    if learner.policy.memory is not None:  # `env` stays on the host, where the sequences are chosen
         data["env"] = staged.get("kept", torch.arange(steps * envs)) % envs
     return data
 

@@ -28,7 +28,7 @@ class SetUpFirst:
 
 
 class Stock:
-    """A middleware built from the run's config, which the run folder learns through it."""
+    """Base class of the stock middleware. It holds the run's config, and describes it for the run folder."""
 
     def __init__(self, cfg: Any) -> None:
         if not isinstance(cfg, Mapping) or not hasattr(cfg, "max_env_step"):
@@ -58,7 +58,7 @@ class Stock:
         return map_leaves(as_float32_tensor, to_dict(self._supplied(ctx, name)))
 
     def _supplied(self, ctx: Any, name: str, key: str | None = None) -> Any:
-        """The plan trusts an untagged middleware to supply any field, and here it turns out whether one did."""
+        """Return a field, or raise if it is unset. The plan cannot check what untagged middleware supply."""
         value = getattr(ctx, name, None)
         if value is None or (key not in value if key else type(value) is dict and not value):
             place = f"{name}[{key!r}]" if key else name

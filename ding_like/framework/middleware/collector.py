@@ -92,7 +92,7 @@ class StepCollector(KeepsEnvState):
         ctx.trajectories = loop.rollout.tree(copy=running_scope.get().on_lead)
         ctx.env_step += steps
         ctx.env_episode += len(episodes)
-        # By env, so that the rows are the same however the envs are dealt out.
+        # Sort by env, so that the metric rows do not depend on how the envs are divided among nodes.
         for episode in sorted(episodes, key=_ENV):
             task.log(self._row(*self._scores[episode.env].completed([episode])))
 
@@ -119,7 +119,10 @@ class StepCollector(KeepsEnvState):
         self._is_fresh = True
 
     def _draw_noise(self, rngs: list[np.random.Generator], steps: int) -> Iterator[Any]:
-        """Each rollout's `[T, N, ...]` noise. Short rollouts share a draw, which costs a call for each env."""
+        """Yield each rollout's `[T, N, ...]` noise.
+
+        Short rollouts share one draw, since a draw costs a call per env.
+        """
         rollouts = -(-_STEPS_A_DRAW // steps)
         while True:
             drawn = np.stack([self._actor.policy.noise(rng, rollouts * steps) for rng in rngs], axis=1)

@@ -9,7 +9,10 @@ from ding_like.values.packing import Snapshot
 
 
 class KeepsEnvState(Stock):
-    """Episodes start afresh, from seeds that no earlier start has used. So its state is small, and suits any layout."""
+    """Base class for middleware that step envs and can resume.
+
+    After a resume, episodes restart from unused seeds, so the saved state is small and suits any layout.
+    """
 
     _envs: EnvBatch
     _indices = range(0)
@@ -17,7 +20,7 @@ class KeepsEnvState(Stock):
     _state = Snapshot(0, {})
 
     def state_dict(self) -> Snapshot:
-        """The same object while nothing has changed, so that it travels once."""
+        """Return the same snapshot object until the state changes, so that it is sent only once."""
         attributes, last = self._envs.lasting_attributes, self._state.data
         if last.get("attributes") is not attributes or last["starts"] != self._starts:
             envs = [self._indices.start, self._indices.stop]
@@ -37,7 +40,7 @@ class KeepsEnvState(Stock):
         return [self._envs]
 
     def split_states(self, saved: Sequence[Snapshot | None], nodes: int) -> list[Snapshot]:
-        """A node takes the attributes that its first env had."""
+        """Divide the saved states among `nodes` nodes. Each node gets the attributes that its first env had."""
         states = [state.data for state in saved if state is not None]
         starts, total = max(state["starts"] for state in states), max(state["envs"][1] for state in states)
         firsts = [Seat(rank, nodes).share(total).start for rank in range(nodes)]

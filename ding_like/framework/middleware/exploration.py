@@ -19,7 +19,7 @@ class eps_greedy_handler(Stock):
         ctx.collect_kwargs["eps"] = min(_eps_at(self.cfg, ctx.env_step), self._ceiling)
 
     def on_run_resume(self, ctx: Any) -> None:
-        """A higher `max_env_step` stretches the schedule. `eps` then waits for it, unless its own keys have changed."""
+        """Keep `eps` from rising when a higher `max_env_step` stretches the schedule, unless `collect.eps` changed."""
         earlier, eps = task.lead.earlier_config, self.cfg.collect.eps
         if earlier and earlier["collect"]["eps"] == eps and eps.start > eps.end:
             self._ceiling = min(_eps_at(EasyDict(earlier), ctx.env_step), getattr(ctx, "eps_ceiling", 1.0))

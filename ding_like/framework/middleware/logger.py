@@ -62,7 +62,7 @@ class online_logger(Stock):
             sink(dict(row))
 
     def _gap_to_training(self, score: float | None) -> str:
-        """A policy that relies on its randomness does far worse when it is played greedily."""
+        """Return a hint if greedy evaluation scored far below training, as when a policy relies on its randomness."""
         if score is None or self.cfg.eval.sample or len(self._returns) < _RECENT_EPISODES // 2:
             return ""
         mean, error = fmean(self._returns), stdev(self._returns) / len(self._returns) ** 0.5

@@ -71,14 +71,17 @@ class RolloutLoop:
 
 
 def count_eval_envs(cfg: Any, envs: EnvBatch) -> int:
-    """At least one from each of the user's functions."""
+    """Return the number of evaluation envs, which includes at least one from each of the user's env functions."""
     return int(envs.fixed_count or max(min(cfg.env.eval_num, cfg.eval.episodes), envs.function_count))
 
 
 def evaluate(
     cfg: Any, actor: Actor, envs: EnvBatch, count: int, before_step: Callable[[], object] = lambda: None
 ) -> list[Episode]:
-    """In rounds of one episode for each of `count` envs. Taking the first to end would favour the short ones."""
+    """Play the evaluation episodes in rounds, with one episode for each of `count` envs.
+
+    Taking the first episodes to end would favour short ones.
+    """
     cap, wanted = cfg.eval.max_episode_steps, max(cfg.eval.episodes, envs.function_count)
     rngs: list[np.random.Generator] = []
 

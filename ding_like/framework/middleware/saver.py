@@ -1,4 +1,4 @@
-"""Writes the latest and the best checkpoint, and takes the latest up again."""
+"""Writes the latest and the best checkpoint, and resumes from the latest."""
 
 import itertools
 import json
@@ -57,11 +57,11 @@ class CkptSaver(Stock):
         self._saves.finish()
 
     def on_iteration_end(self, ctx: Any) -> None:
-        """So that a checkpoint holds a whole iteration, wherever the saver stands."""
+        """Save if due. This hook makes a checkpoint hold a whole iteration, wherever the saver is in the pipeline."""
         if self._is_due(ctx.env_step):
             self._lead.settle()
             self._save_latest(ctx)
-        elif time.monotonic() >= self._due_at:  # it takes no reply early, since a timing must not change the result
+        elif time.monotonic() >= self._due_at:  # take no reply early here, since timing must not change the result
             self._save_latest(ctx)
 
     def on_section_reply(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
@@ -89,7 +89,7 @@ class CkptSaver(Stock):
         return self._policy.learn_mode.facts()
 
     def restore_run(self, ctx: Any) -> dict[str, Any] | None:
-        """Gives the task's own part of the checkpoint."""
+        """Load the latest checkpoint and return the task's part of it, or None if there is no such checkpoint."""
         latest, best = self._read("latest"), None
         try:
             best = self._read("best")
@@ -97,7 +97,7 @@ class CkptSaver(Stock):
             if latest is None:
                 raise
             logger.warning("The next evaluation gives a new best checkpoint: %s", error)
-        if best is not None:  # it may be the newer one
+        if best is not None:  # `best` may be newer than `latest`
             self._best, self._task = best["eval_return"], best.get("eval_task", _UNCHANGED)
             if self._scored_differently(best):
                 self._retire_best()
@@ -128,13 +128,13 @@ class CkptSaver(Stock):
         self._is_due(ctx.env_step)
 
     def _scored_differently(self, saved: dict[str, Any]) -> bool:
-        """Whether its evaluations had another task, or another kind of score."""
+        """Whether the checkpoint was evaluated on another task, or with another kind of score."""
         if "eval_task" not in saved and self._config["env"]["score_key"]:  # up to format 3, rewards stood in for it
             return True
         return _evaluated_task(saved["config"], self._own_env) != _evaluated_task(self._config, self._own_env)
 
     def _retire_best(self) -> None:
-        """Its score says nothing about the present task."""
+        """Rename the best checkpoint and forget its score, which does not apply to the current evaluation task."""
         self._best, path = -math.inf, self._folder.checkpoint("best")
         if path.exists():
             names = (self._folder.checkpoint(f"best-task-{number}") for number in itertools.count(1))

@@ -14,7 +14,7 @@ class termination_checker(Stock):
     """Ends the run once `max_env_step` is reached."""
 
     def __call__(self, ctx: Any) -> Any:
-        # After the rest of the iteration, or its place in the list could keep the last rollout from being trained on.
+        # Check after the rest of the iteration, so that the last rollout is trained on wherever this is in the list.
         yield
         if ctx.env_step >= self.cfg.max_env_step:
             task.finish = True

@@ -49,7 +49,7 @@ class Trainer(Stock):
         self.rng = generator(cfg.seed, "minibatches")
         self._log_is_due = Every(cfg.log.every)
         self._fitted_at = 0
-        """The env step up to which the stock encoder's scalers know the data."""
+        """The env step at which the stock encoder's scalers were last fitted."""
         tag(Role.LEARNER, ["env_step", *reads, *["trajectories"] * is_normalizing(cfg, policy.policy.spaces)], _WRITES)(
             self
         )
@@ -98,7 +98,7 @@ class Trainer(Stock):
         self.rng.bit_generator.state, self._fitted_at = state["rng"], state.get("fitted_at", 0)
 
     def _scalers_are_due(self, ctx: Any) -> bool:
-        """Often at first, while little has been seen."""
+        """Whether to refit the input scalers now. Fits are more frequent early on, when there is little data."""
         if not self._learner.scalers:
             return False
         return not self._fitted_at or ctx.env_step - self._fitted_at >= min(self._fitted_at / 4, _FIT_EVERY)
@@ -183,7 +183,7 @@ class multistep_trainer(Trainer):
         return data if count_rows(data) else None
 
     def _reestimating(self, data: Tree, rollout: Tree) -> Iterator[Batch]:
-        """Each later pass asks the critic as the passes before have left it."""
+        """Yield each epoch's minibatches, recomputing the advantages with the updated critic between epochs."""
         for done in range(self.cfg.learn.epochs):
             if done:
                 fresh = training_rows(self._learner, rollout)
@@ -263,7 +263,7 @@ class OffPolicyLearner(Trainer):
     def rows_like_batches(self, ctx: Any) -> Tree | None:
         if not self._is_warm(ctx):
             return None
-        # A subclass's own `sample` may note what it gave, so it is asked only if the rows are its own too.
+        # A subclass's `sample` may record what it returned, so call it only if the subclass also stores the rows.
         sample = partial(ReplayBuffer.sample, self._buffer) if self._buffer.held else self._buffer.sample
         return sample(_ROWS_TO_FIT, generator(self.cfg.seed, "scaling", ctx.env_step))
 
@@ -287,6 +287,6 @@ def _report_stretched_schedules(earlier: Any, cfg: Any, env_step: int) -> None:
 
 
 def _rewards_differ(fresh: Tree, data: Tree) -> bool:
-    """Only on the CPU, since the update loop reads nothing back from a GPU."""
+    """Whether the rewards differ. Only CPU tensors are compared, since the update loop reads nothing from a GPU."""
     given: torch.Tensor | None = data.get("reward")
     return given is not None and given.is_cpu and fresh["reward"].is_cpu and not given.equal(fresh["reward"])

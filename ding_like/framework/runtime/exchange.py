@@ -59,7 +59,7 @@ class Exchange:
     ) -> None:
         self.section = section
         self.states: dict[int, States] = {node: {} for node in section.nodes}
-        """Each node's, as of the last reply that was taken."""
+        """Each node's middleware states, as of the last reply that the lead took."""
         self._plan, self._local, self._router = plan, local, router
         self._interrupts, self._deliver, self._admit = interrupts, deliver, admit
         self._lag, self._awaited = section.lag, f"the {section.role}'s reply"
@@ -68,12 +68,12 @@ class Exchange:
         self._snapshots: dict[str, Snapshot] = {}
         self._ticket_fields: dict[tuple[int, ...], list[str]] = {}
         self._copies = any(getattr(step.fn, "needs_copies", True) or step.run is not step.fn for step in section.steps)
-        """Whether a call in place of the wire must copy. Not if the section keeps and changes nothing that travels."""
+        """Whether a local section's messages are copied. Not needed if it neither keeps nor changes their values."""
         self._runs_ahead = False
         self._finished = False
 
     def visit(self, ctx: Context, due: Sequence[int]) -> None:
-        """The section's turn in a walk."""
+        """Send the section this iteration's ticket, and take the replies that its lag makes due."""
         if not self.section.awaited:
             before = self._take_earlier(self._lag, ctx)
             if not self._finished:
@@ -81,7 +81,7 @@ class Exchange:
             return
         always = [index for index in due if self.section.steps[index].due is None]
         if self._lag and always and not self._runs_ahead:
-            # Readers expect a reply in every iteration, the first included, so the window is filled at once.
+            # Readers expect a reply in every iteration, including the first, so send `lag` extra tickets at the start.
             self._runs_ahead = True
             for _ in range(self._lag):
                 self._issue(ctx, always)
@@ -94,8 +94,8 @@ class Exchange:
             self._take_down_to(0, ctx)
 
     def conclude(self, ctx: Context, due: Sequence[int]) -> None:
-        """After the last walk: close the open tickets, then run `due`."""
-        while self._runs_ahead and self._open:  # they were meant for iterations that will not come
+        """After the last iteration, close the open tickets and then run the middleware in `due`."""
+        while self._runs_ahead and self._open:  # these tickets were for iterations that will not run
             self._receive()
         before = self._take_earlier(0, ctx)
         if due:
@@ -114,7 +114,7 @@ class Exchange:
                 self._local.restore(clone(states))
 
     def reissue(self, node: int) -> None:
-        """Bring a replacement to where the lost node's last reply left off."""
+        """Send a replacement node the lost node's last state and its unanswered tickets."""
         if node in self._remote:
             states = dict(self.states[node])
             for ticket in self._open:
@@ -126,7 +126,10 @@ class Exchange:
             self._snapshots.clear()
 
     def _take_earlier(self, count: int, ctx: Context) -> Context:
-        """Gives the context for the next ticket: an earlier iteration's results go back only if they are kept."""
+        """Take replies until at most `count` tickets are open, and return the context for the next ticket.
+
+        That context includes results of earlier iterations only for kept fields.
+        """
         before = copy.copy(ctx)
         self._take_down_to(count, ctx)
         vars(before).update({name: value for name, value in vars(ctx).items() if name in ctx._kept})
@@ -145,7 +148,8 @@ class Exchange:
                     continue
                 self._snapshots[name] = value
             elif self._plan.fields[name].merge == "sum":
-                fields[name] = clone(value)  # the base of the increments, whatever happens to an array meanwhile
+                # the base for the nodes' increments, copied since an array may change meanwhile
+                fields[name] = clone(value)
             changed[name] = value
         message = {"role": self.section.role, "due": due, "ctx": changed, "unchanged": unchanged}
         for node in self._remote:
@@ -197,7 +201,7 @@ class Exchange:
 
 
 def carry(section: Section, what: str, send: Callable[..., Any], *args: Any) -> Any:
-    """Send a ticket or a reply, and say whose it was if a value in it cannot travel."""
+    """Send a ticket or a reply. If a value cannot be serialised, the error names the section."""
     try:
         return send(*args)
     except PayloadError as error:

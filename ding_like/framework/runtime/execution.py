@@ -117,7 +117,7 @@ class Execution:
                 lead.resume()
         if idle := [str(node) for node in plan.nodes if plan.tagged and not plan.roles_of(node)]:
             logger.warning("The pipeline has no role left for node %s, which stays idle.", ", ".join(idle))
-        # Of an untagged pipeline's nodes, which all lead, the first keeps the folder.
+        # Every node of an untagged pipeline is a lead, so only the first writes the run folder.
         if log is not None and (self._router is None or self._router.node_id == plan.lead_node):
             folder = options.folder = record.folder = record.folder or self._new_folder(config)
             folder.lock()
@@ -140,7 +140,7 @@ class Execution:
         return lead
 
     def _join(self) -> None:
-        """From here on, this node can outlive the loss of another."""
+        """Tell the launcher that this node has joined. From now on it can survive the loss of another node."""
         router, plan = self._router, self.plan
         if router is not None and plan.tagged:
             needed = {plan.lead_node, *plan.assistants, *router.members[: router.topology == "star"]}
@@ -164,7 +164,7 @@ class Execution:
         return tuple(told[0](len(self.plan.nodes_of("collector")))) if told else (None, None)
 
     def _new_folder(self, config: Mapping[str, Any] | None) -> RunFolder:
-        if self._options.restarts and self._options.folder:  # a main that runs again goes on where its first try was
+        if self._options.restarts and self._options.folder:  # a restarted `main` keeps the folder of its first attempt
             return self._options.folder
         label = "run" if config is None else "-".join(filter(None, [config["algo"], config["env"]["id"]]))
         return RunFolder.create(self._options.run_dir or (config or {}).get("run_dir"), label, self._options.home)

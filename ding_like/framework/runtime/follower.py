@@ -22,7 +22,7 @@ def follow(
 ) -> None:
     sections = {section.role: section for section in plan.sections if router.node_id in section.nodes}
     scope = running_scope.get()
-    cleanup.enter_context(scope.lifetimes)  # a further learner leaves its team through this
+    cleanup.enter_context(scope.lifetimes)  # closing this makes an extra learner leave its team
     with interrupts.abandonable():
         if router.replaces and not _await_welcome(plan, router, scope):
             return
@@ -31,7 +31,7 @@ def follow(
         for worker in workers.values():
             worker.set_up(cleanup)
     board.start_timing(current_options().profile)
-    # After an interrupt the lead completes its update before it saves, so a further learner stays until it has left.
+    # After an interrupt the lead completes its update before it saves, so an extra learner stays until the lead ends.
     is_needed = False
     while True:
         if is_needed and interrupts.signum is not None:

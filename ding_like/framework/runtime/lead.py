@@ -1,4 +1,4 @@
-"""The lead walks the plan, one walk an iteration, and ends the run."""
+"""The lead runs the plan once per iteration, and ends the run."""
 
 import copy
 import itertools
@@ -52,7 +52,7 @@ class Lead:
         self._stateful = Stateful(plan.lead_steps if plan.saves else ())
         early = itertools.takewhile(lambda stage: isinstance(stage, Step), plan.stages if plan.saves else ())
         self._early = Stateful(plan.lead_steps[: len(list(early))])
-        """Those that have run when an interrupt cuts the first section short."""
+        """The stateful middleware before the first section, which have already run if that section is interrupted."""
         self._undone: tuple[Context, dict[str, Any]] | None = None
         self._postponed: Interrupted | None = None
         self._walks, self._over, self._is_first_call = 0, False, True
@@ -110,7 +110,7 @@ class Lead:
         }
 
     def resume(self) -> None:
-        """After `set_up`, take up what `state` gave."""
+        """Restore the checkpointed result of `state`. Call this after `set_up`."""
         saver = next(step for step in self.plan.lead_steps if step.hook("restore_run"))
         if (saved := call(saver, saver.fn.restore_run, self.ctx)) is not None:  # type: ignore[attr-defined]
             if not saved["first_call"]:
@@ -133,7 +133,7 @@ class Lead:
         self._over = self._scope.finish
 
     def run(self, max_step: float, renew: bool) -> None:
-        """Walk until the end, and leave `summary` whatever the end is."""
+        """Iterate until the run ends, and set `summary` however it ends."""
         status, facts, self._is_first_call = "failed", {}, not renew
         try:
             self.record.open(hooks(self.plan.lead_steps, "on_metrics_row"))
@@ -169,7 +169,7 @@ class Lead:
         try:
             self._walk(self._visit, _due)
         except Interrupted:
-            if clock_of(self.ctx) == clock_of(last):  # nothing was collected, so a resume makes this iteration again
+            if clock_of(self.ctx) == clock_of(last):  # nothing was collected, so a resume repeats this iteration
                 self._undone = last, early
             else:
                 self._walks += 1
@@ -218,13 +218,14 @@ class Lead:
         except Interrupted as interrupt:
             if not (interrupt.orderly and all(step.due for step in section.steps)):
                 raise
-            self._postponed = interrupt  # the iteration can do without it, as when it is not due
+            self._postponed = interrupt  # the iteration can finish without this section, as when it is not due
 
     def _conclude(self, section: Section, due: list[int]) -> None:
         self._exchanges[section.role].conclude(self.ctx, due)
 
     def _fatal(self, fn: Callable[..., None], *args: Any) -> None:
-        # A yielding middleware sees a section's failure but cannot undo it: on another node it has ended that node.
+        # A yielding middleware sees a section's failure but cannot suppress it, since a remote node would have died of
+        # it.
         try:
             fn(*args)
         except BaseException as error:

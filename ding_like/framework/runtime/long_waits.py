@@ -23,7 +23,7 @@ from ding_like.system.threads import in_thread
 
 _PACKAGE = Path(__file__).parents[2]
 _LOOKS = 20
-"""How often it looks before the first report."""
+"""The number of checks before the first report."""
 _BUSY_SHARE = 0.05
 _SHOWN_FRAMES = 6
 _watching = threading.Lock()
@@ -74,14 +74,14 @@ def _watch(main: int, ended: threading.Event) -> None:
             if "bdb" in modules:  # it stands at a debugger's prompt
                 still.restart()
                 continue
-            # Each of the envs' steps is a move, so one call of an env has lasted this long, whether or not it computes.
+            # Every env step counts as progress, so a single env call has lasted this long, busy or not.
             in_env = any(module.startswith("ding_like.envs.") for module in modules)
             vitals = Vitals(activity, still.elapsed_s, math.inf if in_env else idle.elapsed_s)
             stalls.report({0: vitals}, partial(_describe, stacks))
 
 
 def _stacks(main: int) -> list[list[_Line]]:
-    """Of the thread that runs the task, and of those that are in a middleware for it. The innermost line is last."""
+    """Return the stacks of the task's thread and of busy middleware threads, innermost line last."""
     frames = sys._current_frames()
     pool = [thread.ident for thread in threading.enumerate() if thread.name.startswith("ding_like-middleware")]
     first, *others = [

@@ -44,10 +44,10 @@ class PlanCheck:
         if plan.tagged:
             _check_launch(router)
             own["core_limits"] = self._limits[self._node] = read_core_limits()
-        if router.replaces:  # the launcher has given it the roles, and the lead compares
+        if router.replaces:  # the launcher gave this replacement its roles, and the lead compares the plans
             router.knock(plan.lead_node, own)
             return
-        # Untagged nodes may differ. They still tell, so that a tagged one refuses at once instead of waiting.
+        # Untagged nodes may differ. They still send their plan, so that a tagged node fails at once instead of waiting.
         router.tell_members(_CHANNEL, own)
         if not plan.tagged:
             return
@@ -71,7 +71,7 @@ class PlanCheck:
         ]
 
     def add(self, node: int, told: dict[str, Any]) -> None:
-        """On the lead, for a replacement. The other nodes have told it nothing, so the lead passes their limits on."""
+        """On the lead, check a replacement's plan, and send it the other nodes' core limits, which it lacks."""
         assert self._router is not None
         self._compare(node, told)
         self._router.send(node, TICKETS, {"core_limits": list(self._limits.items())})

@@ -17,10 +17,10 @@ class Replacements:
             self.admit(node, exchanges)
 
     def admit(self, node: int, exchanges: Iterable[Exchange]) -> None:
-        """Wait for it, and give it its state and its open tickets."""
+        """Wait for the replacement node, and send it its state and its open tickets."""
         hello = self._router.admit(node)
         self._plan_check.add(node, hello)
-        # It skips what was sent to it before this, and the pid keeps a further replacement from taking it for its own.
+        # The replacement skips all tickets before this welcome. The pid keeps a later replacement from accepting it.
         self._router.send(node, TICKETS, {"welcome": hello["pid"]})
         for exchange in exchanges:
             exchange.reissue(node)

@@ -71,5 +71,5 @@ class SectionWorker:
 
 
 def read_fields(ctx: Context, names: list[str]) -> dict[str, Any]:
-    """A field that nobody has set stays out, so that reading it fails."""
+    """Return the named fields. Unset fields are left out, so that reading them fails."""
     return {name: getattr(ctx, name) for name in names if hasattr(ctx, name)}

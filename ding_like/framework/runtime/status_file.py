@@ -18,7 +18,7 @@ PERIOD_S = 1.0
 
 @contextmanager
 def writing_status(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
-    """A thread writes it, so it stays fresh while a middleware is stuck, and says which."""
+    """Write the status file from a thread, so that it stays current and names a middleware that is stuck."""
     who = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
     ended = threading.Event()
 

@@ -10,7 +10,7 @@ from ding_like.framework.scope import Scope
 
 class Stops:
     _ended = 0
-    """How many tasks this process has ended in good order. Nodes that run several in a row match them by it."""
+    """How many tasks this process has ended without error. Nodes use the count to match up successive tasks."""
 
     def __init__(self, router: Router, scope: Scope, task_events: Events) -> None:
         self._router, self._scope, self._task_events = router, scope, task_events
@@ -29,7 +29,10 @@ class Stops:
         self._running = False
 
     def close(self, tell: bool) -> None:
-        """After an error the launcher ends the others, with the cause. They are told only if `main` then returns."""
+        """With `tell`, notify the other nodes now that this task has ended, and otherwise only if `main` returns.
+
+        After an error, the launcher ends the other nodes and reports the cause.
+        """
         self._events.close(drain=False)
         Stops._ended += tell
         if not self._tagged:
@@ -47,7 +50,7 @@ class Stops:
     def _heed(self) -> None:
         if self._tagged or not self._reached:
             return
-        # Nodes that are bound for the same `max_step` all get there.
+        # Nodes with the same `max_step` each run until they reach it.
         limit = self._limit if self._running and self._limit is not None else -math.inf
         ends = any(reached is None or reached < limit for reached in self._reached.values())
         if ends:
