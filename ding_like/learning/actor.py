@@ -1,4 +1,4 @@
-"""`collect_mode` and `eval_mode`: a private copy of the model on the CPU, which loads the learner's snapshots."""
+"""`collect_mode` and `eval_mode`: actors with a private CPU copy of the model, which load the learner's snapshots."""
 
 import copy
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Actor:
         return self._in_numpy is not None
 
     def load(self, weights: Snapshot | None, first_iteration: bool = False) -> None:
-        """Before anything is published, every node's model still has the weights that the seed gave it."""
+        """Load a snapshot. None is allowed in the first iteration, when every node still has the seeded weights."""
         if weights is None and first_iteration:
             return
         if not isinstance(weights, Snapshot):
@@ -72,7 +72,7 @@ class Actor:
         return {"state": state, "first": np.ones(count, bool)}
 
     def forward(self, inputs: Tree, shards: Sequence[Shard] = ()) -> dict[str, Array]:
-        """The model's outputs for `obs`, under `action_mask` if there is one. It moves `state` on, in place.
+        """Return the model's outputs for `obs`, masked by any `action_mask`, and advance `state` in place.
 
         Without `shards`, each env has a pass of its own, so its result does not depend on the other envs of its node.
         """

@@ -1,4 +1,4 @@
-"""What an algorithm fills in. The actors and the learner know nothing else of it."""
+"""The methods and attributes that an algorithm defines. The actors and the learner use nothing else of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from ding_like.model.layers import Array
 from ding_like.values.tree import Tree
 
 _CERTAIN = 1e4
-"""The logit of a bit that the mask leaves no choice in. An infinite one would give NaN."""
+"""The logit of a bit whose value the mask forces. An infinite logit would give NaN."""
 
 
 class Algorithm(ABC):
@@ -35,7 +35,7 @@ class Algorithm(ABC):
     name: ClassVar[str | None] = None
     """The config's `algo`, for a stock algorithm."""
     config_from: ClassVar[str | None] = None
-    """The stock algorithm whose keys, defaults and presets lie under the four attributes below."""
+    """The stock algorithm whose keys, defaults and presets the four attributes below extend."""
     config_keys: ClassVar[Mapping[str, Key]] = {}
     """The algorithm's own keys, by dotted name. A class that sets this refuses other algorithms' keys."""
     config_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -61,7 +61,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        """What the model returns for one observation. This is the place to refuse a space."""
+        """Return the shape of each model output for one observation. Raise here if a space is not supported."""
 
     @abstractmethod
     def build_model(self, encoder: nn.Module | None) -> nn.Module:
@@ -84,7 +84,7 @@ class Algorithm(ABC):
         """A minibatch's loss under `self.forward(batch)`, and scalars to log. `progress` goes from 0 to 1."""
 
     def draw(self, out: dict[str, Tensor]) -> Tensor:
-        """What `explore` does at the end of training, with torch's random numbers. Only an export that samples asks."""
+        """Sample actions in torch, as `explore` does at the end of training. Only a sampling export calls this."""
         if "q" in self.outputs and self.needs_eps:
             is_random = torch.rand_like(out["q"][:, :1]) < self.cfg.collect.eps.end
             return torch.where(is_random & (out["q"] > -np.inf), torch.rand_like(out["q"]), out["q"]).argmax(-1)
@@ -98,7 +98,7 @@ class Algorithm(ABC):
 
     def estimate_advantages(self, steps: Tree, envs: int) -> tuple[Tensor, Tensor]:
         """Flat `adv` and `ret` for a rollout of `[T * envs, ...]` leaves, with `value` and `next_value` among them."""
-        # Without a critic there is nothing to lean on, and the sum is the plain discounted return.
+        # Without a critic there is no value to bootstrap from, so the sum is the plain discounted return.
         gae_lambda = self.cfg.learn.gae_lambda if "value" in self.outputs else 1.0
         adv = gae(**by_step(steps, envs), discount=self.cfg.learn.discount, gae_lambda=gae_lambda).flatten()
         return adv, adv + steps["value"]
@@ -114,7 +114,7 @@ class Algorithm(ABC):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Takes that back, after `start_learning`."""
+        """Restore what `state_dict` returned. Called after `start_learning`."""
 
     def forward(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> dict[str, Tensor]:
         """The model's outputs for a minibatch, under its mask. With the prefix `next_`, for the next observations."""
@@ -123,7 +123,7 @@ class Algorithm(ABC):
             out: dict[str, Tensor] = model(batch[f"{prefix}obs"])
         else:
             out, _ = self.memory.unroll(model, batch["obs"], batch["state"], batch["first"])
-        if self.cfg.learn.precision == "bf16":  # which is for the model, and too coarse for a loss
+        if self.cfg.learn.precision == "bf16":  # bf16 is for the model only, and too coarse for a loss
             out = {**out, **{name: out[name].float() for name in self.outputs}}
         out = self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
         if is_present and isinstance(batch, LossBatch):

@@ -28,8 +28,8 @@ class Arithmetic(NamedTuple):
 
 
 def estimate_arithmetic(policy: Algorithm) -> Arithmetic:
-    """Each weight counts once a row, or once for each pixel or time step at which it is applied."""
-    # A copy, and torch's generator is put back, so that the estimate cannot change the run.
+    """Count a minibatch's multiplications: each weight once per row, pixel or time step that it is applied to."""
+    # Use a copy, and restore torch's generator, so that the estimate cannot change the run.
     model, spaces = copy.deepcopy(policy.model).cpu().eval(), policy.spaces
     obs = spaces.nested([torch.from_numpy(leaf) for leaf in spaces.listed(spaces.empty_observations(_ROWS))])
     with torch.no_grad(), torch.random.fork_rng(devices=[]), torch_threads(1), _WeightUses() as uses:
@@ -50,7 +50,7 @@ def _minibatch_rows(policy: Algorithm) -> int:
 
 
 class _WeightUses(TorchFunctionMode):
-    """torch's own FlopCounterMode imports the compiler, which takes over a second."""
+    """Counts the uses of each weight. torch's FlopCounterMode imports the compiler, which takes over a second."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What `learn.compile` decides. It goes by the config and the model alone, so every layout does the same arithmetic."""
+"""Decides whether to capture the update, from the config and the model alone, so that all layouts compute the same."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ding_like.learning.algorithm import Algorithm
 from ding_like.model.networks import is_stock, is_worth_capturing
 
 WORTH_RECORDING = 50
-"""Gradient steps. A recording costs about what ten replays save."""
+"""The fewest gradient steps for which capturing pays. A recording costs about what ten replays save."""
 
 
 def plan_capture(policy: Algorithm, device: torch.device) -> Plan:
@@ -18,7 +18,7 @@ def plan_capture(policy: Algorithm, device: torch.device) -> Plan:
     owners = [] if stock_algorithm and is_stock(policy.model) else [policy.model, policy]
     if policy.cfg.learn.compile != "auto":
         return Plan(policy.cfg.learn.compile, owners)
-    # A replay skips Python, and nothing can see all that a user's Python depends on.
+    # A replay skips Python, and no check can find everything that a user's Python code depends on.
     is_known = stock_algorithm and is_worth_capturing(policy.model)
     is_long = _planned_steps(policy.cfg, policy.off_policy) >= WORTH_RECORDING
     return Plan(is_known and is_long and device.type == "cpu", owners)

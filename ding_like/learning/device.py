@@ -13,9 +13,12 @@ from ding_like.learning.arithmetic import estimate_arithmetic
 logger = logging.getLogger("ding_like")
 
 WORTH_A_GPU = 200_000_000
-"""Multiplications in a forward pass over a minibatch. Both limits are estimates, and were not measured on a GPU."""
+"""The multiplications per minibatch forward pass from which a GPU is used.
+
+Both limits are estimates, and were not measured on a GPU.
+"""
 WORTH_A_GPU_WITH_CONVOLUTIONS = 20_000_000
-"""Lower, because the CPU does not capture such a model's update, and so has less of a head start."""
+"""Lower, because such a model's update is not captured on the CPU, which makes the CPU less competitive."""
 
 
 def device_for(policy: Algorithm) -> torch.device:
@@ -29,7 +32,7 @@ def device_for(policy: Algorithm) -> torch.device:
 
 
 def checked_gpu(name: str, index: int) -> torch.device:
-    """`name` is the config's `learn.device`."""
+    """Return GPU `index`, or raise if it does not work. `name` is the config's `learn.device`."""
     device = torch.device("cuda", index)
     if problem := _problem_with(device):
         others = "cpu" if name == "auto" else "auto or cpu"
@@ -43,7 +46,10 @@ def allowed_gpus(name: str) -> list[tuple[int, str]]:
 
 
 def gpu_uuid(index: int) -> str:
-    """Unlike the number, it is the same in every process, whatever Slurm or a container hides."""
+    """Return the GPU's UUID.
+
+    Unlike its index, that is the same in every process, even under Slurm or in a container.
+    """
     return str(torch.cuda.get_device_properties(index).uuid)
 
 
@@ -63,7 +69,11 @@ def assign_gpus(leads: str, allowed: Sequence[Sequence[tuple[int, str]]]) -> lis
 
 
 def _choose(policy: Algorithm) -> tuple[torch.device, str]:
-    """No timing decides, so a run repeats. The size comes first, since even counting the GPUs starts CUDA's driver."""
+    """Return the device for `auto`, and the reason.
+
+    No timing is used, so a run repeats. The model's size is checked first, since even counting the GPUs starts CUDA's
+    driver.
+    """
     work, gpu = estimate_arithmetic(policy), torch.device("cuda", 0)
     limit = WORTH_A_GPU_WITH_CONVOLUTIONS if work.has_convolutions else WORTH_A_GPU
     size = f"a minibatch takes {work.multiplications / 1e6:,.1f} million multiplications"
@@ -90,7 +100,7 @@ def _problem_with(gpu: torch.device) -> str | None:
 
 
 def _multiply_on(gpu: torch.device) -> None:
-    """torch also lists a GPU that it has no kernels for, or that another process holds."""
+    """Try an operation on the GPU. torch also lists GPUs that it has no kernels for, or that another process holds."""
     ones = torch.ones(2, 2, device=gpu)
     (ones @ ones).sum().item()  # CUDA may report an error only when the result is read
 

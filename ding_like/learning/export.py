@@ -1,4 +1,4 @@
-"""The evaluator's whole way from a raw observation to the env's action, as one ONNX graph."""
+"""Exports a policy as one ONNX graph, from the raw observation to the env's action."""
 
 import io
 import logging
@@ -27,7 +27,7 @@ _TRACED_ROWS, _CHECKED_ROWS, _SAMPLED_ROWS = 3, (1, 16), 1024
 
 
 def write_onnx(actor: Actor, path: Path, sample: bool = False) -> Any:
-    """It is written only if onnxruntime then acts as the policy does. Returns that session."""
+    """Export the policy and return its onnxruntime session. The file is written only if both act the same."""
     graph = _Graph(actor, sample).eval()
     example = graph.flat(_sample(actor, _TRACED_ROWS))
     batch = torch.export.Dim("batch")
@@ -141,7 +141,7 @@ def _sample(actor: Actor, rows: int) -> Tree:
 
 
 def _draw_within(leaf: Leaf, rows: int, rng: np.random.Generator) -> NDArray[Any]:
-    """The allowed values that are nearest to 0. A space's own `sample` overflows on extreme bounds."""
+    """Draw allowed values, near 0 for a Box. The space's own `sample` overflows on extreme bounds."""
     space, shape = leaf.space, (rows, *leaf.space.shape)
     if not isinstance(space, Box):
         return (

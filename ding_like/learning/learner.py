@@ -1,4 +1,4 @@
-"""`learn_mode`: the live model and its optimiser, on the learner's device."""
+"""The learner behind `learn_mode`: the model being trained and its optimiser, on the learner's device."""
 
 import logging
 import math
@@ -45,12 +45,12 @@ logger = logging.getLogger("ding_like")
 
 _AS_IT_IS = nullcontext()
 _RESULTS_APART = 4096
-"""After so many steps their results are joined, since a small tensor takes far more memory than its numbers."""
+"""Results are concatenated after this many steps, since a small tensor takes far more memory than its numbers."""
 _BATCHES_FOR_STATISTICS = 32
 
 
 class Team(Protocol):
-    """This learner's place among several. `data_parallel/` has the lead's and the others'."""
+    """Connects this learner to the others. `data_parallel/` implements it for the lead and for the extra learners."""
 
     is_in_step: bool
 
@@ -61,7 +61,10 @@ class Team(Protocol):
 
 
 class Learner:
-    """Every node builds one, but only its first use looks for a GPU, so the other nodes never initialise CUDA."""
+    """Trains the model.
+
+    Every node builds a learner, but only its first use looks for a GPU, so the other nodes never initialise CUDA.
+    """
 
     def __init__(self, policy: Algorithm) -> None:
         self.policy, self._cfg = policy, policy.cfg
@@ -156,7 +159,7 @@ class Learner:
         parts = batches if self.team is None else self.team.shares(batches, env_step)
         self._progress.set(progress := progress_of(self._cfg, env_step))
         self.policy.before_updates(env_step)
-        # A loss that compares with the actors must see the model as they do.
+        # A loss that compares with the actors' outputs must run the model in eval mode, as the actors do.
         as_acting = self._may_have_modes and not (self.policy.off_policy or learn.train_mode)
         last: deque[Any] = deque(maxlen=_BATCHES_FOR_STATISTICS * as_acting)
         tf32 = precision.tf32() if learn.precision == "tf32" else _AS_IT_IS
@@ -184,14 +187,14 @@ class Learner:
         return joined_measurements([*rounds, _by_name(steps, results)]) if rounds else _by_name(steps, results)
 
     def _update_layer_statistics(self, batches: Iterable[Any]) -> None:
-        """Batch norm's, for example. They move after the steps, as the normaliser's do."""
+        """Update layer statistics such as batch norm's. As with the normaliser, this follows the gradient steps."""
         if layers := layers_with_statistics(self.policy.model):
             with torch.no_grad(), evaluating(self.policy.model, except_for=layers):
                 for batch in batches:
                     self.policy.forward(self.normalizer.batch(as_tree(batch if self.team is None else batch.batch)))
 
     def _follow_program(self) -> None:
-        """Take up what other code has changed since the last call. A recording would go on without it."""
+        """Apply changes to the code, the config and frozen parameters, which a captured update would otherwise miss."""
         (weights := self.weights).gather()
         steps, learn, code_changed = self._steps, self._cfg.learn, self._code.has_changed()
         if code_changed:
@@ -217,7 +220,7 @@ class Learner:
 
     @cached_property
     def scalers(self) -> list[Scaler]:
-        """The stock encoders'."""
+        """The input scalers of the model's stock encoders."""
         return [module for module in self.weights.module.modules() if isinstance(module, Scaler)]
 
     def fit_scalers(self, obs: Any, weight: float) -> None:
@@ -236,14 +239,17 @@ class Learner:
         return self.value_and_state({"obs": obs})[0]
 
     def value_and_state(self, rows: Any) -> tuple[Tensor, Tree]:
-        """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
+        """Return values and next states for rows of `obs`, `state` and `first`.
+
+        Dropout is off, and no statistics change.
+        """
         given = map_leaves(as_float32_tensor, inputs_in(rows, self.policy))
         home = self.policy.spaces.listed(given["obs"])[0].device
         out, state = self.assess(to_device(given, self.device), ("value",))
         return out["value"].to(home), map_leaves(lambda leaf: leaf.to(home), state)
 
     def assess(self, rows: Any, names: tuple[str, ...]) -> tuple[dict[str, Tensor], Tree]:
-        """The same for any of the model's outputs, without the mask."""
+        """Return the unmasked model outputs in `names`, and the next states, as `value_and_state` does for values."""
         self.weights.gather()
         if self._forwards_code.has_changed():
             self._forwards.clear()
@@ -299,7 +305,7 @@ class Learner:
             torch.cuda.set_rng_state(torch.from_numpy(state["rng"]["cuda"]), self.device)
 
     def facts(self) -> dict[str, Any]:
-        """For the run's summary."""
+        """Return the device and the weights' hash, for the run's summary."""
         named = self.weights.by_name(self.weights.dump()) | dict(leaves(self.statistics(), "/"))
         return {"device": str(self.device), "weights_sha256": sha256(named)}
 

@@ -45,7 +45,7 @@ class LossBatch(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def was_taken_for_one_step(self) -> bool:
-        """Whether the loss has read a sum of several rewards, and nothing that tells how many there are."""
+        """Whether the loss has read an n-step reward without reading the number of steps or the matching discount."""
         return "nstep_reward" in self and "reward" in self._read and "nstep_length" not in self._read
 
 

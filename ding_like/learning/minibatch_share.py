@@ -18,7 +18,7 @@ class Share(NamedTuple):
     """How many learners have these rows."""
 
     def joined(self, means: Tensor, by_row: Tensor, add_up: Callable[[Tensor], None]) -> Tensor:
-        """The whole minibatch's: first what `means` has for these rows, then `by_row`, which may be empty."""
+        """Combine all learners' shares into the whole minibatch's `means`, followed by its `by_row` (may be empty)."""
         whole = torch.cat([means * (len(self.rows) / self.total), means.new_zeros(self.total if len(by_row) else 0)])
         whole[len(means) :][self.rows.start : self.rows.stop] = by_row
         add_up(whole.div_(self.copies) if self.copies > 1 else whole)
@@ -26,7 +26,7 @@ class Share(NamedTuple):
 
 
 def share_of(batch: Tree, seat: Seat, is_recurrent: bool) -> Share:
-    """A recurrent model's minibatch is dealt out in whole sequences."""
+    """Return this learner's share of a minibatch. A recurrent model's minibatch is split into whole sequences."""
     steps, total = batch["first"].shape if is_recurrent else (1, len(next(leaves(batch))[1]))
     if total < seat.size or steps * total < 2 * seat.size:  # batch norm cannot train on one row
         return Share(batch, range(total), total, seat.size)

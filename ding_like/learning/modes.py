@@ -24,7 +24,7 @@ def evaluating(model: nn.Module, except_for: Iterable[nn.Module] = ()) -> Iterat
 
 @contextmanager
 def as_when_acting(model: nn.Module) -> Iterator[None]:
-    """Eval mode with gradients. cuDNN gives a recurrent layer none in eval mode, so only its dropout is off."""
+    """Use eval mode for training. Recurrent layers only lose dropout, as cuDNN gives no gradients in eval mode."""
     recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     with evaluating(model, except_for=recurrent), ExitStack() as restore:
         for layer in recurrent:
@@ -34,5 +34,5 @@ def as_when_acting(model: nn.Module) -> Iterator[None]:
 
 
 def layers_with_statistics(model: nn.Module) -> list[nn.Module]:
-    """Those in training mode that have buffers, which they may update in that mode, as batch norm does."""
+    """Return the non-stock layers in training mode that have buffers, which they may update as batch norm does."""
     return [it for it in model.modules() if it.training and next(it.buffers(), None) is not None and not is_stock(it)]

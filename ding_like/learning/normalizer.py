@@ -43,7 +43,7 @@ class Moments:
 
 class Normalizer:
     def __init__(self, cfg: Any, spaces: Spaces, convert: Callable[[Array], Any] = lambda array: array) -> None:
-        """It works on numpy arrays, or on whatever `convert` makes of one."""
+        """The normaliser works on numpy arrays, or on the type that `convert` turns them into."""
         self._spaces, self._cfg, self._clip = spaces, cfg, cfg.env.clip_reward
         self._leaves = {
             place: Moments(spaces.leaves[place].space.shape, convert, cfg.model.scale_inputs)
@@ -56,7 +56,7 @@ class Normalizer:
         self.learns = bool(self._leaves or self._returns)
 
     def observation(self, stored: Any) -> Any:
-        """Nested as the env nests it."""
+        """Return the normalised observation, nested as the env nests it."""
         if self._as_it_is:
             return stored
         values = self._spaces.listed(stored)
@@ -65,7 +65,7 @@ class Normalizer:
         return self._spaces.nested(values)
 
     def reward(self, reward: Any) -> Any:
-        """Divided by the deviation of the discounted return. It is not shifted, which would change the task."""
+        """Divide rewards by the standard deviation of the discounted return. Shifting them would change the task."""
         reward = self._clipped(reward)
         return reward if self._returns is None else (reward * self._returns.scale).clip(-LIMIT, LIMIT)
 
@@ -93,7 +93,7 @@ class Normalizer:
             self._returns.add(returns[valid])
 
     def dump(self) -> Tree:
-        """Under `obs`, each leaf's statistics by its place among the leaves."""
+        """Return the statistics. Those under `obs` are keyed by the index of the observation's leaf."""
         dumped: Tree = {"obs": {str(place): moments.state for place, moments in self._leaves.items()}}
         return dumped if self._returns is None else {**dumped, "return": self._returns.state}
 

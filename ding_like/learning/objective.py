@@ -26,7 +26,7 @@ class Objective:
     name: str = ""
     """The metrics call the loss `NAME_loss`, and its gradient's norm `NAME_grad_norm`."""
     every: int = 1
-    """The objective takes a step on one minibatch in so many."""
+    """The objective takes a step once in this many minibatches."""
     learning_rate: ScheduleLike | None = None
     """In place of `learn.learning_rate`."""
     then: Callable[[], None] | None = None

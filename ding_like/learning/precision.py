@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 @contextmanager
 def bf16(device: torch.device) -> Iterator[None]:
-    """For the forward pass."""
-    # The cache would keep a cast of the weights from before a step.
+    """Run the enclosed forward pass in bfloat16."""
+    # Autocast's cache would keep a cast of the weights from before a gradient step.
     with (
         torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
         RecurrentInFloat32(device) if device.type == "cuda" else nullcontext(),
@@ -21,7 +21,10 @@ def bf16(device: torch.device) -> Iterator[None]:
 
 
 class RecurrentInFloat32(TorchFunctionMode):
-    """Autocast may give cuDNN's recurrent layers float16, whose gradients vanish without loss scaling."""
+    """Keeps recurrent layers in float32.
+
+    Autocast may give cuDNN's recurrent layers float16, whose gradients vanish without loss scaling.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -37,7 +40,7 @@ class RecurrentInFloat32(TorchFunctionMode):
 
 @contextmanager
 def tf32() -> Iterator[None]:
-    """For the forward and the backward pass. It is a setting of the process, so it is put back."""
+    """Enable TF32 for the enclosed forward and backward pass, and then restore this process-wide setting."""
     matmul: Any = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:

@@ -32,20 +32,20 @@ def squash(x: Any) -> Any:
 
 
 def normal_and_uniform(rng: np.random.Generator, steps: int, actions: int) -> Array:
-    """`[steps, 2, actions]`. The second serves as the action while the replay warms up."""
+    """Return normal and uniform noise as `[steps, 2, actions]`. The uniform part is the action during warm-up."""
     drawn = [rng.standard_normal((steps, actions)), rng.uniform(-1, 1, (steps, actions))]
     return np.stack(drawn, 1, dtype=np.float32)
 
 
 def q_values(model: Any, obs: Any, action: Tensor) -> list[Tensor]:
-    """Each critic's `[B]`."""
+    """Return each critic's Q-values as `[B]`."""
     return [q.float() for q in model.critic(obs, action)]
 
 
 def critic_then_actor(
     model: Any, learn: Any, losses: tuple[Loss, Loss], then: Callable[[], None], *further: Tensor, every: int = 1
 ) -> list[Objective]:
-    """What the two share, such as an encoder, learns from the critic's loss alone."""
+    """Return the critic's and the actor's objectives. Shared parts, such as an encoder, train with the critic only."""
     critic: list[nn.Parameter] = list(model.critic.parameters())
     taken = set(critic)
     actor = [*(parameter for parameter in model.parameters() if parameter not in taken), *further]

@@ -13,7 +13,10 @@ from ding_like.values.tree import Tree, map_leaves
 
 
 class Memory:
-    """Stored, a state is a dict with a `[B, ...]` tensor for each leaf, whichever dimension the model keeps `B` in."""
+    """Runs a recurrent model, and converts its state to and from the stored form.
+
+    A stored state is a dict with a `[B, ...]` tensor for each leaf, whichever dimension the model keeps `B` in.
+    """
 
     def __init__(self, model: Any) -> None:
         (two, self._structure), (three, _) = (tree_flatten(model.initial_state(count)) for count in (2, 3))

@@ -13,7 +13,7 @@ from ding_like.values.tree import Tree
 
 
 def by_step(steps: Tree, envs: int) -> dict[str, Any]:
-    """What `gae` and `vtrace` take from a flat rollout."""
+    """Return the arguments of `gae` and `vtrace` from a flat rollout, each as `[T, N]`."""
     return {name: steps[name].view(-1, envs) for name in ("reward", "value", "next_value", "terminated", "truncated")}
 
 
@@ -25,14 +25,18 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
 
 
 def nstep_target(rewards: Tensor, length: Tensor, next_value: Tensor, terminated: Tensor, discount: float) -> Tensor:
-    """`rewards [B, n]` are those of `length [B]` steps, and then zeros. The rest belongs to the last of the steps."""
+    """Return the n-step target.
+
+    `rewards [B, n]` has `length [B]` rewards per row, and then zeros. `next_value` and `terminated` belong to each
+    row's last step.
+    """
     assert rewards.shape[:-1] == length.shape
     later = aligned_with(next_value, discount**length) * next_value
     return td_target(discounted_sum(rewards, discount), later, terminated, 1.0)
 
 
 def discounted_sum(rewards: Tensor, discount: float) -> Tensor:
-    """From `[B, n]` to `[B]`."""
+    """Return the discounted sum `[B]` of rewards `[B, n]`."""
     powers = discount ** torch.arange(rewards.shape[-1], dtype=rewards.dtype, device=rewards.device)
     return (rewards * powers).sum(-1)
 

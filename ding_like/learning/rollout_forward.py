@@ -17,17 +17,17 @@ from ding_like.values.tensors import is_tensor_tree, to_dict
 from ding_like.values.tree import Tree, map_leaves
 
 _ROWS, _ELEMENTS = 1024, 2**22
-"""Its batches. On the CPU they should fit the cache."""
+"""The most rows and elements in one forward pass. On the CPU a batch should fit the cache."""
 
 
 def inputs_in(rows: Any, policy: Algorithm) -> Tree:
-    """What the model takes of them, in plain dicts."""
+    """Return the model's inputs from `rows`, as plain dicts."""
     given = {name: rows[name] for name in (("obs", "state", "first") if policy.memory else ("obs",))}
     return map_leaves(lambda leaf: to_dict(leaf) if is_tensor_tree(leaf) else leaf, given)
 
 
 class RolloutForward:
-    """Gives the outputs in `names`. A captured pass skips what only the others need."""
+    """Computes the outputs in `names`. A captured pass skips work that only other outputs need."""
 
     def __init__(
         self, policy: Algorithm, names: Sequence[str], normalizer: Normalizer, choose: Callable[[], Plan]
@@ -39,7 +39,7 @@ class RolloutForward:
         )
 
     def __call__(self, rows: Any, device: torch.device) -> tuple[dict[str, Tensor], Tree]:
-        """For rows of `obs`, `state` and `first`, also the state after each. Dropout is off, and statistics stay."""
+        """Return the outputs, and the next states of a recurrent model. Dropout is off, and no statistics change."""
         policy, memory = self._policy, self._policy.memory
         given = inputs_in(rows, policy)
         elements = sum(math.prod(leaf.space.shape) for leaf in policy.spaces.leaves)

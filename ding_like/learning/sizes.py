@@ -23,7 +23,7 @@ _LARGEST_DEFAULT_REPLAY = 10**6
 
 
 def check_model(cfg: Any, spaces: Spaces) -> None:
-    """For the stock network."""
+    """Raise if the stock network would not fit in memory."""
     model = cfg.model
     flat = sum(sum(choices_of(leaf.space)) for leaf in spaces.leaves) + sum(
         leaf.space.shape[0] for leaf in spaces.leaves if isinstance(leaf.space, Box) and len(leaf.space.shape) == 1
@@ -52,7 +52,7 @@ def check_evaluating(cfg: Any, spaces: Spaces, envs: int) -> None:
 
 
 def check_rollout(cfg: Any, spaces: Spaces) -> None:
-    """On the learner, which holds every collector's part."""
+    """Raise if the rollouts would not fit in the memory of the learner, which holds every collector's part."""
     rows, envs = cfg.collect.n_sample, cfg.env.num
     key = f"env.num {envs:,}" if rows == envs else f"collect.n_sample {rows:,}"
     require_memory((2 + cfg.collect.max_policy_lag) * rows * _step_bytes(spaces), key)

@@ -25,7 +25,10 @@ def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) ->
 
 
 def actor_with_q(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
-    """The hidden layers are in the heads, since a critic's must see the action."""
+    """Build the stock actor with twin Q-critics.
+
+    The hidden layers are in the heads, since a critic's need the action.
+    """
     model, names = policy.cfg.model, list(policy.outputs)
     for_actor, features = policy.encoder_with_size(encoder, hidden=())
     for_critic = for_actor if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), hidden=())[0]

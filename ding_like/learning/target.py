@@ -7,7 +7,7 @@ from ding_like.values.tree import Tree
 
 
 class Target:
-    """A copy of the model, in eval mode, that trails it."""
+    """A copy of the model, in eval mode, whose weights follow the model's with a delay."""
 
     def __init__(self, weights: FlatWeights) -> None:
         self.model = copy.deepcopy(weights.module).eval()

@@ -36,7 +36,10 @@ class Scalar:
 
 
 class UpdateStep:
-    """Nothing in it reads a value back from the device, and all that changes between steps is in tensors."""
+    """The gradient step of an `Objective`.
+
+    It reads no value back from the device, and keeps all that changes between steps in tensors.
+    """
 
     def __init__(
         self,
@@ -68,13 +71,16 @@ class UpdateStep:
             self.take.forget()
 
     def share_through(self, add_up: Callable[[Tensor], None] | None) -> None:
-        """With `add_up`, which sums a vector over the learners, it takes shares, and only the gradient is captured."""
+        """Set the function that sums a vector over the learners, or None for a single learner.
+
+        With `add_up`, the step takes minibatch shares, and only the gradient is captured.
+        """
         name, self._add_up = self.objective.name, add_up
         what = f"The {name}'s update" if name else "The update"
         self.take = Captured(self._step if add_up is None else self._gradient, what, self._choose, is_main=not name)
 
     def __call__(self, batch: Any, number: int) -> Tensor | None:
-        """What it measured on the run's minibatch of this `number`, or else on the last that it was due for."""
+        """Take a step if minibatch `number` is due, and return the measurements of the latest step taken."""
         if not number % self.objective.every:
             self._latest = self.take(batch) if self._add_up is None else self._step_with_others(batch, self._add_up)
             self.steps += 1
@@ -106,10 +112,10 @@ class UpdateStep:
         return dict(zip(sizes, zip(*(it.split(list(sizes.values())) for it in flat), strict=True), strict=False))
 
     def _arrange(self, since: Mapping[int, int], moments: Mapping[int, tuple[Tensor, ...]]) -> None:
-        """Lay the gradient and Adam's state out over the parameters that train, with what is known of them."""
+        """Allocate the gradient and Adam's state for the trainable parameters, keeping any known `moments`."""
         self._flags = list(map(_REQUIRES_GRAD, self._all))
         self._since = {place: since.get(place, self.steps) for place, it in enumerate(self._all) if it.requires_grad}
-        """By its place among the objective's parameters, the step from which each has trained."""
+        """The step at which each parameter began training, by its index among the objective's parameters."""
         self._parameters, new = [self._all[place] for place in self._since], self._weights.flat.new_zeros
         self._counts = {began: new(()) + (self.steps - began) for began in self._since.values()}
         spans = [

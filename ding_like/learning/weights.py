@@ -41,11 +41,11 @@ class FlatWeights:
         self._array = as_array(self.flat) if self.flat.is_cpu else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copied one by one, the views would come apart."""
+        """Rebuild from the module when copied. Views that are copied separately would no longer share a buffer."""
         return FlatWeights, (self.module,)
 
     def gather(self) -> None:
-        """Take back a parameter that has moved out of the buffer, as `weight.data = ...` and cuDNN's RNNs make it."""
+        """Move parameters back into the flat buffer after `weight.data = ...` or cuDNN's RNNs have moved them out."""
         for (owner, key, parameter, home), address in zip(self._homes, self._addresses, strict=True):
             if owner.get(key) is not parameter:
                 raise PipelineError(
@@ -58,7 +58,7 @@ class FlatWeights:
                 parameter.data = home.copy_(parameter.data)
 
     def check_parts(self) -> None:
-        """That no layer has been added or replaced."""
+        """Raise if a layer has been added or replaced."""
         if {id(it) for it in self.module.parameters()} != {id(parameter) for _, _, parameter, _ in self._homes}:
             raise PipelineError(
                 "a layer of the model was replaced or added, so it would never be trained or saved. "
@@ -74,7 +74,7 @@ class FlatWeights:
         }
 
     def load(self, dumped: dict[str, Any]) -> None:
-        """For a module on the CPU. Call `gather` first if its `forward` has run."""
+        """Load a `dump` into a module on the CPU. Call `gather` first if the module's `forward` has run."""
         flat: Any = self._array
         if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")
@@ -83,7 +83,7 @@ class FlatWeights:
             buffer.copy_(torch.from_numpy(dumped["buffers"][name]))
 
     def load_named(self, named: Mapping[str, NDArray[Any]]) -> None:
-        """What `by_name` gave."""
+        """Load weights in the form that `by_name` returns."""
         self.gather()
         own = {name: self.flat[place].view(shape) for name, (place, shape) in self._places.items()} | dict(
             self._buffers()
@@ -96,7 +96,10 @@ class FlatWeights:
             tensor.copy_(torch.from_numpy(named[name]))
 
     def spans(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The memory of these, in their order and in few pieces. One that is not the module's is a piece of its own."""
+        """Return flat views that cover `parameters` in order, merging neighbours.
+
+        A parameter outside the module gets its own view.
+        """
         places: dict[torch.Tensor, slice] = {
             parameter: self._places[name][0] for name, parameter in self.module.named_parameters()
         }
@@ -111,7 +114,7 @@ class FlatWeights:
         return [self.flat[piece] if isinstance(piece, slice) else piece for piece in pieces]
 
     def move_towards(self, other: "FlatWeights", share: float) -> None:
-        """Buffers are copied whole."""
+        """Move the parameters by the fraction `share` towards `other`'s, and copy its buffers."""
         self.flat.copy_(other.flat) if share == 1 else self.flat.lerp_(other.flat, share)
         for (_, own), (_, theirs) in zip(self._buffers(), other._buffers(), strict=True):
             own.copy_(theirs)

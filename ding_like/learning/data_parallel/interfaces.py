@@ -7,7 +7,7 @@ import psutil
 
 
 def interface_of(host: str) -> str | None:
-    """None if `host` is not this machine's own address or name, as behind a NAT."""
+    """Return the name of the interface that has `host`, or None if this machine has none, as behind a NAT."""
     try:
         addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
     except socket.gaierror:

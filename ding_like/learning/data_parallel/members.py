@@ -1,4 +1,4 @@
-"""What the lead and the further learners say to each other. The router carries the words, and the group the tensors.
+"""The protocol between the lead and the extra learners. Messages use the router, and tensors the process group.
 
 Before each iteration's steps the lead sends all that its middleware may have changed: weights, buffers, frozen
 parts, the normaliser and the config. It sends the model again after `before_updates`, which may draw random numbers.
@@ -76,7 +76,10 @@ class Leader(Member):
         self._sent: dict[str, Any] = {}
 
     def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]:
-        """Call it before anything of an iteration's training has changed the state."""
+        """Send the lead's state to the other learners, and return an iterator over its own minibatch shares.
+
+        Call this before the iteration's training changes any state.
+        """
         learner = self._learner
         settings = {name: plain(learner.policy.cfg[name]) for name in _CHANGING}
         ticket = {"assist": self._key, "env_step": env_step, "freezing": learner.freezing(), **learner.statistics()}

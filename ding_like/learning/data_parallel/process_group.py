@@ -25,7 +25,7 @@ class WireStore(Store):
     """Where the backend swaps addresses. torch's own store would open a port that asks for no token."""
 
     def __init__(self, router: Router, nodes: Sequence[int], channel: str) -> None:
-        """Every member makes its own before any sets a key."""
+        """Every learner must create its store before any learner sets a key."""
         super().__init__()
         self._router, self._channel = router, channel
         self._others = [node for node in nodes if node != router.node_id]
@@ -74,12 +74,13 @@ class ProcessGroup:
         else:
             kind = backends["ProcessGroupGloo"]
             options = kind._Options()
-            options._devices = [kind.create_device(hostname=host)]  # else whatever the host's name resolves to
+            # by default gloo uses the address that the host's name resolves to
+            options._devices = [kind.create_device(hostname=host)]
         options._timeout = patience
         self._backend = kind(store, seat.rank, seat.size, options)
 
     def close(self, orderly: bool) -> None:
-        """An orderly close may wait for the other members to close too, so it is for when they are known to."""
+        """Close the group. An `orderly` close may wait for the other members, so use it only if they close too."""
         if orderly:
             self._backend.shutdown()
         else:
@@ -87,11 +88,14 @@ class ProcessGroup:
         del self._backend  # gloo closes its sockets only now
 
     def add_up(self, vector: Tensor) -> None:
-        """In place. Every member gets the same bits."""
+        """Sum `vector` over the learners, in place. Every learner gets the same bits."""
         self._wait("their gradients", lambda: self._backend.allreduce([vector]))
 
     def spread(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The first member's, in one message. The others pass tensors of the same shapes and types, on any device."""
+        """Broadcast rank 0's tensors in one message.
+
+        Other ranks pass tensors of equal shapes and types, on any device.
+        """
         order = sorted(range(len(tensors)), key=lambda place: -tensors[place].element_size())  # so each is aligned
         sizes = [tensors[place].nbytes for place in order]
         packed = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
