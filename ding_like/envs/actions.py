@@ -1,4 +1,4 @@
-"""The way from a policy's actions to an env's.
+"""Converts a policy's actions to an env's.
 
 A policy's actions are flat. It counts discrete ones from 0, and its -1 to 1 spans each bounded component of a Box.
 """
@@ -15,7 +15,7 @@ from ding_like.envs.spaces import first_values
 
 
 def action_layout(space: Any) -> tuple[tuple[int, ...], type]:
-    """The shape and dtype of one of the policy's actions."""
+    """Return the shape and dtype of one policy action."""
     shape = () if isinstance(space, Discrete) else (math.prod(space.shape),)
     return shape, np.float32 if isinstance(space, Box) else np.int64
 
@@ -37,7 +37,7 @@ def scale_of(space: Box) -> tuple[NDArray[np.float64], ...]:
 
 
 def batch_adapter(space: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """Gives a new `[N, ...]` array of legal actions, with the space's shape and dtype."""
+    """Return a function that converts policy actions to a new `[N, ...]` array of the space's legal actions."""
     if not isinstance(space, Box):
         start = first_values(space)
         return lambda actions: (actions + start).astype(space.dtype).reshape(-1, *space.shape)
@@ -52,7 +52,7 @@ def batch_adapter(space: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
 
 
 def action_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:
-    """The same as a list, with an action for each env."""
+    """Like `batch_adapter`, but the function returns a list with an action for each env."""
     if isinstance(space, Discrete):
         start = int(space.start)
         return lambda actions: (actions + start if start else actions).tolist()
@@ -60,6 +60,6 @@ def action_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:
 
     def each(actions: NDArray[Any]) -> list[Any]:
         adapted = adapt(actions)
-        return [adapted[row, ...] for row in range(len(adapted))]  # the dots keep a shape of () an array
+        return [adapted[row, ...] for row in range(len(adapted))]  # the ellipsis keeps a 0-d action an array
 
     return each

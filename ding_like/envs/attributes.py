@@ -1,4 +1,4 @@
-"""An env's attributes, through its wrappers."""
+"""Reads, sets and calls an env's attributes through its wrappers."""
 
 import copy
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 def own_attribute(layer: Any, name: str, default: Any = None) -> Any:
-    """Not one that a wrapper forwards. Reading `__dict__` instead would make every later step of the env slower."""
+    """Return the layer's own attribute, never a forwarded one. Reading `__dict__` would slow every later env step."""
     try:
         return object.__getattribute__(layer, name)
     except AttributeError:
@@ -36,7 +36,10 @@ def get_attribute(env: Any, name: str) -> Any:
 
 
 def set_attribute(env: Any, name: str, value: Any) -> bool:
-    """On the layer that has it, or else the innermost. Some wrappers only forward reads, so `hasattr` would mislead."""
+    """Set the attribute on the layer that has it, or else the innermost, and return whether it existed.
+
+    Some wrappers only forward reads, so `hasattr` would mislead.
+    """
     every = list(layers(env))
     owner = next((layer for layer in every if name in dir(layer)), None)
     setattr(every[-1] if owner is None else owner, name, copy.deepcopy(value))
@@ -53,7 +56,7 @@ def names_in(function: Any) -> Iterator[str]:
 
 
 def call_attribute(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A method's result, or another attribute's value. Both ways go copies, as for an env in another process."""
+    """Return a method's result, or an attribute's value. Arguments and results are copied, as for a worker's env."""
     found = get_attribute(env, name)
     args, kwargs = copy.deepcopy((args, kwargs))
     return copy.deepcopy(found(*args, **kwargs) if callable(found) else found)

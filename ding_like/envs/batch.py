@@ -68,7 +68,7 @@ class EnvBatch:
         self._settings, self._seed, self._recipe, self._find, self.name = cfg.env, cfg.seed, recipe, find, name
         self._attributes: dict[str, Any] = {}
         self.lasting_attributes: dict[str, Any] = {}
-        """Those that a checkpoint can hold. Each change makes a new dict."""
+        """The attributes from `set_attr` that a checkpoint can hold. Each change makes a new dict."""
         self._calls = Calls()
         self._manager: Manager | None = None
         self._scope: object = None
@@ -76,12 +76,12 @@ class EnvBatch:
 
     @property
     def spaces(self) -> Spaces:
-        """The first use builds a throwaway env to read them."""
+        """The envs' spaces. The first access builds a throwaway env to read them."""
         return self._find().spaces
 
     @property
     def is_named(self) -> bool:
-        """Whether `env.id` says what they are."""
+        """Whether the envs come from `env.id`, and not from a function."""
         return self._recipe.source is None
 
     @property
@@ -95,7 +95,7 @@ class EnvBatch:
         return len(self._recipe.source) if isinstance(self._recipe.source, InTurn) else 1
 
     def describe_changes(self) -> dict[str, Any]:
-        """The `attributes` and `calls` with which the program has changed them, and a `digest` of all changes."""
+        """Return the `attributes` and `calls` that changed the envs, and a `digest` of all changes."""
         digest = digest_of(self._attributes, self.lasting_attributes, self._calls)
         return {"attributes": self.lasting_attributes, "calls": self._calls.made, "digest": digest}
 
@@ -127,7 +127,7 @@ class EnvBatch:
             self.lasting_attributes = {**self.lasting_attributes, name: clone(value)}
         except PayloadError as error:
             self.lasting_attributes = {key: kept for key, kept in self.lasting_attributes.items() if key != name}
-            if self._manager is not None:  # otherwise `main` sets it, and will again
+            if self._manager is not None:  # otherwise `main` is setting it, and will do so again on a resume
                 self._warn_once(f"A resume will not set the {self.name}'s envs' attribute {name!r} again: {error}")
 
     @runs_env_code
@@ -161,7 +161,7 @@ class EnvBatch:
         self._failures: Counter[int] = Counter()
         self._buffers = buffers = self._manager.buffers
         self.seen: Tree = {"obs": spaces.stored(buffers.now)}
-        """What there is to act on. Every step overwrites it."""
+        """The inputs for the next actions. Every step overwrites them."""
         self.outcome: Tree = {name: getattr(buffers, name) for name in ("reward", "terminated", "truncated", "valid")}
         """What the last step led to. Where it is not `valid` no step took place, and a new episode follows."""
         self.outcome["next_obs"] = spaces.stored(buffers.next)
@@ -178,7 +178,7 @@ class EnvBatch:
 
     @runs_env_code
     def reset(self, run: int = 0, cap: int | None = None) -> None:
-        """Start each env from its seed, which depends on the run's seed, `run` and its index alone.
+        """Reset each env with a seed that depends only on the run's seed, `run` and the env's index.
 
         With a `cap` each owes only one episode, which is cut at that length.
         """
@@ -250,7 +250,7 @@ class EnvBatch:
         if len(episodes) < len(events):
             faults = [event for event in events if isinstance(event, Fault)]
             buffers, first = self._buffers, self._job.indices.start
-            # An env that went down with another's rebuild has made its step, but its episode ends there.
+            # An env that is rebuilt because another env failed has made its step, but its episode ends there.
             cut = [index - first for index in self._rebuild(faults)]
             lost = [fault.env - first for fault in faults if not fault.stepped]
             buffers.valid[lost], buffers.reward[lost], buffers.terminated[lost] = False, 0, False
@@ -260,7 +260,7 @@ class EnvBatch:
         return episodes
 
     def _rebuild(self, events: Sequence[Event]) -> set[int]:
-        """Returns the envs that have begun anew."""
+        """Rebuild the envs that failed, and return their indices."""
         rebuilt: set[int] = set()
         while faults := [event for event in events if isinstance(event, Fault)]:
             for fault in faults:

@@ -27,7 +27,7 @@ class Buffers:
     """
 
     def __init__(self, spaces: Spaces, count: int, memory: Any = None, rows: slice = slice(None)) -> None:
-        """Over `memory`, which holds `count` envs, it shows only `rows`."""
+        """Lay out arrays for `count` envs over `memory`, and expose only `rows`."""
         if memory is None:
             memory = np.zeros(size_of(spaces, count), np.uint8)
         arrays: list[NDArray[Any]] = []
@@ -44,7 +44,7 @@ def size_of(spaces: Spaces, count: int) -> int:
 
 
 def shared_file(size: int) -> IO[bytes]:
-    """A file to map. It has no name, so no kind of death leaves it behind."""
+    """Return a temporary file to memory-map. It has no name, so no crash can leave it behind."""
     if SHARED_FOLDER.is_dir():
         try:
             return _reserved(size, SHARED_FOLDER)

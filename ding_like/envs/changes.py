@@ -1,4 +1,4 @@
-"""What a program has changed in its envs. For the evaluator's, that is part of the task which `best` belongs to."""
+"""Tracks a program's changes to its envs. The `best` checkpoint is valid only for the same evaluation envs."""
 
 import re
 import sys
@@ -25,12 +25,12 @@ class Calls:
 
     def __init__(self) -> None:
         self.settings: dict[str, str] = {}
-        """What they have changed in the first env, as text."""
+        """The settings that the calls have changed in the first env, as text."""
         self.made: list[dict[str, Any]] = []
-        """Each one's `name`, with `args` and `kwargs` if a checkpoint can hold them."""
+        """Each such call's `name`, with `args` and `kwargs` if a checkpoint can hold them."""
 
     def make(self, manager: Manager, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        # One without arguments, such as `render`, may well change a helper's state, and no task.
+        # A call without arguments, such as `render`, may change a helper object without changing the task.
         read = partial(_settings, method=name, depth=3 if args or kwargs else 1)
         before, results = manager.read(read), manager.call(name, args, kwargs)
         for then, now in zip(before, manager.read(read)[:1], strict=False):
@@ -44,7 +44,7 @@ class Calls:
 
 
 def digest_of(attributes: dict[str, Any], lasting: dict[str, Any], calls: Calls) -> str | None:
-    """`lasting` has those of the `attributes` that a checkpoint can hold. None means that nothing has changed."""
+    """Return a hash of all changes, or None if there are none. `lasting` has the `attributes` that can be saved."""
     skeleton, arrays = pack(dict(sorted(lasting.items())))
     others = {name: _text(it, getattr(it, "__dict__", "")) for name, it in attributes.items() if name not in lasting}
     texts = sorted((others | calls.settings).items())
@@ -53,7 +53,7 @@ def digest_of(attributes: dict[str, Any], lasting: dict[str, Any], calls: Calls)
 
 
 def _settings(env: Any, method: str, depth: int) -> dict[str, str]:
-    """Its plain attributes, except those that only `method` uses, such as a count of its calls."""
+    """Return the env's plain attributes as text, except those that only `method` uses, such as a call counter."""
     every = list(layers(env))
     kinds = {kind for layer in every for kind in type(layer).__mro__}
     scopes = [*map(vars, kinds), *(getattr(sys.modules.get(kind.__module__), "__dict__", {}) for kind in kinds)]
@@ -73,5 +73,5 @@ def _plain_in(owner: Any, depth: int) -> Iterator[tuple[str, str]]:
 
 
 def _text(*values: Any) -> str:
-    """Without addresses, which differ between equal objects."""
+    """Return the values' `repr` without memory addresses, which differ between equal objects."""
     return _ADDRESS.sub("", repr(values))

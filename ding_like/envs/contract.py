@@ -18,7 +18,7 @@ _SOURCES = {"obs": f"observation[{MASK!r}]", "info": f"info[{MASK!r}]", "method"
 
 
 class Breach(Exception):
-    """An env broke its contract. Whoever catches it knows which env and step. Rebuilding the env would not help."""
+    """An env broke its contract, so rebuilding it would not help. The catcher adds which env and step it was."""
 
 
 def spaces_of(env: Any) -> Spaces:
@@ -85,7 +85,7 @@ def write(target: NDArray[Any], value: Any, name: str) -> None:
 
 
 def find_mask(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> Any:
-    """For a mask that comes with the observation or the info."""
+    """Return the action mask from the observation or the info."""
     holder = obs if spaces.mask == "obs" else info
     if not isinstance(holder, Mapping) or MASK not in holder:
         raise Breach(f"its {spaces.mask} lacks the key {MASK!r}, which it had after its first reset")
@@ -111,7 +111,7 @@ def refuse_late_mask(spaces: Spaces, info: Mapping[str, Any]) -> None:
 
 
 def find_illegal(values: NDArray[Any], space: Any) -> tuple[tuple[int, ...], str] | None:
-    """The index of the first value that is not finite or is no class of a discrete space, and which it is."""
+    """Return the index of the first value that is not finite or is outside a discrete space, and the problem."""
     if values.dtype.kind == "f":
         legal, problem = np.isfinite(values), "is not finite"
     elif isinstance(space, Discrete | MultiDiscrete):

@@ -29,7 +29,7 @@ _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari", "namespace a
 
 
 class InTurn(tuple[Callable[..., Any], ...]):
-    """A function for each env. Where no particular env is meant, it is the first."""
+    """A tuple of env functions that build the envs in turn. Calling it calls the first."""
 
     def __call__(self, **kwargs: Any) -> Any:
         return self[0](**kwargs)
@@ -55,7 +55,7 @@ class Recipe:
         return env
 
     def make_any(self) -> Any:
-        """One env, unless the user's function gives a vector env."""
+        """Build a single env, or a vector env if the user's function returns one."""
         with self._explaining():
             source, kwargs = self._resolve(), copy.deepcopy(self.kwargs)
             if not isinstance(source, EnvSpec):
@@ -91,8 +91,8 @@ class Recipe:
         return env
 
     def import_modules(self) -> None:
-        """Before any env is built, or the first in each process would draw the numbers that an import needs."""
-        with suppress(Exception, SystemExit), same_in_every_process():  # building it will report a failure
+        """Import the env's modules early, so that an import does not draw from the first env's random numbers."""
+        with suppress(Exception, SystemExit), same_in_every_process():  # building the env will report the failure
             if isinstance(source := self._resolve(), EnvSpec) and isinstance(source.entry_point, str):
                 load_env_creator(source.entry_point)
 
@@ -100,7 +100,9 @@ class Recipe:
         return take_over_normalizing(env) if self.takes_over_wrappers else ()
 
     def has_vector_form(self) -> bool:
-        """False for an id without one. ALE's is another task: it treats lives, FIRE and rewards differently."""
+        """False for an id without a vector env, and for Atari, whose vector env treats lives, FIRE and rewards
+        differently.
+        """
         with self._explaining():
             source = self._resolve()
         return not isinstance(source, EnvSpec) or (source.vector_entry_point is not None and not _is_atari(source))
@@ -110,7 +112,7 @@ class Recipe:
         return not isinstance(source, EnvSpec | type)
 
     def takes_count(self) -> bool:
-        """Whether it is a function that makes a vector env of any size."""
+        """Whether the recipe is a function with a `num_envs` parameter, which makes a vector env of any size."""
         with self._explaining():
             source = self._resolve()
         with suppress(ValueError, TypeError):  # a built-in has no signature
@@ -122,7 +124,7 @@ class Recipe:
         return isinstance(self._resolve(), EnvSpec) or self.takes_count()
 
     def portable(self) -> "Recipe":
-        """For a fresh process, which knows neither this one's script nor what that has registered."""
+        """Return a recipe that works in a fresh process, which lacks this script and the envs that it registered."""
         module, _, name = (self.env_id or "").rpartition(":")
         known = module == "__main__" or (not module and (name in gym.registry or "gym" in sys.modules))
         if self.source is not None or not known:

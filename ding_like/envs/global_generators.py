@@ -19,11 +19,11 @@ import numpy as np
 from numpy.random import mtrand
 
 _PROCESS = -1
-"""The place of the state that all other code in the process draws from."""
+"""The index of the generator state that all other code in the process draws from."""
 _WORDS = 624
 """All three are Mersenne Twisters, with so many words of 32 bits."""
 _TORCH_BYTES = 48 + 4 * _WORDS
-"""Its seed, position, words and two spare normal numbers."""
+"""The size of torch's state: its seed, position, words and two cached normal numbers."""
 _NO_SPARE = None, bytes(16)
 _MARK = 0x0123_4567_89AB_CDEF
 
@@ -60,7 +60,7 @@ class OwnGenerators:
             mtrand.set_bit_generator(self._displaced)
 
     def switch(self, env: int) -> None:
-        """From now on the generators are this env's. The last env's state is saved only if it has changed."""
+        """Load this env's generator state. The previous env's state is saved only if it has changed."""
         live = self._live
         position, _, _, _, spare = self._states[self._active]
         if spare or position != (live.python_position.raw, live.numpy_position.raw, live.torch_position.raw):
@@ -84,7 +84,7 @@ class OwnGenerators:
 
 @contextmanager
 def same_in_every_process() -> Iterator[None]:
-    """What is drawn meanwhile, such as a table that an env's module makes as it is imported."""
+    """Seed the global generators equally in every process, as for a table that an env's module draws on import."""
     with OwnGenerators(1) as generators:
         generators.seed(0, 0)
         yield
@@ -107,7 +107,7 @@ class _Live:
         self.numpy_position = _memory(self.bits.ctypes.state_address + 4 * (_WORDS - 1), 8)
         self._normal = _spare_normal_of_numpy()
         self.torch: Any = SimpleNamespace(raw=0)
-        """Until torch is imported it holds a seed."""
+        """Until torch is imported, this holds only a seed."""
         self.torch_position: Any = self.torch
         self._torch_generator: Any = None
         if (torch := sys.modules.get("torch")) is None:
@@ -125,7 +125,7 @@ class _Live:
         return position, self.python.raw, self.numpy.raw, torch, spare if has_spare else None
 
     def set_spare(self, spare: tuple[Any, bytes]) -> None:
-        """Normal numbers are drawn in pairs, and taking the second does not move the position."""
+        """Set the cached normal numbers. They are drawn in pairs, and taking the second does not move the position."""
         self._generator.gauss_next, self._normal.raw = spare
 
     def seed_torch(self, seed: int) -> None:
@@ -135,7 +135,7 @@ class _Live:
             self._torch_generator.manual_seed(seed)
 
     def find_spec(self, *_: Any) -> None:
-        """Python calls it for each import, so an env that imports torch in the middle of a call finds it seeded."""
+        """An import hook that seeds torch's generator if an env imports torch in the middle of a call."""
         if self._torch_generator is None and hasattr(core := sys.modules.get("torch._C"), "default_generator"):
             seed = self.torch.raw
             self._use_functions_of(vars(core)["default_generator"])
@@ -149,7 +149,7 @@ _live = cache(_Live)
 
 
 class _TorchState:
-    """Through torch's own functions. It also takes the seeds from before torch was imported."""
+    """Accesses torch's generator state through torch's API. It also accepts seeds from before torch was imported."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
@@ -170,7 +170,7 @@ class _NeverEqual:
 
 
 def _has_spare_normal(torch_state: bytes) -> bool:
-    """It ends in an optional float and an optional double, each with its flag behind it."""
+    """Whether torch has a cached normal number. Its state ends in a float and a double, each followed by a flag."""
     return bool(torch_state[-20] or torch_state[-8])
 
 
@@ -187,7 +187,7 @@ def _spare_normal_of_numpy() -> Any:
 
 
 def _address_in_torch(torch: Any) -> int | None:
-    """Of its default generator's state. None unless a trial finds every part of that where it is expected."""
+    """Return the address of the default generator's state, or None if a trial finds an unexpected memory layout."""
     trial = torch.Generator().manual_seed(_MARK)
     torch.randn((), generator=trial, dtype=torch.float64, device="cpu")
     state = trial.get_state().numpy().view(np.uint64)

@@ -1,4 +1,4 @@
-"""Tells from an env's objects and bytecode whether it can reach a global generator. In doubt, it can.
+"""Tells from an env's objects and bytecode whether it can reach a global generator. In doubt, the answer is yes.
 
 Swapping the generators costs a tenth of a step of the cheapest envs, and such envs are simple enough to read.
 """
@@ -61,7 +61,7 @@ def _reached_from(it: Any) -> list[Any]:
 
 
 def _is_harmless(it: Any) -> bool:
-    """For a class, or a compiled function."""
+    """Whether a class or a compiled function is known not to use a global generator."""
     if any(it is maker for maker in _MAKE_OWN_GENERATORS):
         return True
     module = str(getattr(it, "__module__", None) or type(it).__module__)

@@ -20,7 +20,7 @@ class Episode(NamedTuple):
 
 
 def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
-    """Those of `keys` that it has. `a.b` is `info["a.b"]`, or else `info["a"]["b"]`."""
+    """Return the numbers that `info` has for `keys`. `a.b` is `info["a.b"]`, or else `info["a"]["b"]`."""
     found = {key: number(value, f"info[{key!r}]") for key in keys if (value := _find(info, key)) is not None}
     return {key: value for key, value in found.items() if not math.isnan(value)}
 
@@ -50,7 +50,7 @@ class Scores:
         self._numbers: set[str] = set()
 
     def completed(self, episodes: list[Episode]) -> list[Episode]:
-        """An episode that lacks the number for its score gets NaN. One that is lacking in its `info` stays out."""
+        """Fill in flags and scores. A missing score becomes NaN, and other missing numbers stay out of `info`."""
         if not self._is_flag:
             return episodes
         for key, value in (item for episode in episodes for item in episode.info.items()):

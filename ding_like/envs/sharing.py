@@ -22,19 +22,19 @@ _seeded_by_run: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDicti
 
 
 def give_own_spaces(env: Any) -> None:
-    """A space has a generator, and is often one object for all copies of an env."""
+    """Copy the spaces that the env shares with other envs, since each space has a random generator."""
     core = env.unwrapped
     for name in _SPACES:
         space = own_attribute(core, name)
         if isinstance(space, gym.Space) and not isinstance(getattr(type(core), name, None), property):
-            # Only one that has an owner already, since a copy is slower to use.
+            # Copy only a shared space, since a copy is slower to use.
             if space is getattr(type(core), name, None) or _owned_spaces.get(id(space)) is space:
                 setattr(core, name, copy.deepcopy(space))
             _owned_spaces[id(space)] = space
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
-    """Many envs forget to seed `np_random` in their `reset`, and nearly all their spaces.
+    """Seed the env's `np_random` and spaces. Many envs forget the former in `reset`, and nearly all the latter.
 
     One that has seeded it in its constructor keeps that, since its seed may choose the task.
     """
@@ -65,7 +65,7 @@ def release(env: Any) -> None:
 
 
 def compare_copies(one: Any, other: Any) -> str | None:
-    """Refuse them if they are one env. Gives the name of a generator that both were handed, if there is one."""
+    """Raise if both are the same env. Otherwise return the name of a generator that they share, or None."""
     if same := [core for core in _cores_and_held(one) if any(core is it for it in _cores_and_held(other))]:
         raise _used_twice(same[0])
     for ours, theirs in zip(layers(one), layers(other), strict=False):
@@ -83,7 +83,7 @@ class SharedState:
         self._before = {name: _mark(value) for name, value in self._shared()}
 
     def find(self) -> str | None:
-        """The name of one that is a generator, which may be used at any time, or that has changed by now."""
+        """Return the name of a shared value that has changed, or that is a generator and so may change at any time."""
         for name, value in self._shared():
             if _is_generator(value) or _mark(value) != self._before.get(name):
                 return name
@@ -107,7 +107,7 @@ def _is_generator(value: Any) -> bool:
 
 
 def _has_no_chosen_seed(generator: Any) -> bool:
-    """Given no seed, numpy takes 128 bits from the system."""
+    """Whether the generator is missing or unseeded. Given no seed, numpy takes 128 bits from the system."""
     bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
     entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
     return generator is None or (isinstance(entropy, int) and entropy >= 2**64)
@@ -130,7 +130,7 @@ def _cores(env: Any) -> list[Any]:
 
 
 def _cores_and_held(env: Any) -> list[Any]:
-    """With those of the envs that it keeps in an attribute of any name, as an adapter does."""
+    """Return `_cores`, plus the cores of any envs that are kept in attributes, as an adapter keeps them."""
     cores = _cores(env)
     held = [it for core in cores for it in getattr(core, "__dict__", {}).values() if isinstance(it, gym.Env)]
     return [*cores, *(core for it in held for core in _cores(it))]

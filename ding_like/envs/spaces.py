@@ -76,7 +76,7 @@ class Spaces:
         return np.cumsum([0, *self.choices[:-1]])
 
     def empty_observations(self, *lead: int) -> Any:
-        """Stored observations that the space allows as far as a table look-up cares: each class is the first."""
+        """Return placeholder observations in stored form: zeros, or the first class of a discrete space."""
         arrays = [np.zeros((*lead, *leaf.space.shape), leaf.dtype) for leaf in self.leaves]
         for array, leaf in zip(arrays, self.leaves, strict=True):
             array[...] = getattr(leaf.space, "start", 0)
@@ -96,7 +96,7 @@ class Spaces:
         return _nest(self.observation, iter(values))
 
     def fits(self, other: "Spaces") -> bool:
-        """Whether a policy for the one can act in the other. The bounds of observations may differ."""
+        """Whether a policy for these spaces can act in `other`. The bounds of observations may differ."""
         ours, theirs = (
             [(leaf.path, leaf.space.shape, leaf.dtype, choices_of(leaf.space)) for leaf in spaces.leaves]
             for spaces in (self, other)

@@ -23,7 +23,7 @@ def make_game(spec: Any, kwargs: dict[str, Any], training: bool) -> gym.Env[Any,
             f"env.kwargs.{key}={kwargs[key]!r} does not fit the Atari preprocessing, which presses NOOP and FIRE and "
             "reads the screen. Build the game in a function of your own, and name that as module:callable."
         )
-    # The preprocessing fetches the two screens that it needs by itself, and takes only their size from the space.
+    # The preprocessing fetches its two screens itself, and reads only their size from the space.
     game: Any = gym.Wrapper(gym.make(spec, **{**settings, "obs_type": "ram", "frameskip": 1}))
     game.observation_space = gym.spaces.Box(0, 255, game.unwrapped.ale.getScreenDims(), np.uint8)
     frames = gym.wrappers.AtariPreprocessing(game, frame_skip=kwargs.get("frameskip", 4))

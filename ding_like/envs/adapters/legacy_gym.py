@@ -17,16 +17,19 @@ from ding_like.envs.attributes import layers
 
 
 def is_legacy(env: object) -> bool:
-    """`gym` is not imported for this, and its envs often have no base class."""
+    """Whether `env` looks like a `gym` env.
+
+    This checks attributes, as such envs often have no base class. It does not import `gym`.
+    """
     needed = ("step", "reset", "observation_space", "action_space")
     return not isinstance(env, type | gym.Env | gym.vector.VectorEnv) and all(hasattr(env, name) for name in needed)
 
 
 def legacy_spec(name: str) -> EnvSpec | None:
-    """What `gym` has registered under `name`. It bypasses `gym.make`, whose checker fails with numpy 2."""
+    """Return the spec that `gym` has for `name`, or None. This avoids `gym.make`, whose checker fails with numpy 2."""
     if find_spec("gym") is None:
         return None
-    with redirect_stderr(io.StringIO()):  # it says that it is unmaintained
+    with redirect_stderr(io.StringIO()):  # gym prints that it is unmaintained
         registry = import_module("gym").envs.registry
     if (old := (registry if isinstance(registry, dict) else registry.env_specs).get(name)) is None:
         return None
@@ -51,7 +54,7 @@ class LegacyEnv(gym.Env[Any, Any]):
         self._takes_seed = "seed" in inspect.signature(self._innermost.reset).parameters
         self._passes_seed = all(_accepts_seed(wrapper) for wrapper in wrappers)
         for wrapper in wrappers:
-            if type(wrapper).__name__ == "PassiveEnvChecker":  # it fails with numpy 2
+            if type(wrapper).__name__ == "PassiveEnvChecker":  # this wrapper fails with numpy 2
                 wrapper.checked_reset = wrapper.checked_step = True
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -92,7 +95,7 @@ def _accepts_seed(env: Any) -> bool:
 
 
 def converted_space(old: Any) -> Any:
-    """One that has no counterpart stays as it is, and is refused by name later."""
+    """Convert a `gym` space to Gymnasium's. A space without a counterpart is returned as it is, and refused later."""
     kinds = {kind.__name__ for kind in type(old).__mro__}
     if isinstance(old, gym.Space):
         return old

@@ -23,12 +23,12 @@ _RECORDING = {"RecordEpisodeStatistics", "Monitor"}
 
 
 def take_over_normalizing(env: Any) -> tuple[str, ...]:
-    """Switch those wrappers off, and say what they normalised: `obs`, `reward` or both."""
+    """Switch the normalising wrappers off, and return what they normalised: `obs`, `reward` or both."""
     found = set()
     for chain in _chains(env):
         for place, layer in enumerate(chain):
             kinds = [kind for name, kind in _NORMALIZING.items() if name in _gym_classes(layer)]
-            # With frozen statistics it is the same fixed function in every copy.
+            # A wrapper with frozen statistics is the same fixed function in every copy, so it stays on.
             for kind in kinds if getattr(layer, "update_running_mean", True) else ():
                 if _has_own(layer, "step", "reset", "observation", "observations"):
                     raise _refusal(layer, "its base class")
@@ -40,7 +40,7 @@ def take_over_normalizing(env: Any) -> tuple[str, ...]:
 
 
 def check_outer_wrappers(env: Any) -> None:
-    """Refuse a user's wrapper whose `step` needs normalised values. It steps `env`, so that must be a trial env."""
+    """Refuse a user's wrapper whose `step` needs normalised values. This steps `env`, so pass a throwaway env."""
     for chain in _chains(env):
         for place, layer in enumerate(chain):
             for name in _NORMALIZING.keys() & _gym_classes(layer) if "step" in vars(layer) else ():
@@ -59,7 +59,7 @@ def has_recorder(env: Any) -> bool:
 
 
 def recorded_steps(recorder: Any) -> int:
-    """The length so far of the episode that it is recording."""
+    """Return the length so far of the episode that `recorder` is recording."""
     rewards = own_attribute(recorder, "rewards")
     return int(np.max(own_attribute(recorder, "episode_lengths", 0))) if rewards is None else len(rewards)
 
@@ -84,7 +84,10 @@ def _gym_classes(layer: Any) -> set[str]:
 
 
 def _drop_clipping(outer: Any, normalizing: Any, kind: str) -> None:
-    """A wrapper that expects normalised values must not get raw ones. The run's normaliser clips by itself."""
+    """Bypass an outer wrapper that only clips normalised values, and refuse one that changes them otherwise.
+
+    Such a wrapper must not get raw values, and the run's normaliser clips by itself.
+    """
     classes = _gym_classes(outer)
     if not classes & _CHANGING[kind] or classes & _FOR_ANY_SCALE or "step" in vars(outer):
         return
@@ -106,7 +109,7 @@ def _only_clips(outer: Any, normalizing: Any, kind: str) -> bool:
 
 
 def _has_own(layer: Any, *methods: str) -> bool:
-    """Whether a class that is not Gymnasium's defines one of them."""
+    """Whether a class outside `gym` and Gymnasium defines any of `methods` for this layer."""
     kinds = [kind for kind in type(layer).__mro__ if not kind.__module__.startswith(("gym.", "gymnasium."))]
     return any(name in vars(kind) for kind in kinds for name in methods)
 

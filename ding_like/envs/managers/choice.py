@@ -13,11 +13,11 @@ from ding_like.run.options import current_options
 from ding_like.system.memory import require_memory
 
 WORTH_WORKERS_S = 500e-6
-"""From this time for a step of all a node's envs, two workers save more than the round trip to them costs."""
+"""The step time of all a node's envs above which two workers save more than their round trip costs."""
 _WORKER_BYTES = 20e6
-"""An interpreter with numpy and Gymnasium."""
+"""The memory of an interpreter with numpy and Gymnasium."""
 _TIMEOUTS = {"start_timeout": 300.0, "reset_timeout": 120.0, "step_timeout": 60.0}
-"""What `auto` stands for."""
+"""The time-outs, in seconds, that `auto` stands for."""
 
 
 class Choice(NamedTuple):
@@ -32,12 +32,12 @@ def timeouts_of(settings: Any) -> Timeouts:
 
 
 def asking_for_workers(settings: Any) -> str | None:
-    """A key that the user has set, and that only the subprocess manager heeds."""
+    """Return a key that the user has set and that only the subprocess manager uses, or None."""
     return next((f"env.{key}" for key in (*_TIMEOUTS, "per_worker") if settings[key] not in (None, "auto")), None)
 
 
 def choose(settings: Any, job: Job, found: Findings) -> Choice:
-    """`settings` is the config's `env`."""
+    """Choose the manager and the number of workers. `settings` is the config's `env`."""
     count = len(job.indices)
     workers = -(-count // settings.per_worker) if settings.per_worker else min(count, own_cores())
     manager, reason = settings.manager, "as env.manager says"

@@ -24,7 +24,7 @@ from ding_like.errors import DingLikeError, RunError
 
 _NUMBER = (float, int)
 Announce = Callable[[int, Phase], None]
-"""Told which env is about to do what, so that another process can time it."""
+"""A callback that is told which env is about to do what, so that another process can time the call."""
 
 
 class _Ending(NamedTuple):
@@ -39,7 +39,7 @@ _PLAIN_ENDING = _Ending({})
 
 
 class InProcessManager:
-    """An env whose episode ends is reset within the same step, so no transition joins two episodes."""
+    """Steps plain envs in turn. A finished env is reset within the same step, so no transition joins two episodes."""
 
     def __init__(self, job: Job, buffers: Buffers, announce: Announce | None = None) -> None:
         self.buffers, self._job, self._announce = buffers, job, announce
@@ -47,7 +47,7 @@ class InProcessManager:
         job.recipe.import_modules()
         self._generators = OwnGenerators(count)
         self._may_draw, self._examined = False, set[Any]()
-        """Whether a step may use a global generator, and the kinds of env that this is known of."""
+        """Whether a step may use a global generator, and the kinds of env that have been examined for that."""
         self._recorders: list[Any] = [None] * count
         self._envs: list[Any] = [None] * count
         self._playing: list[int] = []
@@ -87,7 +87,7 @@ class InProcessManager:
             with generators:
                 return self._step(generators.switch)
         before, events = generators.position(), self._step(None)
-        self._may_draw = generators.position() != before  # in case the env's code has hidden it
+        self._may_draw = generators.position() != before  # in case the bytecode check missed a use
         return events
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -200,7 +200,7 @@ class InProcessManager:
             yield fault
         elif self._cap is not None and not goes_on:
             self._playing.remove(row)
-            if self._job.spaces.mask:  # it is still asked for an action, which it will not get
+            if self._job.spaces.mask:  # the policy still chooses an action for this env, which is not applied
                 self.buffers.now[-1][row] = self.buffers.next[-1][row] = True
 
     def _write(

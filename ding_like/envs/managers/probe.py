@@ -54,11 +54,11 @@ class Findings(NamedTuple):
 @watching_probe()
 @runs_env_code
 def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here: bool) -> Findings:
-    """`here` lets this process build the env, unless the manager is `subprocess`."""
+    """Examine a throwaway env. `here` lets this process build it, unless the manager is `subprocess`."""
     in_process = manager != "subprocess" and (here or os.name != "posix")
     # A fork is quick, and sees all that `main` has set up, as this node's own envs will.
     forks = manager != "subprocess" and sys.platform == "linux" and os.environ.get("DITASK_START_METHOD") != "spawn"
-    if forks and not in_process and _has_used_cuda():  # which refuses to work in a fork
+    if forks and not in_process and _has_used_cuda():  # CUDA does not work in a fork
         forks, in_process = False, not can_travel(recipe)
     for failures in itertools.count():
         if in_process:
@@ -78,7 +78,7 @@ def _unwatched(env: int, phase: Phase) -> None: ...
 
 
 def _has_used_cuda() -> bool:
-    """Through torch, or through any other library, which leaves the driver's files open."""
+    """Whether CUDA was started, by torch or by another library, which leaves the driver's files open."""
     if "torch" in sys.modules and tensors.torch_module().cuda.is_initialized():
         return True
     return any(os.path.realpath(file).startswith("/dev/nvidia") for file in Path("/proc/self/fd").glob("*"))
@@ -167,7 +167,10 @@ def _mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
 
 
 def _time_steps(env: Any, spaces: Spaces, timeouts: Timeouts, announce: Announce) -> float:
-    """Whatever goes wrong here will again in the run, which can say in which env and at which step."""
+    """Return the quickest of a few steps, in seconds.
+
+    Errors are ignored: the run will meet them again, and can name the env and the step.
+    """
     job = Job(Recipe(None, {}, lambda: env, takes_over_wrappers=False), spaces, "trial", range(1), timeouts, (), {})
     buffers = Buffers(spaces, 1)
     group, quickest = InProcessManager(job, buffers, announce), math.inf

@@ -39,7 +39,7 @@ class Timeouts(NamedTuple):
 
 
 class Overdue(BaseException):
-    """Thrown into an env that has passed its time-out. Its own `except Exception` does not hold it up."""
+    """Raised inside an env that has passed its time-out. The env's own `except Exception` does not catch it."""
 
 
 ENV_FAILURES = (Exception, SystemExit, Overdue)
@@ -62,11 +62,11 @@ class Job:
 
 
 class Fault(NamedTuple):
-    """The env is gone, and the next `start` builds it anew."""
+    """Reports that an env failed and is gone. The next `start` rebuilds it."""
 
     env: int
     reason: str | None
-    """None if it went down with another."""
+    """None if the env was lost only because another env failed."""
     trace: str = ""
     stepped: bool = False
     """Whether this step's transition is whole, as it is when only the reset after it failed."""
@@ -102,6 +102,6 @@ class Manager(Protocol):
         """What `fn` gives for each env object. A vector env comes after those that it holds."""
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
-        """For each env, whether it had the attribute before."""
+        """Set an attribute of each env, and return whether each env had it before."""
 
     def close(self) -> None: ...

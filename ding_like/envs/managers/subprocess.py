@@ -26,7 +26,7 @@ class SubprocessManager:
         self._missing = [range(first + share.start, first + share.stop) for share in shares]
         """The blocks of envs that have no worker."""
         self._lost: list[Fault] = []
-        """The next `step` or `start` reports them, whichever request their worker was lost in."""
+        """Faults of lost workers. The next `step` or `start` reports them, whichever request failed."""
 
     @property
     def pids(self) -> list[int]:
@@ -58,7 +58,7 @@ class SubprocessManager:
         return self._ask_all(request(Host.ask, "read", fn))
 
     def set_attr(self, name: str, value: Any) -> list[bool]:
-        """A lost env gets it when it is rebuilt."""
+        """Set an attribute of every env. An env whose worker was lost gets it when it is rebuilt."""
         return self._ask_all(request(Host.ask, "set_attr", name, value, what=f"the value of {name!r}"))
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class SubprocessManager:
         return request(Host.open, replace(self._job, indices=block), self._workers[block].memory, len(whole), rows)
 
     def _ask(self, requests: Mapping[range, bytes]) -> list[Any]:
-        """The workers' lists, joined in the order of their envs."""
+        """Send each worker its request, and return the replies' lists joined in env order."""
         for block, message in requests.items():
             self._workers[block].send(message)
         results, errors = [], []
@@ -101,7 +101,10 @@ class SubprocessManager:
         return self._ask(dict.fromkeys(self._workers, message))
 
     def _bury(self, block: range, fault: Fault) -> list[Fault]:
-        """The env that was to blame gets a worker to itself, so that it takes no other down again."""
+        """Drop a lost worker and return its envs' faults.
+
+        The env to blame gets its own worker, to protect the others.
+        """
         del self._workers[block]
         if fault.env not in block:
             self._missing.append(block)

@@ -25,7 +25,10 @@ _ALL = slice(None)
 
 
 class VectorManager:
-    """In NEXT_STEP mode the step after an episode's end only resets that env. Its row is filler, and not `valid`."""
+    """Steps a vector env.
+
+    In NEXT_STEP mode the step after an episode's end only resets that env, so its row is filler and not `valid`.
+    """
 
     def __init__(self, job: Job) -> None:
         count = len(job.indices)
@@ -33,7 +36,7 @@ class VectorManager:
         self._env: Any = None
         job.recipe.import_modules()
         self._generators = OwnGenerators(count + 1)
-        """A state for each plain env that the vector env holds, and last its own."""
+        """A generator state for each plain env in the vector env, and a last one for the vector env itself."""
         self._adapt = batch_adapter(job.spaces.action)
         self._scores, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._rewards, self._filler = np.zeros(count), np.zeros(count, bool)
@@ -65,7 +68,7 @@ class VectorManager:
             return self._lose(Phase.STEP, error)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """A vector env that is one object has one result."""
+        """Call a method of each env. A vector env without separate env objects gives a single result."""
         with self._own_generators():
             if has_attribute(self._env, "call"):
                 return list(call_attribute(self._env, "call", (name, *args), kwargs))
@@ -93,7 +96,7 @@ class VectorManager:
             yield
 
     def _seed(self, seeds: list[int]) -> int | list[int]:
-        """Gives the argument for `reset`. Plain envs get what they would under any other manager."""
+        """Seed the envs as any other manager would, and return the `seed` argument for `reset`."""
         inner = self._env.unwrapped
         if isinstance(inner, SyncVectorEnv):
             for row, seed in enumerate(seeds):
@@ -115,14 +118,14 @@ class VectorManager:
                 "Give its function a parameter `num_envs`, which then gets each node's share."
             )
         contract.check_spaces(self._env, job.spaces, job.name)
-        # Read now: SyncVectorEnv writes it into its envs' class, where the next vector env may overwrite it.
+        # Read the mode now: SyncVectorEnv writes it into its envs' class, where the next vector env may overwrite it.
         self._mode = AutoresetMode(self._env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         if isinstance(inner := env.unwrapped, SyncVectorEnv):
             for plain in inner.envs:
                 give_own_spaces(plain)
             inner.envs = [_WithOwnGenerators(it, self._generators, row) for row, it in enumerate(inner.envs)]
         if type(self._env) is SyncVectorEnv:
-            # This needs no filler, and SAME_STEP loses the final observation of an env that reuses its arrays.
+            # DISABLED needs no filler rows, and SAME_STEP loses the final observation of an env that reuses its arrays.
             self._env.autoreset_mode = self._mode = AutoresetMode.DISABLED
         for name, value in job.attributes.items():
             self.set_attr(name, value)
@@ -200,7 +203,7 @@ class VectorManager:
             raise contract.Breach("its autoreset mode is SAME_STEP, but its info lacks the key 'final_obs'")
         contract.write_observation(arrays, row, spaces, final)
         if spaces.mask:
-            # After the reset, action_masks() no longer knows the final one.
+            # After the reset, action_masks() no longer knows the final mask.
             mask = final.get(MASK) if spaces.mask == "obs" else _of_row(info.get("final_info", {}), MASK, row)
             contract.write_mask(arrays[-1][row], np.zeros_like(arrays[-1][row]) if mask is None else mask, spaces)
 
@@ -251,7 +254,10 @@ def _part_of(info: Mapping[str, Any], keys: Iterable[str], row: int) -> dict[str
 
 
 def _of_row(info: Mapping[str, Any], key: str, row: int) -> Any:
-    """A vector env's info has an array for each key, and under `_key` which envs gave it."""
+    """Return one env's value for `key`, or None.
+
+    The info has an array for `key`, and `_key` says which envs gave it.
+    """
     if key not in info or (f"_{key}" in info and not info[f"_{key}"][row]):
         return None
     return _row(info[key], row)

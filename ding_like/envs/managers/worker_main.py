@@ -30,7 +30,10 @@ INTERRUPT = signal.SIGUSR2
 STEP = NOTHING = b""
 """The commonest request and reply, which are not worth a pickle."""
 ENV, PHASE, BEGAN, CONDEMNED = range(4)
-"""The status, as floats at the start of a shared file. The parent condemns a call by writing the time that it began."""
+"""Indices of the status floats at the start of a shared file.
+
+To cancel a call, the parent writes its start time to CONDEMNED.
+"""
 STATUS_BYTES = 32
 EVERY_CALL = -1.0
 
@@ -40,13 +43,13 @@ class Abandoned(BaseException):
 
 
 class Host:
-    """A request is a function, which gets this as its first argument."""
+    """The worker's state. Each request is a function that gets this object as its first argument."""
 
     def __init__(self, status_file: int) -> None:
         self._status: Any = memoryview(mmap.mmap(status_file, STATUS_BYTES)).cast("d")
         self.group: InProcessManager | None = None
         signal.signal(INTERRUPT, self._on_interrupt)
-        # Stacks go behind the status. A call that never returns to Python still leaves one.
+        # Stack dumps follow the status in the file. Even a call that never returns to Python leaves a dump.
         faulthandler.enable(status_file, all_threads=False)
         faulthandler.register(INTERRUPT, status_file, all_threads=False, chain=True)
         signal.siginterrupt(INTERRUPT, True)
@@ -97,7 +100,7 @@ class Host:
 
 
 def serve(files: list[int], first: Callable[[Host], Any] | None = None) -> None:
-    """`first` stands in for the first request, in a forked worker."""
+    """Answer requests until the parent closes the pipe. In a forked worker, `first` replaces the first request."""
     requests, replies, lifeline, status_file = files
     for signum in STOP_SIGNALS:  # in a fork, the node's handlers would act on the node's run
         if signum != signal.SIGINT and callable(signal.getsignal(signum)):
@@ -109,7 +112,7 @@ def serve(files: list[int], first: Callable[[Host], Any] | None = None) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from a background group
     connection, host = WorkerPipe(requests, replies), Host(status_file)
-    # An env's child must not hold the line open, or this process's death would not show.
+    # An env's child process must not hold the pipes open, or the parent would not notice this process's death.
     os.register_at_fork(after_in_child=connection.close)
     with suppress(EOFError, ConnectionError):
         if first is not None:

@@ -20,7 +20,7 @@ _FIRST_READ = 448
 
 
 class WorkerPipe:
-    """`multiprocessing`'s `Connection` would do, but its socket, two reads and copies cost as much as three CartPoles.
+    """A lighter `multiprocessing.Connection`, whose socket, two reads and copies cost three CartPole steps.
 
     It owns its two files. A peer that pauses for `patience_s` in the middle of a message gives a `TimeoutError`.
     """
@@ -44,7 +44,7 @@ class WorkerPipe:
             sent += os.write(self._outgoing, memoryview(data)[sent:])
 
     def receive(self) -> bytes:
-        """Call it once `wait` has been true."""
+        """Read a message. Call this only after `wait` has returned True."""
         data = os.read(self._incoming, _FIRST_READ)
         if data == _EMPTY:
             return b""
@@ -54,7 +54,7 @@ class WorkerPipe:
         return data[_SIZE.size :] + self._read(missing) if missing else data[_SIZE.size :]
 
     def wait(self, seconds: float | None) -> bool:
-        """Whether a message has come, or the other end has closed.
+        """Wait for a message or for the other end to close, and return False on a time-out.
 
         Each spin in vain doubles the number of waits that go without one, so a slow peer costs no processor time.
         """

@@ -1,4 +1,4 @@
-"""An env worker process, seen from its parent. Every wait for it ends."""
+"""The parent's handle on an env worker process. Every wait for the worker has a time limit."""
 
 import gc
 import json
@@ -48,7 +48,10 @@ class WorkerProcess:
     def __init__(
         self, timeouts: Timeouts, memory: int | None = None, forked: Callable[[worker_main.Host], Any] | None = None
     ) -> None:
-        """A fresh interpreter that has the file `memory` open. With `forked`, a copy of this one that answers that."""
+        """Start a fresh interpreter that inherits the file `memory`.
+
+        With `forked`, fork this process instead and run that function as the first request.
+        """
         self._timeouts, self._pending, self._asked_at = timeouts, forked is not None, time.monotonic()
         self._look_every_s = min(*timeouts, GRACE_S) / 10
         self._exit_code: int | None = None
@@ -79,7 +82,7 @@ class WorkerProcess:
         try:
             self._line.send(message)
         except OSError:
-            self._end()  # `receive` says how
+            self._end()  # `receive` reports how the worker ended
         except BaseException:
             self.kill()
             raise
@@ -108,7 +111,7 @@ class WorkerProcess:
             self._status[worker_main.CONDEMNED] = 0
 
     def dismiss(self) -> None:
-        """Let it exit by itself, so that its `atexit` functions run. `stop` waits for that."""
+        """Let the worker exit by itself, so that its `atexit` functions run. `stop` waits for that."""
         self._line.close()
 
     def stop(self) -> None:
@@ -119,7 +122,7 @@ class WorkerProcess:
             self.kill()
 
     def kill(self) -> None:
-        """With whatever its envs have started."""
+        """Kill the worker, and any processes that its envs have started."""
         if self._held is not None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -170,7 +173,7 @@ class WorkerProcess:
             Phase(int(self._status[worker_main.PHASE])),
             self._exit_code or 0,
         )
-        if overdue or code == -worker_main.INTERRUPT:  # the second: before it had a handler
+        if overdue or code == -worker_main.INTERRUPT:  # the signal kills a worker that has no handler yet
             reason = self._timeouts.passed(phase)
         elif -code in set(signal.Signals):
             reason = f"was killed by {signal.Signals(-code).name} {phase}"
@@ -184,21 +187,22 @@ class WorkerProcess:
 
 
 def _spawn(files: list[int], memory: int | None) -> tuple[int, int]:
-    """The pid, and the number that `memory` has there."""
+    """Start a worker, and return its pid and the descriptor number of `memory` in it."""
     files = files if memory is None else [*files, memory]
     numbers = range(max(files) + 1, max(files) + 1 + len(files))
     actions: list[Any] = [(os.POSIX_SPAWN_DUP2, file, number) for file, number in zip(files, numbers, strict=True)]
     actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
     command = [sys.executable, "-P", "-c", _PROGRAM, json.dumps(list(map(str, sys.path))), *map(str, numbers)]
-    # A group of its own keeps Ctrl-C away from it, and lets its children be killed with it. A session would too, but
-    # Linux schedules each session apart, and yielding to it would not work.
+    # Its own process group keeps Ctrl-C from the worker, and lets its children be killed with it. A new session would
+    # too, but Linux schedules sessions separately, so yielding to the worker would not work.
     pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setpgroup=0, setsigmask=[])
     return pid, numbers[-1]
 
 
 def _fork(files: list[int], parents: list[int], first: Callable[[worker_main.Host], Any]) -> int:
     sys.stdout.flush()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads, which it does not use
+    # about threads, which the child does not use
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if pid := os.fork():
             return pid
     try:
