@@ -1,6 +1,6 @@
 """Converts a policy's actions to an env's.
 
-A policy's actions are flat. It counts discrete ones from 0, and its -1 to 1 spans each bounded component of a Box.
+A policy's actions are flat. Discrete actions count from 0, and -1 to 1 spans each bounded component of a Box.
 """
 
 import math

@@ -180,7 +180,7 @@ class EnvBatch:
     def reset(self, run: int = 0, cap: int | None = None) -> None:
         """Reset each env with a seed that depends only on the run's seed, `run` and the env's index.
 
-        With a `cap` each owes only one episode, which is cut at that length.
+        With a `cap`, each env plays only one episode, which is cut at that length.
         """
         self.steps, self._run, self._cap = 0, run, cap
         self._seeds: dict[int, int] = {}

@@ -34,9 +34,9 @@ def give_own_spaces(env: Any) -> None:
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
-    """Seed the env's `np_random` and spaces. Many envs forget the former in `reset`, and nearly all the latter.
+    """Seed the env's `np_random`, which many envs forget in `reset`, and its spaces, which nearly all forget.
 
-    One that has seeded it in its constructor keeps that, since its seed may choose the task.
+    An env that seeded `np_random` in its constructor keeps that generator, since its seed may choose the task.
     """
     core = env.unwrapped
     generator = own_attribute(core, "_np_random")

@@ -88,9 +88,9 @@ class Manager(Protocol):
     buffers: Buffers
 
     def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
-        """Reset these envs, and first build those that are not there. `steps` sets the step count.
+        """Reset these envs, first building any that are missing, and set the step count to `steps`.
 
-        With a `cap` each env owes only one episode, which is cut at that length.
+        With a `cap`, each env plays only one episode, which is cut at that length.
         """
 
     def step(self) -> list[Event]:

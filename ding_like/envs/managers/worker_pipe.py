@@ -20,9 +20,10 @@ _FIRST_READ = 448
 
 
 class WorkerPipe:
-    """A lighter `multiprocessing.Connection`, whose socket, two reads and copies cost three CartPole steps.
+    """A lighter replacement for `multiprocessing`'s `Connection`.
 
-    It owns its two files. A peer that pauses for `patience_s` in the middle of a message gives a `TimeoutError`.
+    That class's socket, two reads and copies cost as much as three CartPole steps. This object owns its two files, and
+    raises `TimeoutError` if the peer pauses for `patience_s` in the middle of a message.
     """
 
     def __init__(self, incoming: int, outgoing: int, patience_s: float = math.inf) -> None:
@@ -56,7 +57,7 @@ class WorkerPipe:
     def wait(self, seconds: float | None) -> bool:
         """Wait for a message or for the other end to close, and return False on a time-out.
 
-        Each spin in vain doubles the number of waits that go without one, so a slow peer costs no processor time.
+        Each unsuccessful busy-wait doubles the number of waits that skip it, so a slow peer costs no processor time.
         """
         poll = self._readable.poll
         if self._skips:
