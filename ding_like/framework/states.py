@@ -26,7 +26,7 @@ def _in_place_of(step: Step, held: Any) -> Step:
 class Stateful:
     """Saves and loads the state of middleware, and of the stateful objects that they hold.
 
-    A second one of the same name is `name#2`.
+    A second object with the same name is saved as `name#2`.
     """
 
     def __init__(self, steps: Iterable[Step]) -> None:
