@@ -51,7 +51,7 @@ def agree(measured, agent, **names):
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "impala"])
 def test_the_on_policy_losses(algo, env):
     """It has no IMPALA, whose loss is that of A2C once V-trace has given the advantages."""
-    learn = {"entropy_weight": 0.1, "clip_ratio": 0.2, "max_kl": None}
+    learn = {"entropy_weight": 0.1} | ({"clip_ratio": 0.2, "max_kl": None} if algo == "ppo" else {})
     ours, agent, batch = pair(algo.replace("impala", "a2c"), env, learn, ent_coef=0.1)
     if algo == "impala":
         ours = build_policy(short(algo, env={"id": env}, learn=learn))

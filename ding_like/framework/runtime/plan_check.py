@@ -113,4 +113,7 @@ def _check_launch(router: Router) -> None:
             "Give every launcher --world-size, with the number of nodes in all."
         )
     if router.topology == "alone" and len(router.members) > 1:
-        raise PipelineError("the topology alone links no nodes, but a tagged pipeline's must talk. Use mesh or star.")
+        raise PipelineError(
+            "--topology alone does not connect the workers, but this pipeline has roles that must exchange data. "
+            "Use mesh or star."
+        )

@@ -224,7 +224,7 @@ def test_a_launch_that_a_tagged_pipeline_cannot_use_is_refused():
         with task.start():
             task.use(tag("boss")(lambda ctx: None)).run(1)
 
-    with pytest.raises(PipelineError, match="Use mesh"):
+    with pytest.raises(PipelineError, match="--topology alone does not connect the workers"):
         Parallel.runner(2, topology="alone")(main)
 
 
