@@ -10,15 +10,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import Field, create_model
+from pydantic import Field, ValidationError, create_model
 
 from ding_like.config.layers import merged
+from ding_like.config.problems import explain
 from ding_like.config.schema import Config, Integer, Number
 from ding_like.config.sources import plain
 from ding_like.errors import ConfigError, suggest
 from ding_like.system.import_by_name import find_callable
+from ding_like.values.tree import nested
 
 STOCK = ("ppo", "a2c", "impala", "dqn", "sac", "td3")
+SECTIONS_BY_SPACES = ("env", "model", "collect", "learn", "replay")
+_KINDS_OF_SPACES = ("continuous actions", "small observations", "large images")
 _SECTIONS_WITH_OWN_KEYS = ("model", "collect", "learn", "replay")
 _ONLY_ON_POLICY = (
     *("learn.epochs", "learn.gae_lambda", "learn.recompute_advantage", "learn.sequence_length", "learn.train_mode"),
@@ -67,7 +71,12 @@ def declared(kind: Any, attribute: str) -> list[dict[str, Any]]:
         raise ConfigError(f"config_from of {kind.__name__} is {family!r}, but must be one of {', '.join(STOCK)}")
     own = getattr(kind, attribute, {})
     is_inherited = any(own is getattr(class_named(name), attribute) for name in STOCK)
-    return [plain(getattr(class_named(family), attribute)) if family else {}, {} if is_inherited else plain(own)]
+    own = {} if is_inherited else plain(own)
+    if attribute == "config_defaults":  # also where the class declares anew a key of its base
+        stock = _stock_keys()
+        defaults = {name: it.default for name, it in _own_keys(kind).items() if it is not stock.get(name)}
+        own = merged(nested({name: it for name, it in defaults.items() if name in stock or type(it) is dict}), own)
+    return [plain(getattr(class_named(family), attribute)) if family else {}, own]
 
 
 def presets_for(kind: Any, env_id: Any) -> list[dict[str, Any]]:
@@ -82,7 +91,7 @@ def presets_for(kind: Any, env_id: Any) -> list[dict[str, Any]]:
 @cache
 def schema_of(kind: Any) -> type[Config]:
     """With the keys of every stock algorithm too, which a script or a subclass may read."""
-    keys = {name: key for it in (*map(class_named, STOCK), kind) for name, key in _own_keys(it).items()}
+    keys = _stock_keys() | _own_keys(kind)
     sections: dict[str, Any] = {}
     for section in _SECTIONS_WITH_OWN_KEYS:
         fields: dict[str, Any] = {
@@ -100,7 +109,7 @@ def unused_keys(kind: Any, in_stock_pipeline: bool) -> set[str]:
     """The keys and sections that would change nothing. A class that declares no keys itself may read any."""
     if "config_keys" not in getattr(kind, "__dict__", ()):
         return set()
-    unused = {name for it in map(class_named, STOCK) for name in _own_keys(it)}
+    unused = set(_stock_keys())
     if in_stock_pipeline:
         unused |= {
             *(_ONLY_ON_POLICY if kind.off_policy else _ONLY_FROM_REPLAY),
@@ -111,6 +120,7 @@ def unused_keys(kind: Any, in_stock_pipeline: bool) -> set[str]:
 
 def defaults_by_spaces(kind: Any, env_id: Any, spaces: list[str]) -> dict[str, Any]:
     """What the class adds for these kinds of spaces. A preset wins over it, and so do a subclass's defaults."""
+    _check_by_spaces(kind)
     if any(presets_for(kind, env_id)):
         return {}
     inherited, own = (merged(*(it.get(name, {}) for name in spaces)) for it in declared(kind, "config_by_spaces"))
@@ -120,6 +130,25 @@ def defaults_by_spaces(kind: Any, env_id: Any, spaces: list[str]) -> dict[str, A
         for top, keys in inherited.items()
     }
     return merged(left, own)
+
+
+def _check_by_spaces(kind: Any) -> None:
+    for name, layer in declared(kind, "config_by_spaces")[1].items():
+        if name not in _KINDS_OF_SPACES or not layer.keys() <= set(SECTIONS_BY_SPACES):
+            raise ConfigError(
+                f"config_by_spaces of {kind.__name__} has {name!r}: {layer!r:.80}. It takes "
+                f"{', '.join(map(repr, _KINDS_OF_SPACES))}, each with the sections {', '.join(SECTIONS_BY_SPACES)}."
+            )
+        try:
+            schema_of(kind)(algo="", **layer)
+        except ValidationError as error:
+            problem = explain(error.errors()[0], schema_of(kind))
+            raise ConfigError(f"in config_by_spaces of {kind.__name__}, {problem}") from None
+
+
+@cache
+def _stock_keys() -> dict[str, Key]:
+    return {name: key for it in map(class_named, STOCK) for name, key in _own_keys(it).items()}
 
 
 def _own_keys(kind: Any) -> dict[str, Key]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from easydict import EasyDict
 
+from ding_like.config.algorithms import SECTIONS_BY_SPACES
+from ding_like.config.layers import merged
 from ding_like.config.resuming import AS_COMPILED
 from ding_like.run.options import current_options
 
@@ -24,7 +26,7 @@ class _Section(EasyDict):  # type: ignore[misc]
 
 
 def mark_open(cfg: Any, given: Mapping[str, Any]) -> None:
-    for name in ("env", "model", "collect", "learn", "replay"):
+    for name in SECTIONS_BY_SPACES:
         cfg[name] = _Section(cfg[name])
         vars(cfg[name])["_open"] = set(cfg[name]) - set(given.get(name, ()))
 
@@ -38,7 +40,8 @@ def fill_open(cfg: Any, defaults: Mapping[str, Any], reason: str) -> None:
     added = []
     for section, values in defaults.items():
         for name in [name for name in values if name in _open_in(cfg[section])]:
-            cfg[section][name] = vars(cfg).get(AS_COMPILED, cfg)[section][name] = values[name]
+            value = merged({name: cfg[section][name]}, {name: values[name]})[name]
+            cfg[section][name] = vars(cfg).get(AS_COMPILED, cfg)[section][name] = value
             added.append(f"{section}.{name} = {values[name]!r}")
     if added and current_options().speaks:
         logger.info("Defaults for %s: %s", reason, ", ".join(added))

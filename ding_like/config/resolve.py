@@ -8,7 +8,15 @@ from easydict import EasyDict
 from pydantic import ValidationError
 
 from ding_like.config import resuming
-from ding_like.config.algorithms import class_if_any, declared, presets_for, schema_of, spelled, unused_keys
+from ding_like.config.algorithms import (
+    class_if_any,
+    class_named,
+    declared,
+    presets_for,
+    schema_of,
+    spelled,
+    unused_keys,
+)
 from ding_like.config.layers import merged
 from ding_like.config.open_keys import mark_open
 from ding_like.config.problems import explain
@@ -68,6 +76,8 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str,
     try:
         checked = schema.model_validate(merged(schedules, *defaults, *given, {"algo": algo} if algo else {}))
     except ValidationError as error:
+        if kind is None and isinstance(algo, str) and any(it["type"] == "extra_forbidden" for it in error.errors()):
+            class_named(algo)  # it says why the class, whose keys these may be, was not found
         raise ConfigError("\n".join(explain(problem, schema) for problem in error.errors()[:10])) from None
     _check_together(checked)
     _check_like_declared(checked.user, merged(*defaults).get("user", {}), "user")

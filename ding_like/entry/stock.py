@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from ding_like import framework
 from ding_like.config.algorithms import spelled
 from ding_like.config.layers import merged
 from ding_like.config.resolve import compile_config
@@ -85,7 +86,8 @@ def run_stock_pipeline(
     cfg = compile_config(config)
     kind = policy_class(cfg.algo)
 
-    with Task().start(ctx=OnlineRLContext()) as task:
+    # A middleware that the config names declares its fields on the global task.
+    with (framework.task if cfg.use else Task()).start(ctx=OnlineRLContext()) as task:
         collector_env, evaluator_env = make_envs(cfg)
         spaces = collector_env.spaces
         policy = kind(cfg, spaces)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ding_like.errors import PipelineError, RunError
 from ding_like.framework.field_guards import UndeclaredField
-from ding_like.framework.tags import Step
+from ding_like.framework.tags import Step, held_by
 from ding_like.system.activity import board
 
 _ORIGIN = "Raised in the middleware "
@@ -158,6 +158,10 @@ class Lifetimes(ExitStack):
                     call(step, setup, ctx)
                 if close:
                     self.callback(_close, step, close)
+                if list(map(id, held_by(step.fn))) != list(map(id, step.holds)):
+                    raise PipelineError(
+                        f"{step.name} changes `holds` in its setup(), too late to be saved. Use __init__."
+                    )
 
 
 def _close(step: Step, close: Callable[[], None]) -> None:

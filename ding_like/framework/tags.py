@@ -55,6 +55,10 @@ def _names(fields: Iterable[str]) -> frozenset[str]:
     return names
 
 
+def held_by(fn: Middleware) -> list[Any]:
+    return list(holds) if isinstance(holds := getattr(fn, "holds", ()), list | tuple) else []
+
+
 class Step:
     """One middleware in a pipeline."""
 
@@ -80,7 +84,7 @@ class Step:
         found: _Tag = getattr(fn, _TAG, None) or getattr(inner, _TAG, _Tag())
         self.role, self.reads, self.writes = found.role, found.reads, found.writes
         self.label = label(f"the middleware {self.name} ({self.role or 'untagged'})")
-        self.holds = list(holds) if isinstance(holds := getattr(fn, "holds", ()), list | tuple) else []
+        self.holds = held_by(fn)
         self.due = self.hook("due")
         self.lag = getattr(fn, "lag", 0)
         if type(self.lag) is not int or self.lag < 0:

@@ -135,6 +135,9 @@ class Algorithm(ABC):
         final, discount = has_no_next_value(batch), self.cfg.learn.discount
         if next_value.shape[:1] != final.shape:
             raise ConfigError(f"bootstrapped() takes a next_value of [{len(final)}, ...], not {list(next_value.shape)}")
+        if "discount" in (stored := batch.keys()) or stored >= {"reward", "nstep_reward"}:  # a loss has assigned one
+            batch = batch if isinstance(batch, LossBatch) else LossBatch(batch, discount)
+            return td_target(batch["reward"], aligned_with(next_value, batch["discount"]) * next_value, final, 1.0)
         if self.cfg.replay.nstep == 1:
             return td_target(batch["reward"], next_value, final, discount)
         if "nstep_reward" not in batch:

@@ -29,7 +29,7 @@ from ding_like.learning.losses import Measured
 from ding_like.learning.minibatch_share import Share
 from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics
 from ding_like.learning.normalizer import Normalizer
-from ding_like.learning.objective import Objective
+from ding_like.learning.objective import Loss, Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
 from ding_like.learning.update import Scalar, UpdateStep
 from ding_like.learning.weights import FlatWeights, sha256
@@ -134,15 +134,15 @@ class Learner:
             raise ConfigError("list_objectives() must give each further objective a name of its own")
         decays = [self._cfg.learn.weight_decay if it.weight_decay is None else it.weight_decay for it in objectives]
         return [
-            replace(objective, loss=partial(self._loss, objective), weight_decay=decay)
+            replace(objective, loss=partial(self._loss, objective.loss), weight_decay=decay)
             for objective, decay in zip(objectives, decays, strict=True)
         ]
 
-    def _loss(self, objective: Objective, rows: Tree, progress: Tensor) -> Measured:
+    def _loss(self, loss: Loss, rows: Tree, progress: Tensor) -> Measured:
         batch = LossBatch(self.normalizer.batch(rows), self._cfg.learn.discount)
         with precision.bf16(self.device) if self._cfg.learn.precision == "bf16" else _AS_IT_IS:
-            measured = objective.loss(batch, progress)
-        if not objective.name and batch.was_taken_for_one_step():
+            measured = loss(batch, progress)
+        if batch.was_taken_for_one_step():
             raise ConfigError(
                 f"replay.nstep is above 1, but {type(self.policy).__name__} takes its target from one step's reward. "
                 "Multiply the next value by batch['discount'], or use self.bootstrapped(batch, next_value)."

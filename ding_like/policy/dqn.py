@@ -75,11 +75,10 @@ class DQNPolicy(Policy):
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
         if not isinstance(self.spaces.action, Discrete):
             raise ConfigError(f"DQN needs Discrete actions, but the env has {self.spaces.action}. Use PPO for these.")
-        self._actions = int(self.spaces.action.n)
-        return {"q": (self._actions,)}
+        return {"q": (int(self.spaces.action.n),)}
 
     def build_model(self, encoder: nn.Module | None) -> nn.Module:
-        return QNetwork(*self.encoder_with_size(encoder), self._actions, self.cfg.model)
+        return QNetwork(*self.encoder_with_size(encoder), self.outputs["q"][0], self.cfg.model)
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
         return rng.random((steps, 2))
@@ -89,7 +88,7 @@ class DQNPolicy(Policy):
             legal_so_far = (out["q"] > -np.inf).cumsum(-1)
             at_random = (legal_so_far > noise[:, 1:] * legal_so_far[:, -1:]).argmax(-1)
         else:
-            at_random = (noise[:, 1] * self._actions).astype(np.int64)
+            at_random = (noise[:, 1] * out["q"].shape[-1]).astype(np.int64)
         return {"action": np.where(noise[:, 0] < kwargs["eps"], at_random, self.exploit(out))}
 
     def exploit(self, out: dict[str, Array]) -> Array:

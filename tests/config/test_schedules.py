@@ -31,6 +31,13 @@ def test_a_tensor_gives_what_a_number_does(schedule, step):
     assert scheduled(schedule, torch.tensor(progress)).item() == pytest.approx(scheduled(schedule, progress), abs=1e-5)
 
 
+def test_only_a_part_of_a_schedule_inherits_the_rest():
+    below = {"algo": "ppo", "learn": {"learning_rate": {"start": 2, "end": 1, "shape": "cosine"}}}
+    part, whole = (resolve(below, [{"learn": {"learning_rate": it}}]) for it in ({"end": 0}, {"start": 3, "end": 0}))
+    assert part["learn"]["learning_rate"] == {"start": 2, "end": 0, "shape": "cosine"}
+    assert whole["learn"]["learning_rate"] == {"start": 3, "end": 0}
+
+
 @pytest.mark.parametrize(
     ("schedule", "message"),
     [

@@ -94,6 +94,22 @@ def test_use_gives_the_result_of_a_script_with_that_middleware(algo):
     assert ding_like.train(config)["weights_sha256"] != by_hand
 
 
+def counter():
+    task.field("count", default=0, keep=True)
+
+    @tag(Role.LEARNER, reads=["count"], writes=["count"])
+    def count(ctx):
+        ctx.count += 1
+        task.log({"count": ctx.count})
+
+    return count
+
+
+def test_a_named_middleware_declares_its_fields():
+    summary = ding_like.train(short("ppo", use=here("counter")))
+    assert [row["count"] for row in read_metrics(summary["run_dir"], "count")] == [1, 2, 3, 4, 5]
+
+
 def step(role, reads=(), writes=()):
     return tag(role, reads, writes)(lambda ctx: None)
 

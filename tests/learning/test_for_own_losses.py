@@ -29,6 +29,8 @@ def test_a_replay_batch_has_reward_and_discount_and_targets_of_any_shape(rows, n
     policy = build_policy(short("dqn", learn={"discount": 0.5}, replay={"nstep": nstep}))
     wanted = batch["reward"].view(3, 1, 1) + batch["discount"].view(3, 1, 1) * next_value
     assert policy.bootstrapped(batch, next_value).equal(wanted)
+    batch["reward"] = batch["reward"] + 1
+    assert policy.bootstrapped(batch, next_value).equal(wanted + 1)
 
 
 class WithEntropyAgain(PPOPolicy):

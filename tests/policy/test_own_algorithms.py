@@ -93,6 +93,21 @@ class Keyed(DQNPolicy):
     config_presets: ClassVar = {"CartPole-v[01]": {"model": {"span": 100}}}
 
 
+class Redeclaring(DQNPolicy):
+    config_keys: ClassVar = {"learn.target_update": Key(77, Count)}
+    config_by_spaces: ClassVar = {"small observations": {"collect": {"eps": {"end": 0.2}}}}
+
+
+def test_a_key_that_it_declares_anew_has_its_default_and_defaults_by_spaces_are_checked(monkeypatch):
+    config = {"algo": own(Redeclaring), "env": {"id": "FrozenLake-v1"}}
+    cfg = build_policy(config).cfg
+    assert (cfg.learn.target_update, cfg.collect.eps) == (77, {"start": 1, "end": 0.2, "fraction": 0.1})
+    for wrong in ({"small observation": {}}, {"large images": {"learn": {"target_update": -4}}}):
+        monkeypatch.setattr(Redeclaring, "config_by_spaces", wrong)
+        with pytest.raises(ConfigError, match="config_by_spaces of Redeclaring"):
+            build_policy(config)
+
+
 class AsItIs(DQNPolicy):
     pass
 
@@ -113,6 +128,7 @@ def test_it_has_keys_and_presets_of_its_own():
         (own(Keyed), {"user": {"bonus": {"wieght": 1}}}, "no config key 'user.bonus.wieght'. Did you mean 'weight'"),
         (own(Keyed), {"user": {"bonus": {"weight": "O.5"}}}, "user.bonus.weight should be like its default"),
         (own(Keyed), {"learn": {"max_kl": 1}}, "does not use the config key learn.max_kl"),
+        ("mistyped:Keyed", {"learn": {"atoms": 3}}, "there is no module 'mistyped'"),
         ("dqn", {"learn": {"atoms": 3}}, "unknown config key 'learn.atoms'"),
         ("dqn", {"learn": {"clip_ratio": 0.2}}, "dqn does not use the config key learn.clip_ratio"),
         ("sac", {"learn": {"epochs": 2}}, "sac does not use the config key learn.epochs"),

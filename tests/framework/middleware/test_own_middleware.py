@@ -9,6 +9,7 @@ import ding_like
 from ding_like.config import compile_config
 from ding_like.data import ReplayBuffer
 from ding_like.envs import make_envs
+from ding_like.errors import PipelineError
 from ding_like.framework import OnlineRLContext, Role, tag, task
 from ding_like.framework import middleware as stock
 from ding_like.policy import DQNPolicy, PPOPolicy
@@ -102,6 +103,18 @@ def test_a_held_object_is_saved_once_with_what_it_keeps():
     assert (buffers[1].pushes, len(buffers[1])) == (5, 320)
     states = read_checkpoint("run/ckpt/latest.safetensors")["task"]["middleware"]["learner"][0]
     assert [name for name in states if "Counting" in name] == ["Counting"]
+
+
+def test_what_is_held_only_from_setup_on_is_refused():
+    class Late:
+        def setup(self, ctx):
+            self.holds = [Counting(1)]
+
+        def __call__(self, ctx):
+            pass
+
+    with pytest.raises(PipelineError, match="Late changes `holds` in its setup"):
+        train(short("ppo"), lambda steps, _: steps.append(Late()))
 
 
 @pytest.mark.parametrize("replay", [{}, {"nstep": 3, "prioritized": True}])
