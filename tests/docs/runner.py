@@ -17,13 +17,11 @@ from pathlib import Path
 import torch
 
 import ding_like.entry.preloading  # noqa: F401
-from ding_like.config import resolve
+from ding_like.config.algorithms import class_if_any
 from ding_like.entry import cli
 from tests.support import EXAMPLES, ROOT, free_ports
 
-BUDGET = (
-    "max_env_step=128 collect.n_sample=64 replay.warmup=64 learn.epochs=1 eval.episodes=1 eval.max_episode_steps=30"
-)
+BUDGET = "max_env_step=128 collect.n_sample=64 eval.episodes=1 eval.max_episode_steps=30"
 NEEDS_A_CLUSTER = re.compile(r"--platform |--world-size |^(ray|export) ")
 MY_MODULE = """
 from tests.toys import Counting
@@ -77,8 +75,8 @@ def run_command(words):
             script = Path(arguments[arguments.index("--main") + 1]).stem + ".py" if "--main" in arguments else None
             if arguments[0] == "train" or (script and "compile_config" in Path(script).read_text()):
                 arguments += [f"--set={setting}" for setting in BUDGET.split()]
-            unused = resolve.unused_keys  # one budget serves every algorithm
-            resolve.unused_keys = lambda *given: unused(*given) - {"replay", "learn.epochs"}
+                if script or getattr(class_if_any(arguments[1]), "off_policy", False):
+                    arguments.append("--set=replay.warmup=64")
             cli.main(arguments)
         case ["python", script]:
             runpy.run_path(script, run_name="__main__")
