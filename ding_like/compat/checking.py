@@ -8,8 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from ding_like.compat.keys import INSTEAD, KEYS, NO_EFFECT, ONLY, Key
 from ding_like.compat.notices import OTHER_ALGORITHMS, notice
-from ding_like.config.sources import MAX_DEPTH
 from ding_like.errors import ConfigError, suggest
+from ding_like.run.plain_config import MAX_DEPTH
 
 _FREE = re.compile(r"(user|policy\.model|env(?!\.manager\b))\..*|.*\.(cfg_type|import_names)")
 """The env, the model and the script read these themselves."""

@@ -15,8 +15,8 @@ from pydantic import Field, ValidationError, create_model
 from ding_like.config.layers import merged
 from ding_like.config.problems import explain
 from ding_like.config.schema import Config, Integer, Number
-from ding_like.config.sources import plain
 from ding_like.errors import ConfigError, suggest
+from ding_like.run.plain_config import plain
 from ding_like.system.import_by_name import find_callable
 from ding_like.values.tree import nested
 

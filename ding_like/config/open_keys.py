@@ -8,8 +8,8 @@ from easydict import EasyDict
 
 from ding_like.config.algorithms import SECTIONS_BY_SPACES
 from ding_like.config.layers import merged
-from ding_like.config.resuming import AS_COMPILED
 from ding_like.run.options import current_options
+from ding_like.run.plain_config import AS_COMPILED
 
 logger = logging.getLogger("ding_like")
 

@@ -25,6 +25,7 @@ from ding_like.config.sources import Source, read_layer
 from ding_like.config.upgrade import is_stored
 from ding_like.errors import ConfigError, suggest
 from ding_like.run.options import STORED, current_options
+from ding_like.run.plain_config import AS_COMPILED
 from ding_like.values import tensors
 from ding_like.values.tree import leaves
 
@@ -55,7 +56,7 @@ def compile_config(config: Source) -> EasyDict:
 
     tensors.torch_module().manual_seed(resolved["seed"])
     cfg = EasyDict(resolved)
-    vars(cfg)[resuming.AS_COMPILED] = resolved
+    vars(cfg)[AS_COMPILED] = resolved
     if not any(map(is_stored, given)):
         mark_open(cfg, merged(*given))
     options.compiled.append(cfg)

@@ -6,17 +6,17 @@ from typing import Any
 
 from ding_like.config.layers import merged
 from ding_like.config.schema import Config
-from ding_like.config.sources import plain, read_as_written, read_file
+from ding_like.config.sources import read_as_written, read_file
 from ding_like.config.upgrade import is_from_earlier_version, upgraded
 from ding_like.errors import ConfigError, UsageError
 from ding_like.run.checkpoint import read_parts
 from ding_like.run.folder import BEFORE_SCRIPT, CONFIG, RunFolder
 from ding_like.run.options import STORED, RunOptions
+from ding_like.run.plain_config import as_stored, plain
 from ding_like.values.tree import leaves
 
 logger = logging.getLogger("ding_like")
 
-AS_COMPILED = "_as_compiled"
 FIXED = (
     *("algo", "seed", "use", "model", "replay.size", "replay.nstep"),
     *("env.id", "env.normalize", "env.take_over_wrappers", "env.step_info_keys"),
@@ -40,7 +40,7 @@ def stored_config(run_dir: str) -> dict[str, Any]:
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
     """The dotted keys that differ between two whole configs, with their values `now`."""
     old, new = dict(leaves(plain(then))), dict(leaves(plain(now)))
-    keys = [key for key in new | old if key != "run_dir" and _as_stored(old.get(key)) != _as_stored(new.get(key))]
+    keys = [key for key in new | old if key != "run_dir" and as_stored(old.get(key)) != as_stored(new.get(key))]
     return {key: new.get(key) for key in keys}
 
 
@@ -70,12 +70,6 @@ def _mention_edits(folder: RunFolder, config: Mapping[str, Any]) -> None:
         )
 
 
-def before_script(cfg: Any) -> dict[str, Any]:
-    """The first values of the keys that were changed after `compile_config`."""
-    now = plain(cfg)
-    return _replaced(plain(vars(cfg).get(AS_COMPILED, now)), now)
-
-
 def named_run_dir(options: RunOptions) -> str | None:
     named = [layer["run_dir"] for layer in options.layers if isinstance(layer.get("run_dir"), str)]
     return options.run_dir or (named[-1] if named else None)
@@ -96,17 +90,7 @@ def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None
     changes = [
         f"{key} is {then[key]!r} there, and {value!r} here"
         for key, value in now.items()
-        if (key in FIXED or key.partition(".")[0] in FIXED) and _as_stored(then.get(key, value)) != _as_stored(value)
+        if (key in FIXED or key.partition(".")[0] in FIXED) and as_stored(then.get(key, value)) != as_stored(value)
     ]
     if changes:
         raise ConfigError(f"this config does not fit the run that it resumes: {'; '.join(changes)}. Start a new run.")
-
-
-def _replaced(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    both = {key for key in then if isinstance(then[key], dict) and isinstance(now.get(key), dict)}
-    changed = [key for key in then if _as_stored(then[key]) != _as_stored(now.get(key))]
-    return {key: _replaced(then[key], now[key]) if key in both else then[key] for key in changed}
-
-
-def _as_stored(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value

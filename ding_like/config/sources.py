@@ -1,24 +1,21 @@
 """Reads one layer of a config: from a mapping, a file or a `KEY=VALUE` text."""
 
-import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
 from ding_like.config.upgrade import upgraded
 from ding_like.errors import ConfigError
+from ding_like.run.plain_config import MAX_DEPTH, plain
 from ding_like.run.yaml_text import Loader
 from ding_like.values.tree import nested
 
 MAX_FILE_BYTES = 2**20
-MAX_VALUES = 100_000
-MAX_DEPTH = 32
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -61,37 +58,6 @@ def read_assignment(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read the value of --set {key} as YAML: {_reason(error)}") from None
     return plain(nested({".".join(names): layer}))
-
-
-def plain(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy that holds only what `config.yaml` can store."""
-    copied: dict[str, Any] = _plain(layer, (), itertools.count())
-    return copied
-
-
-def _plain(value: Any, path: tuple[str, ...], seen: Iterator[int]) -> Any:
-    # Counted as it is copied, since YAML's aliases let a small file stand for a huge or endless value.
-    if next(seen) > MAX_VALUES or len(path) > MAX_DEPTH:
-        raise ConfigError(f"a config holds at most {MAX_VALUES:,} values, nested at most {MAX_DEPTH} levels deep")
-    if isinstance(value, Mapping):
-        # Not value.items(): in an EasyDict a key named `items` hides that method.
-        for key in value:
-            if not isinstance(key, str):
-                raise ConfigError(f"the key {key!r} under {'.'.join(path) or 'the top'} is no string. Quote it.")
-        return {str(key): _plain(value[key], (*path, key), seen) for key in value}
-    if isinstance(value, list | tuple):
-        items = [_plain(item, (*path, str(index)), seen) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, str | os.PathLike):
-        return str(value)
-    if value is None or type(value) in (bool, int, float):
-        return value
-    raise ConfigError(
-        f"{'.'.join(path)} is a {type(value).__name__}, but a config holds only numbers, strings, lists and dicts. "
-        "To give an env other objects, build it in a function and name that as module:callable."
-    )
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,21 @@
 """Rollouts, batches and replay."""
 
+from ding_like.data.batches import count_rows, epochs, sequences, to_device, valid_rows
 from ding_like.data.replay.buffer import ReplayBuffer
+from ding_like.data.replay.nstep import NStep
+from ding_like.data.replay.sampler import Sampler
 from ding_like.data.rollout import Rollout
+from ding_like.values.tensors import to_tree
 
-__all__ = ["ReplayBuffer", "Rollout"]
+__all__ = [
+    "NStep",
+    "ReplayBuffer",
+    "Rollout",
+    "Sampler",
+    "count_rows",
+    "epochs",
+    "sequences",
+    "to_device",
+    "to_tree",
+    "valid_rows",
+]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ding_like.data.lazy_batch import Batch, Rows, Table, take_rows
 from ding_like.values.packing import aligned
+from ding_like.values.tensors import as_array
 from ding_like.values.tree import Tree, leaves, map_leaves
 
 _NEARLY_ALL = 0.9
@@ -22,6 +23,10 @@ def as_float32_tensor(leaf: Any) -> torch.Tensor:
         return leaf
     tensor = torch.as_tensor(leaf)
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def as_numpy(leaf: Any) -> NDArray[Any]:
+    return as_array(leaf) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
 
 
 def to_device(batch: Tree, device: torch.device) -> Tree:
@@ -57,8 +62,20 @@ def flatten_steps(batch: Tree) -> Tree:
     return map_leaves(lambda leaf: leaf.flatten(0, 1), batch)
 
 
+def valid_rows(batch: Tree) -> Tree:
+    """The rows of a flat batch in which a step took place, without the leaf `valid`."""
+    rows = dict(batch)
+    return rows if (valid := rows.pop("valid", None)) is None else take_rows(rows, valid.nonzero().squeeze(1))
+
+
 def count_rows(batch: Tree) -> int:
+    """The length of the batch's leaves."""
     return int(next(leaves(batch))[1].shape[0])
+
+
+def joined(parts: list[Tree]) -> Tree:
+    """Concatenate flat dicts of tensors."""
+    return parts[0] if len(parts) == 1 else {name: torch.cat([it[name] for it in parts]) for name in parts[0]}
 
 
 def slices(batch: Tree, size: int) -> Iterator[Tree]:

@@ -14,13 +14,14 @@ from easydict import EasyDict
 
 from ding_like.config.layers import merged
 from ding_like.config.resolve import resolve
-from ding_like.config.sources import plain, read_assignment
+from ding_like.config.sources import read_assignment
 from ding_like.entry.loading import LoadedPolicy, load_named
 from ding_like.envs.batch import EnvBatch, make_envs
 from ding_like.errors import ConfigError, RunError, UsageError
-from ding_like.framework.middleware.rollout_loop import count_eval_envs, evaluate, summarize
 from ding_like.framework.runtime.long_waits import reporting_hangs
+from ding_like.learning.evaluation import evaluate, evaluator_envs, summarize
 from ding_like.run.files import write_atomically
+from ding_like.run.plain_config import plain
 from ding_like.system.env_programs import ending_programs
 from ding_like.system.threads import single_threaded
 from ding_like.values.tree import leaves, nested
@@ -69,8 +70,8 @@ def command(
     with single_threaded(), reporting_hangs("the evaluation"), ending_programs():
         path = Path(run_dir).expanduser() / "video.mp4"
         recorded = {"video": str(_record(cfg, policy, task, path))} if video else {}
-        with _opened(cfg, policy, task) as (envs, count):
-            played = evaluate(cfg, policy._actor, envs, count)
+        with _opened(cfg, policy, task) as envs:
+            played = evaluate(cfg, policy._actor, envs)
     row = {name: None if math.isnan(value) else value for name, value in summarize(cfg, played).items()}
     result = {
         "mean_return": row["return"],
@@ -129,7 +130,7 @@ def _described(result: dict[str, Any]) -> str:
 
 
 @contextmanager
-def _opened(cfg: Any, policy: LoadedPolicy, task: dict[str, Any]) -> Iterator[tuple[EnvBatch, int]]:
+def _opened(cfg: Any, policy: LoadedPolicy, task: dict[str, Any]) -> Iterator[EnvBatch]:
     with closing(make_envs(cfg)[1]) as envs:
         if not policy.spaces.fits(envs.spaces) or bool(policy.spaces.mask) != bool(envs.spaces.mask):
             raise ConfigError(f"the policy was trained for {policy.spaces}, but the env has {envs.spaces}")
@@ -137,12 +138,12 @@ def _opened(cfg: Any, policy: LoadedPolicy, task: dict[str, Any]) -> Iterator[tu
             raise ConfigError("the env has a normalising wrapper, and the policy was trained without it")
         for name, value in task["attributes"].items():
             envs.set_attr(name, value)
-        envs.open(range(count := count_eval_envs(cfg, envs)))
+        envs.open(evaluator_envs(cfg, envs))
         if task["calls"]:
             envs.reset()
         for call in task["calls"]:
             envs.call(call["name"], *call["args"], **call["kwargs"])
-        yield envs, count
+        yield envs
 
 
 def _record(cfg: Any, policy: LoadedPolicy, task: dict[str, Any], path: Path) -> Path:
@@ -153,7 +154,7 @@ def _record(cfg: Any, policy: LoadedPolicy, task: dict[str, Any], path: Path) ->
     cfg = EasyDict(resolve(cfg, [rendering]))
     with ExitStack() as stack:
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory())) / path.name
-        envs, count = stack.enter_context(_opened(cfg, policy, task))
+        envs = stack.enter_context(_opened(cfg, policy, task))
         writer: Any = None
 
         def film() -> None:
@@ -171,7 +172,7 @@ def _record(cfg: Any, policy: LoadedPolicy, task: dict[str, Any], path: Path) ->
             writer.send(np.ascontiguousarray(frame))
 
         try:
-            evaluate(cfg, policy._actor, envs, count, film)
+            evaluate(cfg, policy._actor, envs, film)
         except (ConfigError, RunError) as error:
             raise type(error)(
                 f"--video builds the env with render_mode='rgb_array' and renders it, but {error}"

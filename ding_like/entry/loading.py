@@ -18,8 +18,8 @@ from ding_like.envs.buffers import Buffers
 from ding_like.envs.descriptions import spaces_from
 from ding_like.envs.spaces import MASK
 from ding_like.errors import UsageError
-from ding_like.learning.actor import Shard
 from ding_like.learning.export import write_onnx
+from ding_like.learning.shards import Shard
 from ding_like.policy.lookup import policy_class
 from ding_like.run.checkpoint import read_checkpoint
 from ding_like.run.folder import RunFolder

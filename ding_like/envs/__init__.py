@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ding_like.envs.batch import EnvBatch, make_envs
+    from ding_like.envs.scores import Episode
     from ding_like.envs.spaces import Spaces
 
-__all__ = ["EnvBatch", "Spaces", "make_envs"]
-_HOMES = {"EnvBatch": "ding_like.envs.batch", "Spaces": "ding_like.envs.spaces", "make_envs": "ding_like.envs.batch"}
+__all__ = ["EnvBatch", "Episode", "Spaces", "make_envs"]
+_HOMES = {"EnvBatch": "batch", "Episode": "scores", "Spaces": "spaces", "make_envs": "batch"}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that an env worker imports neither the config's schema nor the runtime.
     if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

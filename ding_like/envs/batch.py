@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ding_like.config.seeds import generator
-from ding_like.config.sources import plain
 from ding_like.envs.adapters.wrappers import has_recorder
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.changes import Calls, digest_of
@@ -24,11 +23,12 @@ from ding_like.envs.managers.in_process import InProcessManager
 from ding_like.envs.managers.probe import Findings, probe
 from ding_like.envs.managers.protocol import Event, Fault, Job, Manager
 from ding_like.envs.managers.vector import VectorManager
-from ding_like.envs.scores import Episode, wanted_keys
+from ding_like.envs.scores import Episode, Scores, wanted_keys
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
 from ding_like.run.options import current_options
+from ding_like.run.plain_config import plain
 from ding_like.system.activity import board
 from ding_like.system.env_programs import runs_env_code
 from ding_like.values.packing import clone
@@ -73,6 +73,10 @@ class EnvBatch:
         self._manager: Manager | None = None
         self._scope: object = None
         self._warned: set[str] = set()
+        self.indices = range(0)
+        """The open envs' indices in the whole run."""
+        self.info_keys: tuple[str, ...] = ()
+        """The keys that an episode's `info` is searched for."""
 
     @property
     def spaces(self) -> Spaces:
@@ -95,13 +99,19 @@ class EnvBatch:
         return len(self._recipe.source) if isinstance(self._recipe.source, InTurn) else 1
 
     def describe_changes(self) -> dict[str, Any]:
-        """Return the `attributes` and `calls` that changed the envs, and a `digest` of all changes."""
-        digest = digest_of(self._attributes, self.lasting_attributes, self._calls)
-        return {"attributes": self.lasting_attributes, "calls": self._calls.made, "digest": digest}
+        """Return the `attributes` and `calls` that changed the envs, and a `digest` of all changes.
 
-    def has_recorded_scores(self) -> bool:
+        `recorded` says whether a wrapper gives the scores.
+        """
         assert self._manager is not None
-        return any(self._manager.read(has_recorder))
+        digest = digest_of(self._attributes, self.lasting_attributes, self._calls)
+        recorded = any(self._manager.read(has_recorder))
+        return {
+            "attributes": self.lasting_attributes,
+            "calls": self._calls.made,
+            "digest": digest,
+            "recorded": recorded,
+        }
 
     @runs_env_code
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -136,7 +146,10 @@ class EnvBatch:
         settings, spaces = self._settings, self.spaces
         if self.name == "collector":
             spaces = replace(spaces, step_info=tuple(dict.fromkeys(settings.step_info_keys)))
-        keys, timeouts = wanted_keys(settings), timeouts_of(settings)
+        self.indices, self.info_keys = indices, wanted_keys(settings)
+        keys, timeouts = self.info_keys, timeouts_of(settings)
+        # One for each env, so that no score depends on which envs share a node. An evaluation is scored as a whole.
+        self._scores = {index: Scores(settings) for index in indices if keys and self.name == "collector"}
         self._job = job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
         if self.name == "collector" and indices.start == 0:
             _report(self._find())
@@ -247,6 +260,8 @@ class EnvBatch:
         episodes = [event for event in events if isinstance(event, Episode)]
         for episode in episodes:
             self._failures.pop(episode.env, None)
+        if self._scores:
+            episodes = [self._scores[episode.env].completed([episode])[0] for episode in episodes]
         if len(episodes) < len(events):
             faults = [event for event in events if isinstance(event, Fault)]
             buffers, first = self._buffers, self._job.indices.start

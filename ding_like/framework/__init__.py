@@ -2,8 +2,20 @@
 
 from ding_like.framework.context import Context, OfflineRLContext, OnlineRLContext
 from ding_like.framework.parallel import Parallel
-from ding_like.framework.parallel.roles import Role
+from ding_like.framework.parallel.roles import Role, Seat
 from ding_like.framework.tags import tag
 from ding_like.framework.tasks import Task, task
+from ding_like.values.packing import Snapshot
 
-__all__ = ["Context", "OfflineRLContext", "OnlineRLContext", "Parallel", "Role", "Task", "tag", "task"]
+__all__ = [
+    "Context",
+    "OfflineRLContext",
+    "OnlineRLContext",
+    "Parallel",
+    "Role",
+    "Seat",
+    "Snapshot",
+    "Task",
+    "tag",
+    "task",
+]

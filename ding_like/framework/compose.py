@@ -46,11 +46,11 @@ class Joined:
 
     def __call__(self, ctx: Any) -> Iterator[None]:
         side_by_side = nullcontext() if self.threads is None else self.threads(max(len(self.parts), 1))
-        with side_by_side as threads, CallChain(threads) as walk:
+        with side_by_side as threads, CallChain(threads) as chain:
             for part in self.parts:
                 if part.due is None or call(part, part.due, ctx):
-                    walk.start(part, ctx)
-            walk.sync()
+                    chain.start(part, ctx)
+            chain.sync()
             yield
 
     def setup(self, ctx: Any) -> None:
@@ -64,7 +64,7 @@ class Joined:
     def as_one(self) -> Middleware:
         """Return this middleware, tagged with the combined tags of its parts."""
         for part in self.parts:
-            if (part.due and (part.role or self.threads)) or part.hook("due_at_end") or part.hook("describe_config"):
+            if (part.due and (part.role or self.threads)) or part.hook("due_at_end") or hasattr(part.fn, "run_config"):
                 raise PipelineError(
                     f"{part.name} needs a place of its own in the plan, so it cannot be a part of {self.__name__}. "
                     "Pass it to task.use by itself."

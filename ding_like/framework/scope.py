@@ -57,10 +57,9 @@ class Scope:
     """The role of the section that is running, if one is."""
     on_lead: bool = True
     idle: bool = False
-    """Set by a middleware whose share of the work is empty. Its whole section then runs nothing on this node."""
     lead: Lead | None = None
     """Set only for middleware that run on the lead."""
-    walk: CallChain = field(default_factory=CallChain)
+    chain: CallChain = field(default_factory=CallChain)
     """The current iteration's call chain, whose context is `ctx`. `task.forward` and `task.wrap` add to it."""
     ctx: Any = None
     lifetimes: Lifetimes = field(default_factory=Lifetimes)

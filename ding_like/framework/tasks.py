@@ -89,7 +89,7 @@ class Task:
             self._stops = Stops(router, self._scope, self._bus())
         if async_mode:
             self._threads = self._open.enter_context(self._side_by_side(n_async_workers))
-            self._scope.walk = CallChain(self._threads)
+            self._scope.chain = CallChain(self._threads)
         return self
 
     def stop(self) -> None:
@@ -185,12 +185,12 @@ class Task:
 
     def backward(self) -> Self:
         """Resume the middleware that have yielded, last first."""
-        self._here.walk.unwind()
+        self._here.chain.unwind()
         return self
 
     def sync(self) -> Self:
         """Wait for the middleware that `async_mode` has running."""
-        self._here.walk.sync()
+        self._here.chain.sync()
         return self
 
     def renew(self) -> Self:
@@ -224,6 +224,15 @@ class Task:
     def seat(self) -> Seat:
         """The calling middleware's place among the nodes of its role: `rank`, `size` and `share(total)`."""
         return self._here.seat
+
+    @property
+    def on_lead(self) -> bool:
+        """Whether the calling middleware runs in the lead's process."""
+        return self._here.on_lead
+
+    def stay_idle(self) -> None:
+        """Say in `setup` that this node's share of the work is empty. Its section then runs nothing on this node."""
+        self._here.idle = True
 
     @property
     def lead(self) -> Lead:
@@ -332,15 +341,15 @@ class Task:
                 closing.callback(self._events.close, drain=orderly)
             closing.callback(vars(self).update, _events=None, _stops=None, _open=None, _threads=None)
             if orderly:
-                self._scope.walk.sync()
+                self._scope.chain.sync()
 
     def _forward(self, step: Step, ctx: Any, at_once: bool) -> Callable[[], object]:
         scope = self._here
         ctx = (scope.ctx or self.ctx) if ctx is None else ctx
         scope.lifetimes.set_up([step], ctx)
         if at_once or self.running:
-            return scope.walk.run(step.wrapped(self._wrappers), ctx)
-        scope.walk.start(step.wrapped(self._wrappers), ctx)
+            return scope.chain.run(step.wrapped(self._wrappers), ctx)
+        scope.chain.start(step.wrapped(self._wrappers), ctx)
         return self.backward
 
     @contextmanager

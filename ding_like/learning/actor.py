@@ -12,6 +12,7 @@ from ding_like.envs.spaces import MASK
 from ding_like.errors import PipelineError
 from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.normalizer import Normalizer
+from ding_like.learning.shards import Shard
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array
 from ding_like.model.networks import has_twin
@@ -20,15 +21,9 @@ from ding_like.values.packing import Snapshot
 from ding_like.values.tree import Tree, map_leaves
 
 
-class Shard:
-    """Envs that share a forward pass, and the random numbers that a model may draw in it."""
-
-    def __init__(self, rows: slice, rng: np.random.Generator) -> None:
-        self.rows = rows
-        self.rng_state = torch.Generator().manual_seed(int(rng.integers(2**63))).get_state()
-
-
 class Actor:
+    """Acts with its own copy of the model, into which it loads the learner's snapshots."""
+
     def __init__(self, policy: Algorithm) -> None:
         self.policy = policy
         self.model = copy.deepcopy(policy.model).eval()
@@ -89,13 +84,12 @@ class Actor:
         return self.policy.explore(out, noise, **settings)["action"]
 
     def _in_torch(self, obs: Any, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
-        parts, theirs = [], torch.get_rng_state()
+        parts, theirs, generator = [], torch.get_rng_state(), torch.default_generator
         try:
             with torch.no_grad(), torch_threads(1):
                 for shard in shards or self._one_for_each_env(inputs):
-                    torch.set_rng_state(shard.rng_state)
-                    parts.append(self._rows(obs, inputs, shard.rows))
-                    shard.rng_state = torch.get_rng_state()
+                    generator.manual_seed(shard.next_seed())
+                    parts.append(self._pass(obs, inputs, shard))
         finally:
             torch.set_rng_state(theirs)
         return {name: np.concatenate([part[name] for part in parts]) for name in self.policy.outputs}
@@ -104,18 +98,21 @@ class Actor:
         count = len(self.policy.spaces.listed(inputs["obs"])[0])
         return [Shard(slice(row, row + 1), np.random.default_rng(self._version or 0)) for row in range(count)]
 
-    def _rows(self, obs: Any, inputs: Tree, rows: slice) -> dict[str, Array]:
+    def _pass(self, obs: Any, inputs: Tree, shard: Shard) -> dict[str, Array]:
         def take(leaf: Array) -> torch.Tensor:
             # Copied, so that the model neither changes the envs' array nor sees it at another alignment.
-            return torch.from_numpy(leaf[rows]).clone()
+            return torch.from_numpy(leaf[shard.padded_rows]).clone()
 
+        given = map_leaves(take, obs)
+        count = len(self.policy.spaces.listed(given)[0])
         if self.policy.memory is None:
-            out = self.model(map_leaves(take, obs))
+            out = self.model(given)
         else:
             state, first = map_leaves(take, inputs["state"]), take(inputs["first"])[None]
-            out, state = self.policy.memory.unroll(self.model, map_leaves(take, obs), state, first)
+            out, state = self.policy.memory.unroll(self.model, given, state, first)
             for name, leaf in state.items():
-                inputs["state"][name][rows] = leaf.numpy(force=True)
-        count = len(self.policy.spaces.listed(inputs["obs"])[0][rows])
-        # One `log_std` may serve the whole batch.
-        return {name: out[name].expand(count, *shape).numpy(force=True) for name, shape in self.policy.outputs.items()}
+                inputs["state"][name][shard.rows] = leaf.numpy(force=True)[shard.unpadded]
+        return {  # one `log_std` may serve the whole batch
+            name: out[name].expand(count, *shape).numpy(force=True)[shard.unpadded]
+            for name, shape in self.policy.outputs.items()
+        }

@@ -18,8 +18,9 @@ from ding_like.config.seeds import generator
 from ding_like.envs.actions import batch_adapter, scale_of
 from ding_like.envs.spaces import MASK, Leaf, choices_of, first_values
 from ding_like.errors import RunError
-from ding_like.learning.actor import Actor, Shard
+from ding_like.learning.actor import Actor
 from ding_like.learning.normalizer import Normalizer
+from ding_like.learning.shards import Shard
 from ding_like.run.files import write_atomically
 from ding_like.values.tree import Tree, map_leaves
 

@@ -15,8 +15,7 @@ from torch import Tensor
 from ding_like.capture.captured import Plan
 from ding_like.capture.code_watch import CodeWatch
 from ding_like.config.schedule import progress_of, scheduled
-from ding_like.config.sources import plain
-from ding_like.data.batches import as_float32_tensor, flatten_steps, to_device
+from ding_like.data.batches import as_float32_tensor, flatten_steps, joined, to_device
 from ding_like.data.lazy_batch import Batch, as_tree, take_rows
 from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
@@ -36,6 +35,7 @@ from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
 from ding_like.model.networks import is_stock
 from ding_like.model.scaler import Scaler
+from ding_like.run.plain_config import plain
 from ding_like.system.threads import torch_threads
 from ding_like.values.packing import Snapshot
 from ding_like.values.tensors import as_array, to_dict
@@ -184,7 +184,7 @@ class Learner:
             for step in steps:
                 results.append(step(batch, number))
             last.append(batch)
-        return joined_measurements([*rounds, _by_name(steps, results)]) if rounds else _by_name(steps, results)
+        return joined([*rounds, _by_name(steps, results)])
 
     def _update_layer_statistics(self, batches: Iterable[Any]) -> None:
         """Update layer statistics such as batch norm's. As with the normaliser, this follows the gradient steps."""
@@ -311,10 +311,6 @@ class Learner:
 
     def statistics(self) -> Tree:
         return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}
-
-
-def joined_measurements(rounds: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return rounds[0] if len(rounds) == 1 else {name: torch.cat([it[name] for it in rounds]) for name in rounds[0]}
 
 
 def _by_name(steps: list[UpdateStep], results: list[Any]) -> dict[str, Tensor]:

@@ -51,21 +51,29 @@ def check_evaluating(cfg: Any, spaces: Spaces, envs: int) -> None:
     require_memory(cfg.eval.episodes * 200, f"eval.episodes {cfg.eval.episodes:,}")
 
 
-def check_rollout(cfg: Any, spaces: Spaces) -> None:
+def check_training(cfg: Any, spaces: Spaces, replays: list[int]) -> None:
+    for size in replays:
+        _check_replay(cfg, spaces, size)
+    _check_rollout(cfg, spaces)
+    if not replays:
+        _check_epochs(cfg)
+
+
+def _check_rollout(cfg: Any, spaces: Spaces) -> None:
     """Raise if the rollouts would not fit in the memory of the learner, which holds every collector's part."""
     rows, envs = cfg.collect.n_sample, cfg.env.num
     key = f"env.num {envs:,}" if rows == envs else f"collect.n_sample {rows:,}"
     require_memory((2 + cfg.collect.max_policy_lag) * rows * _step_bytes(spaces), key)
 
 
-def check_epochs(cfg: Any) -> None:
+def _check_epochs(cfg: Any) -> None:
     steps = cfg.learn.epochs * -(-cfg.collect.n_sample // (cfg.learn.batch_size or cfg.collect.n_sample))
     require_memory(
         steps * _MEASURED_BYTES, f"learn.epochs {cfg.learn.epochs:,}, which makes {steps:,} steps an iteration,"
     )
 
 
-def check_replay(cfg: Any, spaces: Spaces, size: int) -> None:
+def _check_replay(cfg: Any, spaces: Spaces, size: int) -> None:
     batch = cfg.learn.batch_size
     require_memory(batch * (_step_bytes(spaces) + 8 * sum(cfg.model.hidden)), f"learn.batch_size {batch:,}")
     # A default size may be far more than a short run fills.

@@ -16,6 +16,8 @@ class Record:
 
     def __init__(self) -> None:
         self.folder: RunFolder | None = None
+        self.config: Any = None
+        self.config_before_script: dict[str, Any] = {}
         self.tensorboard = False
         self._events: Any = None
         self._resumed: Row | None = None

@@ -9,10 +9,11 @@ import yaml
 from ding_like.config import compile_config
 from ding_like.config.algorithms import STOCK, class_named, schema_of
 from ding_like.config.schedule import Every
-from ding_like.config.sources import plain, read_assignment
+from ding_like.config.sources import read_assignment
 from ding_like.errors import ConfigError
 from ding_like.run.folder import RunFolder
 from ding_like.run.options import RunOptions, using_options
+from ding_like.run.plain_config import plain
 from ding_like.run.yaml_text import Loader
 from ding_like.values.tree import leaves
 from tests.support import ROOT

@@ -97,8 +97,10 @@ def test_a_replay_that_does_not_fit_the_device_stays_on_the_host_with_one_notice
     monkeypatch.setattr(device_copy, "free_memory", lambda device: 100_000)
     buffer = ReplayBuffer(100)
     buffer.push(rollout(np.random.default_rng(0), 4, 4, *KINDS[0], 250))
-    sampler = Sampler(buffer, torch.device("meta"), on_device=True)
-    batches = [batch for _ in range(2) for batch in sampler.batches(5, 3, np.random.default_rng(0))]
+    sampler = Sampler(buffer, on_device=True)
+    batches = [
+        batch for _ in range(2) for batch in sampler.batches(5, 3, np.random.default_rng(0), torch.device("meta"))
+    ]
     assert [(it["obs"]["a.b"].is_meta, it["obs"]["a.b"].dtype) for it in batches] == [(True, torch.uint8)] * 6
     assert caplog.text.count("The replay stays in the host's memory") == 1
 
@@ -109,5 +111,5 @@ def test_a_users_own_sample_method_is_used(device):
         def sample(self, count, rng):
             return {"own": torch.zeros(count)}
 
-    batches = Sampler(Constant(5), torch.device(device), on_device=True).batches(4, 2, np.random.default_rng(0))
+    batches = Sampler(Constant(5), on_device=True).batches(4, 2, np.random.default_rng(0), torch.device(device))
     assert [batch["own"].shape for batch in batches] == [(4,), (4,)]

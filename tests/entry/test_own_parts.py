@@ -79,7 +79,7 @@ def test_a_named_network_resumes_evaluates_and_exports_without_a_flag(model, wei
 
 
 def test_named_parts_give_one_result_on_any_worker_count():
-    env = quiz("Stages") | {"shards": 2}
+    env = quiz("Stages")
     config = short("ppo", env=env, model={"module": here("Net")}, use=[RND, here("harder_later")])
     one, four = (ding_like.train(config, workers) for workers in (1, 4))
     assert one["weights_sha256"] == four["weights_sha256"]

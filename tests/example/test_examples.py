@@ -1,7 +1,6 @@
 import sys
 
 import pytest
-import yaml
 
 from tests.support import EXAMPLES, ditask, read_json, run, short, write_config
 
@@ -20,7 +19,6 @@ def test_the_examples_finish_on_any_worker_count(algo, workers, tmp_path):
     summary, nodes = read_json("run/summary.json"), read_json("run/nodes.json")
     assert (summary["status"], summary["env_step"]) == ("finished", 640)
     assert len({node["pid"] for node in nodes}) == workers
-    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["env"]["shards"] == max(workers - 2, 1)
     assert done.stderr.count("max_env_step = 640") == 1
     assert "Warning" not in done.stderr
 

@@ -109,7 +109,7 @@ def test_the_level_follows_the_score_in_the_collectors_envs_alone():
 
 
 def test_the_curriculum_gives_the_same_weights_on_four_workers():
-    changes = {"max_env_step": 3072, "env": {"shards": 2}}
+    changes = {"max_env_step": 3072}
     alone = train(curriculum, "alone", **changes)
     flags = ["--parallel-workers", 4, "--config", write_config(changes), "--run-dir", "four"]
     ditask("--main", "ding_like.example.curriculum.main", *flags)

@@ -53,7 +53,7 @@ def test_minibatches_are_drawn_as_they_are_needed():
     tracemalloc.start()
     try:
         next(epochs({"reward": torch.ones(2048)}, 64, 100_000, rng, CPU))
-        next(Sampler(buffer, CPU, False).batches(256, 1_000_000, rng))
+        next(Sampler(buffer).batches(256, 1_000_000, rng, CPU))
         assert tracemalloc.get_traced_memory()[1] < 2e7
     finally:
         tracemalloc.stop()

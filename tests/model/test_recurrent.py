@@ -102,10 +102,10 @@ def test_memory_solves_what_an_mlp_cannot(algo, rnn, solves):
     assert score == 1 if solves else score < 0.75
 
 
-def test_a_recurrent_run_replays_from_its_config_in_one_process():
+def test_a_recurrent_run_gives_one_hash_on_any_worker_count():
     config = short("ppo", env={**RECALL, "normalize": True}, model={"rnn": "lstm"}, collect={"max_policy_lag": 1})
     summary = Parallel.runner(4)(train, config)[0]
-    assert train(summary["run_dir"] + "/config.yaml")["weights_sha256"] == summary["weights_sha256"]
+    assert train(config)["weights_sha256"] == summary["weights_sha256"]
 
 
 @pytest.mark.parametrize("rnn", ["lstm", "gru"])

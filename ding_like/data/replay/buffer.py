@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
+from ding_like.data.batches import as_numpy
 from ding_like.data.lazy_batch import as_tree
 from ding_like.data.replay.ring import Ring, unpacked
 from ding_like.errors import ConfigError, PipelineError
-from ding_like.values.tensors import as_array, to_dict
+from ding_like.values.tensors import to_dict
 from ding_like.values.tree import Tree, leaves, map_leaves
 
 
@@ -53,7 +53,7 @@ class ReplayBuffer:
 
     def push(self, trajectories: Any) -> None:
         """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows whose `valid` is false are skipped."""
-        self._add(map_leaves(_as_array, to_dict(trajectories)))
+        self._add(map_leaves(as_numpy, to_dict(trajectories)))
 
     def sample(self, count: int, rng: np.random.Generator) -> Tree:
         """`count` transitions as a dict of tensors, drawn uniformly with replacement."""
@@ -87,10 +87,6 @@ class ReplayBuffer:
         self._shapes = [(name, values.shape[2:]) for name, values in leaves(tree)]
         self._dtypes = [values.dtype for _, values in leaves(tree)]
         return self._ring
-
-
-def _as_array(leaf: Any) -> Any:
-    return as_array(leaf) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
 
 
 def ring_of(buffer: ReplayBuffer) -> Ring:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
+from ding_like.data.batches import as_numpy
 from ding_like.values.tree import Tree, map_leaves
 
 RESTARTED = "restarted"
@@ -19,7 +21,11 @@ class NStep:
         self._waiting: Tree = {}
 
     def add(self, rollout: Tree) -> Iterator[Tree]:
-        """Take a rollout of `[T, N, ...]` arrays, and yield the transitions that are now complete, in the same form."""
+        """Take a rollout of `[T, N, ...]` tensors, and yield the transitions that it completes, in the same form."""
+        for complete in self._add(map_leaves(as_numpy, rollout)):
+            yield map_leaves(torch.from_numpy, complete)
+
+    def _add(self, rollout: Tree) -> Iterator[Tree]:
         steps, waiting = {"valid": np.ones(rollout["reward"].shape, bool), **rollout}, self._waiting
         steps["valid"], restarted = steps["valid"].astype(bool, copy=False), steps.pop(RESTARTED, None)
         if waiting and waiting["reward"].shape[1] != steps["reward"].shape[1]:  # a resume with another env.num

@@ -87,7 +87,7 @@ class SubprocessManager:
             try:
                 reply = self._workers[block].receive()
             except Lost as lost:
-                self._lost += self._bury(block, lost.fault)
+                self._lost += self._drop_worker(block, lost.fault)
                 continue
             if isinstance(reply, DingLikeError):
                 errors.append(reply)
@@ -100,7 +100,7 @@ class SubprocessManager:
     def _ask_all(self, message: bytes) -> list[Any]:
         return self._ask(dict.fromkeys(self._workers, message))
 
-    def _bury(self, block: range, fault: Fault) -> list[Fault]:
+    def _drop_worker(self, block: range, fault: Fault) -> list[Fault]:
         """Drop a lost worker and return its envs' faults.
 
         The env to blame gets its own worker, to protect the others.

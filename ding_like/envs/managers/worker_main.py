@@ -29,10 +29,10 @@ from ding_like.system.signals import STOP_SIGNALS
 INTERRUPT = signal.SIGUSR2
 STEP = NOTHING = b""
 """The commonest request and reply, which are not worth a pickle."""
-ENV, PHASE, BEGAN, CONDEMNED = range(4)
+ENV, PHASE, BEGAN, CANCELLED = range(4)
 """Indices of the status floats at the start of a shared file.
 
-To cancel a call, the parent writes its start time to CONDEMNED.
+To cancel a call, the parent writes its start time to CANCELLED.
 """
 STATUS_BYTES = 32
 EVERY_CALL = -1.0
@@ -95,8 +95,8 @@ class Host:
 
     def _on_interrupt(self, signum: int, frame: object) -> None:
         status = self._status
-        if status[PHASE] != Phase.IDLE and status[CONDEMNED] in (status[BEGAN], EVERY_CALL):
-            raise Abandoned if status[CONDEMNED] == EVERY_CALL else Overdue
+        if status[PHASE] != Phase.IDLE and status[CANCELLED] in (status[BEGAN], EVERY_CALL):
+            raise Abandoned if status[CANCELLED] == EVERY_CALL else Overdue
 
 
 def serve(files: list[int], first: Callable[[Host], Any] | None = None) -> None:

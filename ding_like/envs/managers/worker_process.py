@@ -104,11 +104,11 @@ class WorkerProcess:
     def abandon(self) -> None:
         """Stop the request in progress, if there is one."""
         if self._pending and self._held is not None:
-            self._status[worker_main.CONDEMNED] = worker_main.EVERY_CALL
+            self._status[worker_main.CANCELLED] = worker_main.EVERY_CALL
             self._interrupt()
             if not Deadline(GRACE_S).wait(self._line.wait):
                 self.kill()
-            self._status[worker_main.CONDEMNED] = 0
+            self._status[worker_main.CANCELLED] = 0
 
     def dismiss(self) -> None:
         """Let the worker exit by itself, so that its `atexit` functions run. `stop` waits for that."""
@@ -145,7 +145,7 @@ class WorkerProcess:
                 board.move()
                 deadline = Deadline(self._timeouts.of(phase), since=max(began, self._asked_at))
             if grace is None and deadline.passed:
-                self._status[worker_main.CONDEMNED], grace = began, Deadline(GRACE_S)
+                self._status[worker_main.CANCELLED], grace = began, Deadline(GRACE_S)
                 self._interrupt()
             elif grace is not None and grace.passed:
                 self._lose(overdue=True)

@@ -1,6 +1,9 @@
 """The stock reinforcement-learning middleware."""
 
 from ding_like.framework.middleware.advantage import gae_estimator
+from ding_like.framework.middleware.base import BaseMiddleware
+from ding_like.framework.middleware.base_trainer import Trainer
+from ding_like.framework.middleware.checkpoints import Checkpoints
 from ding_like.framework.middleware.collector import StepCollector
 from ding_like.framework.middleware.evaluator import interaction_evaluator
 from ding_like.framework.middleware.exploration import eps_greedy_handler
@@ -8,9 +11,11 @@ from ding_like.framework.middleware.logger import online_logger
 from ding_like.framework.middleware.pusher import data_pusher
 from ding_like.framework.middleware.saver import CkptSaver
 from ding_like.framework.middleware.termination import termination_checker
-from ding_like.framework.middleware.trainers import OffPolicyLearner, Trainer, multistep_trainer
+from ding_like.framework.middleware.trainers import OffPolicyLearner, multistep_trainer
 
 __all__ = [
+    "BaseMiddleware",
+    "Checkpoints",
     "CkptSaver",
     "OffPolicyLearner",
     "StepCollector",

@@ -1,22 +1,16 @@
-"""Turns a rollout into on-policy training data."""
+"""Estimates the advantages of each rollout."""
 
 from typing import Any
 
-import torch
-
-from ding_like.data.batches import flatten_steps, to_device
-from ding_like.data.lazy_batch import take_rows
-from ding_like.envs.spaces import MASK
+from ding_like.data import to_tree
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
-from ding_like.framework.middleware.base import Stock
-from ding_like.learning.learner import Learner
-from ding_like.values.tensors import shapes_of, to_tree
-from ding_like.values.tree import Tree
+from ding_like.framework.middleware.base import BaseMiddleware
+from ding_like.learning import Learner, training_rows
 
 
 @tag(Role.LEARNER, reads=["trajectories"], writes=["train_data"])
-class gae_estimator(Stock):
+class gae_estimator(BaseMiddleware):
     """Moves the rollout to the learner's device, adds `value`, `adv` and `ret`, and keeps its valid rows, flat.
 
     The estimate is the policy's: GAE, unless it has its own, as IMPALA has V-trace.
@@ -24,7 +18,7 @@ class gae_estimator(Stock):
 
     def __init__(self, cfg: Any, policy: Learner) -> None:
         super().__init__(cfg)
-        self._learner = self._expect(policy, Learner, "policy.learn_mode")
+        self._learner = self.expect(policy, Learner, "policy.learn_mode")
         if policy.policy.off_policy and "value" not in policy.policy.outputs:
             raise PipelineError(
                 f"gae_estimator is for on-policy algorithms, and {type(policy.policy).__name__} learns from replay. "
@@ -32,43 +26,4 @@ class gae_estimator(Stock):
             )
 
     def __call__(self, ctx: Any) -> None:
-        ctx.train_data = to_tree(training_rows(self._learner, self._tensors(ctx, "trajectories")))
-
-
-def training_rows(learner: Learner, rollout: Tree) -> Tree:
-    steps, envs = rollout["reward"].shape
-    # Only truncated steps and the last step need a value for `next_obs`. The others use the next step's value.
-    cut = rollout["truncated"].clone()
-    cut[-1] = True
-    rows = cut.flatten().nonzero().squeeze(1)
-
-    data = flatten_steps(rollout)
-    data.pop("next_action_mask", None)
-    staged = {"data": data, "rows": rows, "final_obs": take_rows(data.pop("next_obs"), rows)}
-    if (valid := data.pop("valid", None)) is not None and not valid.all():
-        staged["kept"] = valid.nonzero().squeeze(1)
-    moved = to_device(staged, learner.device)
-    data = moved["data"]
-    estimates = {**_assessed(learner, moved, envs), "reward": learner.normalizer.reward(data["reward"])}
-    adv, ret = learner.policy.estimate_advantages(data | estimates, envs)
-    if not adv.shape == ret.shape == (steps * envs,):
-        raise PipelineError(f"estimate_advantages must give two flat [{steps * envs}], not {shapes_of([adv, ret])}")
-    data = {**data, "value": estimates["value"], "adv": adv, "ret": ret}
-    if "kept" in moved:
-        data = take_rows(data, moved["kept"])
-    if learner.policy.memory is not None:  # `env` stays on the host, where the sequences are chosen
-        data["env"] = staged.get("kept", torch.arange(steps * envs)) % envs
-    return data
-
-
-def _assessed(learner: Learner, moved: Tree, envs: int) -> Tree:
-    """`value` and `next_value`, which are 0 without a critic, and any other outputs that the algorithm needs."""
-    policy, data, rows = learner.policy, moved["data"], moved["rows"]
-    names = tuple(name for name in policy.outputs if policy.rescores_actions or name == "value")
-    out, state = learner.assess(data, names) if names else ({}, {})
-    out = policy.only_legal(out, data[MASK], torch.where) if MASK in data else out
-    if "value" not in out:
-        return out | dict.fromkeys(["value", "next_value"], torch.zeros_like(data["reward"]))
-    goes_on = torch.zeros_like(rows, dtype=torch.bool)
-    final, _ = learner.value_and_state({"obs": moved["final_obs"], "state": take_rows(state, rows), "first": goes_on})
-    return {**out, "next_value": out["value"].roll(-envs).index_copy_(0, rows, final)}
+        ctx.train_data = to_tree(training_rows(self._learner, self.read_tensors(ctx, "trajectories")))

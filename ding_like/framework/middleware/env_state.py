@@ -1,29 +1,36 @@
 """What the collector and the evaluator keep across a resume."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from ding_like.envs.batch import EnvBatch
-from ding_like.framework.middleware.base import Stock
-from ding_like.framework.parallel.roles import Seat
-from ding_like.values.packing import Snapshot
+from ding_like.envs import EnvBatch
+from ding_like.errors import PipelineError
+from ding_like.framework import Seat, Snapshot
+from ding_like.framework.middleware.base import BaseMiddleware
 
 
-class KeepsEnvState(Stock):
+class KeepsEnvState(BaseMiddleware):
     """Base class for middleware that step envs and can resume.
 
     After a resume, episodes restart from unused seeds, so the saved state is small and suits any layout.
     """
 
-    _envs: EnvBatch
-    _indices = range(0)
     _starts = 0
     _state = Snapshot(0, {})
+
+    def __init__(self, cfg: Any, envs: EnvBatch, role: str) -> None:
+        super().__init__(cfg)
+        self._envs = self.expect(envs, EnvBatch, f"the {role}'s envs from make_envs")
+        if envs.name != role:
+            raise PipelineError(
+                f"{type(self).__name__} got the {envs.name}'s envs. make_envs returns (collector_env, evaluator_env)."
+            )
 
     def state_dict(self) -> Snapshot:
         """Return the same snapshot object until the state changes, so that it is sent only once."""
         attributes, last = self._envs.lasting_attributes, self._state.data
         if last.get("attributes") is not attributes or last["starts"] != self._starts:
-            envs = [self._indices.start, self._indices.stop]
+            envs = [self._envs.indices.start, self._envs.indices.stop]
             self._state = Snapshot(0, {"starts": self._starts, "envs": envs, "attributes": attributes})
         return self._state
 

@@ -6,16 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ding_like.config.schedule import Every
-from ding_like.envs.batch import EnvBatch
-from ding_like.envs.scores import wanted_keys
+from ding_like.config import Every
+from ding_like.envs import EnvBatch
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.base import SetUpFirst
 from ding_like.framework.middleware.env_state import KeepsEnvState
-from ding_like.framework.middleware.rollout_loop import count_eval_envs, evaluate, summarize
-from ding_like.framework.scope import running_scope
-from ding_like.learning import sizes
-from ding_like.learning.actor import Actor
+from ding_like.framework.middleware.set_up_first import SetUpFirst
+from ding_like.learning import Actor, evaluate, evaluator_envs, summarize
 
 logger = logging.getLogger("ding_like")
 
@@ -27,12 +23,11 @@ class interaction_evaluator(KeepsEnvState):
     `eval.stop_value` ends the run.
     """
 
-    _count: Any = SetUpFirst()
+    _open_envs: Any = SetUpFirst()
 
     def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
-        super().__init__(cfg)
-        self._actor = self._expect(policy, Actor, "policy.eval_mode")
-        self._envs = self._expect_envs(env, "evaluator")
+        super().__init__(cfg, env, "evaluator")
+        self._actor = self.expect(policy, Actor, "policy.eval_mode")
         self.lag = cfg.eval.lag
         self._is_due = Every(cfg.eval.every)
         self._evaluated: list[object] = []
@@ -51,21 +46,19 @@ class interaction_evaluator(KeepsEnvState):
 
     def setup(self, ctx: Any) -> None:
         if task.seat.rank:
-            running_scope.get().idle = True
+            task.stay_idle()
             if task.seat.rank == 1:
                 logger.warning("Only the first of the %d evaluators has work.", task.seat.size)
             return
-        self._count = count_eval_envs(self.cfg, self._envs)
-        sizes.check_evaluating(self.cfg, self._actor.policy.spaces, self._count)
-        self._indices = range(self._count)
-        self._envs.open(self._indices)
+        self._envs.open(evaluator_envs(self.cfg, self._envs))
+        self._open_envs = self._envs
         self._envs.reset()  # now, so that envs which cannot be built end the run before it trains
 
     def __call__(self, ctx: Any) -> None:
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
-        episodes = evaluate(self.cfg, self._actor, self._envs, self._count)
+        episodes = evaluate(self.cfg, self._actor, self._open_envs)
         row = summarize(self.cfg, episodes)
-        for key in wanted_keys(self.cfg.env):
+        for key in self._envs.info_keys:
             if row.get(f"missing/{key}") == len(episodes) and key not in self._warned:
                 self._warned.add(key)
                 logger.warning("No evaluation episode ended with %r in its info, though the config names it.", key)
@@ -74,7 +67,7 @@ class interaction_evaluator(KeepsEnvState):
         ctx.eval_output = {"returns": returns, "lengths": lengths}
         if keys := self.cfg.env.info_keys:
             ctx.eval_output["info"] = {key: np.array([it.info.get(key, math.nan) for it in episodes]) for key in keys}
-        ctx.eval_task = self._envs.describe_changes() | {"recorded": self._envs.has_recorded_scores()}
+        ctx.eval_task = self._envs.describe_changes()
         ctx.last_eval_iter = ctx.train_iter
         task.log({f"eval/{name}": value for name, value in row.items()})
         if self._is_enough(mean):

@@ -4,13 +4,13 @@ from typing import Any
 
 from easydict import EasyDict
 
-from ding_like.config.schedule import scheduled
+from ding_like.config import scheduled
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.base import Stock
+from ding_like.framework.middleware.base import BaseMiddleware
 
 
 @tag(Role.LEARNER, reads=["env_step"], writes=["collect_kwargs"])
-class eps_greedy_handler(Stock):
+class eps_greedy_handler(BaseMiddleware):
     """Lowers `eps` from `collect.eps.start` to `end` over the first `fraction` of `max_env_step`."""
 
     _ceiling = 1.0

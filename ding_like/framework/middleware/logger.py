@@ -8,17 +8,17 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.base import Stock
+from ding_like.framework.middleware.base import BaseMiddleware
 from ding_like.framework.middleware.progress import Progress
-from ding_like.run.rows import Row
 
 logger = logging.getLogger("ding_like")
 
 _RECENT_EPISODES = 20
+Row = dict[str, float]
 
 
 @tag(Role.LEARNER, reads=["env_step"])
-class online_logger(Stock):
+class online_logger(BaseMiddleware):
     """Shows steps, speed and return. Each of `sinks` is called with every row of the metrics, on the lead alone."""
 
     def __init__(self, cfg: Any, sinks: Iterable[Callable[[Row], object]] = ()) -> None:

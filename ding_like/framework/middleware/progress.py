@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ding_like.config.schema import NO_LIMIT
+from ding_like.config import NO_LIMIT
 
 _BAR_EVERY_S, _LINE_EVERY_S = 0.1, 5.0
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"

@@ -4,13 +4,13 @@ import logging
 from typing import Any
 
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.base import Stock
+from ding_like.framework.middleware.base import BaseMiddleware
 
 logger = logging.getLogger("ding_like")
 
 
 @tag(Role.LEARNER, reads=["env_step"], writes=["finish"])
-class termination_checker(Stock):
+class termination_checker(BaseMiddleware):
     """Ends the run once `max_env_step` is reached."""
 
     def __call__(self, ctx: Any) -> Any:

@@ -18,10 +18,10 @@ from ding_like.framework.runtime.plan_check import PlanCheck
 from ding_like.framework.runtime.replacements import Replacements
 from ding_like.framework.runtime.status_file import profile, writing_status
 from ding_like.framework.scope import Scope, running_scope
-from ding_like.framework.tags import hooks
 from ding_like.run.folder import RunFolder
 from ding_like.run.logs import NodeLog, logging_node
 from ding_like.run.options import current_options
+from ding_like.run.plain_config import before_script, plain
 from ding_like.run.record import Record
 from ding_like.system.activity import board
 from ding_like.system.console import console
@@ -53,7 +53,9 @@ class Execution:
         return self._ctx if self._lead is None else self._lead.ctx
 
     def run(self, max_step: float, renew_first: bool, claimed: Sequence[str]) -> dict[str, Any] | None:
-        options, router, config = self._options, self._router, self._config()
+        options, router, cfg = self._options, self._router, self._config()
+        config = self._record.config = cfg and plain(cfg)
+        self._record.config_before_script = before_script(cfg) if cfg else {}
         options.tagged |= self.plan.tagged
         if options.resume and not self.plan.saves:
             raise UsageError("there is no CkptSaver in this pipeline, so it has nothing to resume from")
@@ -132,7 +134,7 @@ class Execution:
                 folder.reopen()
             if is_new and config is not None:
                 # Without run_dir, so that `--config` can take it back for a new run.
-                folder.write_config({**config, "run_dir": None}, self._described_config()[1])
+                folder.write_config({**config, "run_dir": None}, record.config_before_script)
             write_nodes()
             log.move_to(folder.ref)
             log.prefixed = False
@@ -149,19 +151,15 @@ class Execution:
             tell_launcher("joined", Joined(plan.roles_of(router.node_id), router.node_id in spare, plan.saves))
 
     def _config(self) -> Mapping[str, Any] | None:
-        """The config that the stock middleware were built with, else the one that this launch compiled."""
+        """The config that the middleware were built with, else the one that this launch compiled."""
         options = self._options
         if options.overrides and not options.compiled:
             raise UsageError(
                 f"{options.overrides[0][0]} changes a config, but this pipeline has none. "
                 "Call compile_config in it, or leave the flag out."
             )
-        config: Mapping[str, Any] | None = self._described_config()[0] or next(iter(options.compiled[-1:]), None)
-        return config
-
-    def _described_config(self) -> tuple[Any, Any]:
-        told = hooks(self.plan.steps, "describe_config")
-        return tuple(told[0](len(self.plan.nodes_of("collector")))) if told else (None, None)
+        built_with = [step.fn.run_config for step in self.plan.steps if hasattr(step.fn, "run_config")]
+        return next(iter(built_with + options.compiled[-1:]), None)
 
     def _new_folder(self, config: Mapping[str, Any] | None) -> RunFolder:
         if self._options.restarts and self._options.folder:  # a restarted `main` keeps the folder of its first attempt

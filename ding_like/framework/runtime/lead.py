@@ -55,7 +55,7 @@ class Lead:
         """The stateful middleware before the first section, which have already run if that section is interrupted."""
         self._undone: tuple[Context, dict[str, Any]] | None = None
         self._postponed: Interrupted | None = None
-        self._walks, self._over, self._is_first_call = 0, False, True
+        self._iterations, self._over, self._is_first_call = 0, False, True
         self._unsaved: set[str] = set()
         self._failure: BaseException | None = None
         self._on_reply = hooks(plan.lead_steps, "on_section_reply")
@@ -101,7 +101,7 @@ class Lead:
         ctx, early = self._undone or (self.ctx, {})
         kept = {name: value for name, value in vars(ctx).items() if name in ctx._kept}
         return {
-            "iterations": self._walks,
+            "iterations": self._iterations,
             "pipeline": [step.name for step in self.plan.steps],
             "first_call": self._is_first_call,
             "context": {name: kept[name] for name in sorted(kept) if self._can_save(name, kept[name])},
@@ -122,7 +122,7 @@ class Lead:
             vars(self.ctx).update(saved["context"], total_step=saved["iterations"])
             self.ctx.keep(*saved["context"])
             self.earlier_config = saved.get("config")
-            self._walks, role = saved["iterations"], self.plan.lead_role
+            self._iterations, role = saved["iterations"], self.plan.lead_role
             self._stateful.load(self._stateful.deal(saved["middleware"].get(role, []), 1, role)[0])
             for role, exchange in self._exchanges.items():
                 exchange.restore(saved["middleware"].get(role, []))
@@ -139,11 +139,11 @@ class Lead:
             self.record.open(hooks(self.plan.lead_steps, "on_metrics_row"))
             board.start_timing(current_options().profile)
             try:
-                while self._walks < max_step and not self._over:
+                while self._iterations < max_step and not self._over:
                     self._iterate(renew)
                     renew, self._over = True, self._scope.finish
                 self._interrupts.check()
-                self._walk(self._conclude, _due_at_end)
+                self._run_chain(self._conclude, _due_at_end)
             except Interrupted as interrupt:
                 facts = self._end() if interrupt.orderly else {}
                 status = "interrupted"
@@ -167,14 +167,14 @@ class Lead:
             self.ctx = renewed(self.ctx, self._declared)
         early = clone(self._early.dump()) if self._early.steps else {}
         try:
-            self._walk(self._visit, _due)
+            self._run_chain(self._visit, _due)
         except Interrupted:
             if clock_of(self.ctx) == clock_of(last):  # nothing was collected, so a resume repeats this iteration
                 self._undone = last, early
             else:
-                self._walks += 1
+                self._iterations += 1
             raise
-        self._walks += 1
+        self._iterations += 1
         if self._postponed is not None:
             raise self._postponed
         for step, hook in self._on_iteration_end:
@@ -199,15 +199,15 @@ class Lead:
     def _log(self, values: Measurements) -> None:
         self.record.add(clock_of(self.ctx), [values])
 
-    def _walk(self, visit: Callable[[Section, list[int]], None], is_due: Callable[[Step, Any], Any]) -> None:
+    def _run_chain(self, visit: Callable[[Section, list[int]], None], is_due: Callable[[Step, Any], Any]) -> None:
         ctx = self.ctx if self._view is None else self._view(vars(self.ctx))
         self._scope.ctx = ctx
-        with self._scope.walk as walk:
+        with self._scope.chain as chain:
             for stage in self.plan.stages:
                 if isinstance(stage, Section):
                     self._fatal(visit, stage, [index for index, step in enumerate(stage.steps) if is_due(step, ctx)])
                 elif is_due(stage, ctx):
-                    walk.start(stage, ctx)
+                    chain.start(stage, ctx)
         if self._failure is not None:
             raise self._failure
 

@@ -45,7 +45,7 @@ class PlanCheck:
             _check_launch(router)
             own["core_limits"] = self._limits[self._node] = read_core_limits()
         if router.replaces:  # the launcher gave this replacement its roles, and the lead compares the plans
-            router.knock(plan.lead_node, own)
+            router.ask_to_join(plan.lead_node, own)
             return
         # Untagged nodes may differ. They still send their plan, so that a tagged node fails at once instead of waiting.
         router.tell_members(_CHANNEL, own)

@@ -13,7 +13,7 @@ class Replacements:
         self._router, self._plan_check, self._on_change = router, plan_check, on_change
 
     def admit_waiting(self, exchanges: Iterable[Exchange]) -> None:
-        for node in self._router.knocking:
+        for node in self._router.asking_to_join:
             self.admit(node, exchanges)
 
     def admit(self, node: int, exchanges: Iterable[Exchange]) -> None:

@@ -46,7 +46,7 @@ class SectionWorker:
         fields = ticket["ctx"]
         self._snapshots.update({name: value for name, value in fields.items() if type(value) is Snapshot})
         fields.update({name: self._snapshots[name] for name in ticket["unchanged"]})
-        self._in_scope(self._walk, [] if self._scope.idle else ticket["due"], self._view(fields))
+        self._in_scope(self._run_chain, [] if self._scope.idle else ticket["due"], self._view(fields))
         logged, self._logged = self._logged, []
         steps = self._section.steps
         written = {name: fields[name] for index in ticket["due"] for name in steps[index].writes if name in fields}
@@ -55,11 +55,11 @@ class SectionWorker:
     def _log(self, values: Measurements) -> None:
         self._logged.append(values)
 
-    def _walk(self, due: list[int], ctx: Any) -> None:
+    def _run_chain(self, due: list[int], ctx: Any) -> None:
         self._scope.ctx = ctx
-        with self._scope.walk as walk:
+        with self._scope.chain as chain:
             for index in due:
-                walk.start(self._section.steps[index], ctx)
+                chain.start(self._section.steps[index], ctx)
         self._states = self._stateful.changes()
 
     def _in_scope(self, fn: Callable[..., None], *args: Any) -> None:

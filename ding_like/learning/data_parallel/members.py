@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ding_like.config.seeds import generator
-from ding_like.config.sources import plain
 from ding_like.data.lazy_batch import Batch, as_tree
 from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.parallel.transport.router import Router
@@ -23,6 +22,7 @@ from ding_like.learning.data_parallel.process_group import ProcessGroup, WireSto
 from ding_like.learning.device import allowed_gpus, assign_gpus, checked_gpu, gpu_uuid
 from ding_like.learning.learner import Learner
 from ding_like.learning.minibatch_share import Share, share_of
+from ding_like.run.plain_config import plain
 from ding_like.system.clock import Deadline
 from ding_like.values.tree import Tree, map_leaves
 

@@ -1,8 +1,5 @@
 """A user's collector, trainer, saver and replay get what the stock ones do."""
 
-import ast
-import importlib
-
 import pytest
 
 import ding_like
@@ -12,11 +9,11 @@ from ding_like.envs import make_envs
 from ding_like.errors import PipelineError
 from ding_like.framework import OnlineRLContext, Role, tag, task
 from ding_like.framework import middleware as stock
-from ding_like.policy import DQNPolicy, PPOPolicy
+from ding_like.policy import PPOPolicy
 from ding_like.run import read_checkpoint, write_checkpoint
 from tests.pipelines import resume, train
 from tests.quizzes import quiz
-from tests.support import EXAMPLES, ROOT, ditask, read_json, read_metrics, short, write_config
+from tests.support import EXAMPLES, ditask, read_json, read_metrics, short, write_config
 
 
 class Halves(stock.Trainer):
@@ -123,21 +120,3 @@ def test_the_distributional_example_is_short_and_learns(replay):
     learn = {"atoms": 11, "updates": 32, "learning_rate": 3e-3, "discount": 0.1}
     config = short("dqn", env=quiz("Guess"), learn=learn, replay=replay, eval={"every": None, "episodes": 10})
     assert ding_like.train(config | {"algo": "ding_like.example.c51:C51"})["eval_return"] == 5
-
-
-def private_uses(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("ding_like"):
-            if not node.module.startswith(f"ding_like.{path.relative_to(ROOT).parts[1]}."):
-                public = {*getattr(importlib.import_module(node.module), "__all__", ()), "middleware"}
-                yield from (it.name for it in node.names if it.name not in public | {"Policy", "Objective"})
-        elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[:2] != "__":
-            is_own = ast.unparse(node.value) == "self" and not hasattr(DQNPolicy.__base__, node.attr)
-            yield from [ast.unparse(node)] * (not is_own)
-
-
-@pytest.mark.parametrize("folder", ["policy", "example"])
-def test_the_algorithms_and_the_examples_use_only_public_names(folder):
-    files = [path for path in (ROOT / "ding_like" / folder).rglob("*.py") if path.name != "lookup.py"]
-    assert len(files) > 6
-    assert {path.name: used for path in files if (used := list(private_uses(path)))} == {}

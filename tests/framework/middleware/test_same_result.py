@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from torch import nn
 
 from ding_like.framework import Parallel, Role, tag
 from ding_like.learning.returns import gae
@@ -24,7 +25,9 @@ CONFIGS |= {
     "impala": short("impala", **SHORTER),
     "sac": short("sac", **SHORTER, learn={"compile": True}),
     "td3": short("td3", **SHORTER, collect={"max_policy_lag": 1}, replay={"nstep": 3, "prioritized": True}),
-    "reinforce": short("a2c", **SHORTER, env={"shards": 4}) | {"algo": "ding_like.example.reinforce:Reinforce"},
+    "lstm": short("ppo", **SHORTER, model={"rnn": "lstm"}),
+    "lstm, uneven shards": short("ppo", **SHORTER, model={"rnn": "lstm"}, env={"shards": 3}),
+    "reinforce": short("a2c", **SHORTER) | {"algo": "ding_like.example.reinforce:Reinforce"},
 }
 
 
@@ -45,6 +48,7 @@ def test_any_worker_count_and_topology(workers, topology):
     assert Parallel.runner(workers, topology=topology)(lambda: train_all())[0] == alone()
 
 
+@pytest.mark.slow
 def test_the_seed_and_the_lag_change_the_weights():
     hashes = {train({**config, "seed": 1})["weights_sha256"] for config in CONFIGS.values()}
     assert len(hashes | {weights for weights, _ in alone().values()}) == 2 * len(CONFIGS)
@@ -55,9 +59,30 @@ class NoisyNet(NormedNet):
         return super().forward(obs + 0.1 * torch.randn_like(obs))
 
 
-def test_a_users_module_replays_from_the_stored_config_in_one_process():
-    summary = Parallel.runner(5)(train, short("ppo", learn={"threads": 2}), model=NoisyNet)[0]
-    assert outcome(train(summary["run_dir"] + "/config.yaml", model=NoisyNet)) == outcome(summary)
+class Pictures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.head = nn.Conv2d(1, 16, 3), nn.Linear(16 * 6 * 6, 3)
+
+    def forward(self, obs):
+        picture = (obs[:, :, None] * obs[:, None]).repeat(1, 2, 2)[:, None]
+        out = self.head(self.convolution(picture).relu().flatten(1))
+        return {"logits": out[:, :2], "value": out[:, 2]}
+
+
+class Centring(NormedNet):
+    def forward(self, obs):
+        return super().forward(obs - obs.mean(0))
+
+
+@pytest.mark.slow
+def test_a_users_module_gives_one_result_on_any_worker_count(capfd):
+    def train_each():
+        config = short("ppo", **SHORTER, learn={"threads": 2})
+        return [(summary := train(config, model=it)) and outcome(summary) for it in (NoisyNet, Pictures, Centring)]
+
+    assert Parallel.runner(5)(train_each)[0] == train_each()
+    assert capfd.readouterr().err.count("depends on the other envs in its batch") == 1
 
 
 def test_a_collector_without_envs_idles_with_one_warning(capfd):

@@ -28,7 +28,7 @@ from ding_like.system.threads import in_thread
 from ding_like.values.packing import aligned
 
 _ENVELOPE = struct.Struct("<IIQH")  # source, destination, sequence number, length of the channel's name
-_READY, _GOODBYE, _FAREWELL, _KNOCK = "ready", "goodbye", "farewell", "knock"
+_READY, _GOODBYE, _FAREWELL, _JOIN = "ready", "goodbye", "farewell", "join"
 _GENERATION_SHIFT = 44
 """A replacement's sequence numbers start above all of the lost node's, so that node's late messages are dropped."""
 
@@ -74,7 +74,7 @@ class Router:
         """Whether this node takes a lost one's place."""
         self.replaceable: frozenset[int] = frozenset()
         """The members that the launcher replaces if they are lost. Messages to a lost one are dropped meanwhile."""
-        self._knocks = Mailbox()
+        self._join_requests = Mailbox()
         self.failure: RunError | None = None
         self.subscribers: dict[str, Callable[[int, memoryview], None]] = {}
         """A callback for each channel. It runs on the receive thread, so it must never block."""
@@ -103,19 +103,21 @@ class Router:
         return bool(self._peers) and not self.peers
 
     @property
-    def knocking(self) -> list[int]:
+    def asking_to_join(self) -> list[int]:
         return [node for node in self.replaceable if self._peers[node].hello is not None]
 
-    def knock(self, node: int, hello: Any) -> None:
-        self.send(node, _KNOCK, hello)
+    def ask_to_join(self, node: int, hello: Any) -> None:
+        self.send(node, _JOIN, hello)
 
     def admit(self, node: int) -> Any:
-        """Wait until `node`'s replacement calls `knock`, and return its `hello`. Only then can it be received from."""
+        """Wait until `node`'s replacement calls `ask_to_join`, and return its `hello`. Receive from it only then."""
         board.wait(f"node {node}: its replacement")
         try:
             while (peer := self._peers[node]).hello is None:
-                if isinstance(knock := self._knocks.get(str(node), Deadline(self.start_timeout)), BaseException):
-                    raise knock
+                if isinstance(
+                    request := self._join_requests.get(str(node), Deadline(self.start_timeout)), BaseException
+                ):
+                    raise request
         except queue.Empty:
             raise self._gave_up(f"node {node}", "its replacement") from None
         finally:
@@ -207,7 +209,7 @@ class Router:
     def close(self, failure: RunError) -> None:
         """End every wait and every later call with `failure`."""
         self.failure = self.failure or failure
-        self._knocks.end(self.failure)
+        self._join_requests.end(self.failure)
         for node, peer in list(self._peers.items()):
             peer.mailbox.end(self.failure)
             peer.farewell.put(None)
@@ -253,9 +255,9 @@ class Router:
             subscriber(source, body)
         elif channel == _GOODBYE:
             self._take_leave(source, peer, decode(body))
-        elif channel == _KNOCK:
+        elif channel == _JOIN:
             peer.hello = decode(body)
-            self._knocks.put(str(source), body)
+            self._join_requests.put(str(source), body)
         elif channel == _FAREWELL:
             peer.farewell.put(None)
         else:

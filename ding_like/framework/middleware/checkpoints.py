@@ -1,0 +1,166 @@
+"""Writes and reads the checkpoints that a resume, `eval`, `export` and `load_policy` open."""
+
+import itertools
+import json
+import logging
+import math
+from functools import cached_property
+from typing import Any
+
+from ding_like.config.resuming import differences, refuse_changes
+from ding_like.config.upgrade import upgraded
+from ding_like.data import ReplayBuffer
+from ding_like.data.replay.files import ReplayFiles
+from ding_like.envs import EnvBatch
+from ding_like.envs.descriptions import describe, spaces_from
+from ding_like.errors import ConfigError, UsageError
+from ding_like.framework import task
+from ding_like.policy import Policy
+from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
+from ding_like.run.files import writing
+from ding_like.run.saves import Saves
+
+logger = logging.getLogger("ding_like")
+
+_UNCHANGED: dict[str, Any] = {"attributes": {}, "digest": None}
+
+
+class Checkpoints:
+    """The run's `latest` and `best` checkpoints. A saver opens it in its `setup`, and closes it in its `close`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._saves, self._best = policy, Saves(), -math.inf
+        self._task: dict[str, Any] = _UNCHANGED
+        """What the program had changed in the evaluator's envs at the last evaluation."""
+        self.config_has_changed = False
+        """Whether the run was resumed with other settings than its checkpoint has."""
+
+    def open(self) -> None:
+        self._lead = lead = task.lead
+        self._config, self._buffers = lead.record.config, lead.held(ReplayBuffer)
+        self._own_env = not all(envs.is_named for envs in lead.held(EnvBatch))
+
+    def save_latest(self, ctx: Any) -> None:
+        """Save the whole run. A large replay is written in the background."""
+        self._saves.finish()
+        state = {
+            **self._about,
+            **{name: getattr(ctx, name) for name in ("env_step", "train_iter", "env_episode")},
+            **self._policy.learn_mode.state_dict(),
+            "task": self._lead.state(),
+            "before_script": self._lead.record.config_before_script,
+        }
+        state["replays"] = [files.list_parts() for files in self._replays]
+        self._saves.begin(self._lead.folder.checkpoint("latest"), state, self._replays)
+
+    def save_weights(self, name: str, fields: dict[str, Any], score: float | None = None) -> None:
+        """Save the policy of `fields["weights"]` alone, with any `env_step` and `train_iter` among the fields."""
+        data = fields["weights"].data
+        state = {"model": self._policy.learn_mode.weights.by_name(data)}
+        state |= {key: data[key] for key in ["normalizer"] if key in data}
+        counters = {key: fields.get(key) for key in ("env_step", "train_iter")}
+        write_checkpoint(self._lead.folder.checkpoint(name), {**self._about, **counters, "eval_return": score, **state})
+
+    def save_if_best(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
+        """Take a section's reply, and save `best` if it holds a record score."""
+        score = written.get("eval_value", -math.inf)
+        if (played := written.get("eval_task")) is not None:
+            # Up to format 3 the score was the sum of the rewards, also where a wrapper had recorded another.
+            if played["digest"] != self._task["digest"] or (played["recorded"] and "recorded" not in self._task):
+                self._retire_best()
+                self._lead.record.restart_best(score if score > -math.inf else None)
+            self._task = played
+        if score > self._best and sent.get("weights") is not None:
+            self._best = score
+            self.save_weights("best", sent, score)  # the weights on the ticket: the learner may have trained on since
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed in the background."""
+        self._saves.check()
+
+    def close(self) -> None:
+        """Wait for a save that runs in the background."""
+        self._saves.finish()
+
+    def restore(self, ctx: Any) -> dict[str, Any] | None:
+        """Load the latest checkpoint and return the task's part of it, or None if there is no such checkpoint."""
+        latest, best = self._read("latest"), None
+        try:
+            best = self._read("best")
+        except UsageError as error:
+            if latest is None:
+                raise
+            logger.warning("The next evaluation gives a new best checkpoint: %s", error)
+        if best is not None:  # `best` may be newer than `latest`
+            self._best, self._task = best["eval_return"], best.get("eval_task", _UNCHANGED)
+            if self._scored_differently(best):
+                self._retire_best()
+        best_score = self._best if self._best > -math.inf else None
+        self._lead.record.restart_best(best_score)
+        if latest is None:
+            logger.warning("The run has no checkpoint yet, so it starts from its first step.")
+            return None
+        if len(latest["replays"]) != len(self._buffers):
+            raise UsageError(
+                f"the checkpoint has {len(latest['replays'])} replay(s), and this pipeline {len(self._buffers)}"
+            )
+        self._policy.learn_mode.load_state_dict(latest)
+        ctx.weights = self._policy.learn_mode.snapshot()
+        for files, listed in zip(self._replays, latest["replays"], strict=True):
+            files.load(listed)
+        logger.info("The run goes on from its checkpoint at %s steps.", f"{latest['env_step']:,}")
+        state: dict[str, Any] = {**latest["task"], "config": latest["config"]}
+        state["record"]["best_eval_return"] = best_score
+        if self._scored_differently(latest):
+            state["record"]["eval_return"] = None
+            state["context"] |= {"last_eval_iter": -1, "last_eval_value": -math.inf}
+        self.config_has_changed = bool(differences(latest["config"], self._config))
+        return state
+
+    def _scored_differently(self, saved: dict[str, Any]) -> bool:
+        """Whether the checkpoint was evaluated on another task, or with another kind of score."""
+        if "eval_task" not in saved and self._config["env"]["score_key"]:  # up to format 3, rewards stood in for it
+            return True
+        return _evaluated_task(saved["config"], self._own_env) != _evaluated_task(self._config, self._own_env)
+
+    def _retire_best(self) -> None:
+        """Rename the best checkpoint and forget its score, which does not apply to the current evaluation task."""
+        self._best, path = -math.inf, self._lead.folder.checkpoint("best")
+        if path.exists():
+            names = (self._lead.folder.checkpoint(f"best-task-{number}") for number in itertools.count(1))
+            with writing(path):
+                kept = path.rename(next(name for name in names if not name.exists()))
+            logger.info("The evaluator's task has changed, so `best` starts afresh. The old one is now %s.", kept.name)
+
+    @property
+    def _about(self) -> dict[str, Any]:
+        own = {"own_module": self._policy.own, "own_env": self._own_env, "eval_task": self._task}
+        return {"config": {**self._config, "run_dir": None}, "spaces": describe(self._policy.spaces), **own}
+
+    @cached_property
+    def _replays(self) -> list[ReplayFiles]:
+        home = self._lead.folder.checkpoint("latest").parent
+        return [ReplayFiles(buffer, home / f"replay-{place}") for place, buffer in enumerate(self._buffers)]
+
+    def _read(self, which: str) -> dict[str, Any] | None:
+        if not self._lead.folder.checkpoint(which).exists():
+            return None
+        saved = read_checkpoint(self._lead.folder.checkpoint(which))
+        saved["config"] = upgraded(saved["config"])
+        refuse_changes(saved["config"], self._config)
+        if saved["own_env"] and not self._own_env:
+            raise UsageError("the run's env came from a function in its script. Resume it with its --main.")
+        then, now = spaces_from(saved["spaces"]), spaces_from(self._about["spaces"])
+        if not then.fits(now):
+            raise ConfigError(f"the run that this resumes had an env with {then}, and this one has {now}")
+        if then.normalized != now.normalized:
+            raise ConfigError("the env has other normalising wrappers than in the run that this resumes")
+        return saved
+
+
+def _evaluated_task(config: dict[str, Any], own_env: bool) -> str:
+    env, settings = config["env"], config["eval"]
+    scoring = env.get("score_key"), settings.get("sample", False), settings["max_episode_steps"]
+    # A script's own env function may read `user`. As JSON, a tuple equals a list.
+    parts = env["kwargs"] | env["eval_kwargs"], scoring, config["user"] if own_env else None
+    return json.dumps(parts, sort_keys=True)
