@@ -13,6 +13,7 @@ from ding_like.learning.shards import Shard
 from ding_like.policy.lookup import policy_class
 from ding_like.run import read_checkpoint
 from ding_like.run.options import current_options, using_options
+from tests.support import read_metrics
 
 
 def build_policy(config, **parts):
@@ -63,3 +64,21 @@ def resume(config, *args, **kwargs):
     """`train`, going on in the config's `run_dir`."""
     with using_options(replace(current_options(), run_dir=config["run_dir"], resume=True)):
         return train(config, *args, **kwargs)
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(step):
+    def crash(ctx):
+        if ctx.env_step >= step:
+            raise Crash
+
+    return crash
+
+
+def outcome(summary):
+    """The weights, and every metric but the time."""
+    rows = [{**row, "wall_s": None} for row in read_metrics(summary["run_dir"]) if "resumed" not in row]
+    return summary["weights_sha256"], rows

@@ -48,7 +48,9 @@ class Captured:
         (self._is_wanted, self._owners), self._is_refused = choose(), False
         self._hooks_made = RemovableHandle.next_id
         self._recordings: dict[Any, _Recording] = {}
-        self._seen: Counter[Any] = Counter()
+        self._seen: Counter[str] = Counter()
+        self._recorded: list[str] = []
+        """The layouts that have been recorded, also before a resume."""
         self._patience = 1
         """How often a layout runs eagerly before it is recorded. A layout that never recurs is not worth recording."""
         self._attributes: dict[str, Any] = {}
@@ -63,12 +65,22 @@ class Captured:
             recording.replay()
             self.replays += 1
             return recording.result.clone()
-        self._seen[layout] += 1
-        if self._seen[layout] <= self._patience or len(self._recordings) == MAX_LAYOUTS:
+        was_recorded = (name := repr(layout)) in self._recorded
+        self._seen[name] += not was_recorded
+        if not was_recorded and (self._seen[name] <= self._patience or len(self._recorded) == MAX_LAYOUTS):
             if len(self._seen) > 64:
                 self._seen = Counter(dict(self._seen.most_common(32)))
             return self._fn(as_tree(batch))
-        return self._record(layout, map_leaves(lambda leaf: leaf.detach().clone(), as_tree(batch)))
+        self._recorded += [name] * (not was_recorded)
+        return self._record(layout, map_leaves(lambda leaf: leaf.detach().clone(), as_tree(batch)), was_recorded)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The kernels round otherwise than torch does, so a resume must know which calls are replays."""
+        return {"seen": dict(self._seen), "recorded": list(self._recorded), "patience": self._patience}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.forget()
+        self._seen, self._recorded, self._patience = Counter(state["seen"]), list(state["recorded"]), state["patience"]
 
     def check(self) -> None:
         """Drop the recordings if Python state that they depend on has changed. Call this after other code has run."""
@@ -80,20 +92,25 @@ class Captured:
 
     def forget(self) -> None:
         """Drop the recordings, and wait longer before recording again, since what changed may keep changing."""
-        if self._recordings:
+        if self._recorded:
             self._patience *= 4
+        self._recorded = []
         self._recordings.clear()
         self._seen.clear()
         self._is_wanted, self._owners = self._choose()
 
-    def _record(self, layout: Any, inputs: Tree) -> Tensor:
+    def _record(self, layout: Any, inputs: Tree, as_replay: bool) -> Tensor:
+        """Record one call. With `as_replay` its effects are then undone, and those of a replay take their place."""
         device = next(leaves(inputs))[1].device
         if device.type == "cpu":
-            trace, result = self._trace(inputs, device)
+            trace, result = self._trace(inputs, device, as_replay)
             if not trace.obstacle:
                 tape, table = Tape(trace.operations, [result], self._library), Table(inputs)
                 used = [place for place, leaf in enumerate(table.columns) if address(leaf) in tape.reads]
                 self._recordings[layout] = _Recording(tape.replay, table, used, result.detach())
+                if as_replay:
+                    trace.undo()
+                    tape.replay()
         else:
             with cuda_graph.side_stream(device) as stream:
                 trace, result = self._trace(inputs, device)
@@ -121,9 +138,9 @@ class Captured:
                 logger.warning("%s is slower without its kernels: %s. Reinstall with gcc or clang.", self._what, reason)
             return None
 
-    def _trace(self, inputs: Tree, device: torch.device) -> tuple[Trace, Tensor]:
+    def _trace(self, inputs: Tree, device: torch.device, can_undo: bool = False) -> tuple[Trace, Tensor]:
         before = python_state.attributes(self._owners) | python_state.global_generators()
-        with Trace(device) as trace:
+        with Trace(device, can_undo) as trace:
             result = self._fn(inputs)
         self._attributes = python_state.attributes(self._owners)
         if changed := python_state.first_change(before, self._attributes | python_state.global_generators()):

@@ -38,13 +38,16 @@ class Operation(NamedTuple):
 class Trace(TorchDispatchMode):
     """Records the operations in a `with` block. If they cannot be replayed, `obstacle` says why afterwards."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, can_undo: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
         """View operations are left out, since a view shares the memory of its base."""
         self.obstacle: str | None = None
         self._device, self._reads = device, _ValueReads(self)
         self._of_numpy: set[int] = set()
+        self._random_state = torch.get_rng_state() if can_undo else None
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        """With `can_undo`, each block of memory that the call has changed, and a copy from before that."""
 
     def __enter__(self) -> "Trace":
         self._reads.__enter__()  # type: ignore[no-untyped-call]
@@ -62,7 +65,21 @@ class Trace(TorchDispatchMode):
     def refuse(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
 
+    def undo(self) -> None:
+        """Put back what the call has changed in memory from before it, and the CPU's random generator."""
+        assert self._random_state is not None
+        own = set().union(*(operation.creates for operation in self.operations))
+        for place, (storage, original) in self._originals.items():
+            if place not in own:
+                storage.copy_(original)
+        torch.set_rng_state(self._random_state)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._random_state is not None:
+            with torch._C.DisableTorchFunction():
+                for tensor in _written(op, args, kwargs or {}):
+                    if address(tensor) not in self._originals:
+                        self._originals[address(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()
         result = op(*args, **(kwargs or {}))
         if op._schema.name in _UNTAGGED:
             self.refuse(f"it calls {op}")

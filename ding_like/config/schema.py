@@ -128,6 +128,7 @@ class Env(_Section):
     start_timeout: Timeout = "auto"
     reset_timeout: Timeout = "auto"
     step_timeout: Timeout = "auto"
+    restore_timeout: Annotated[NonNegative, Field(le=1e6)] = 120.0
     max_retry: CountOrZero = 3
     normalize: Annotated[bool | Literal["auto", "obs", "reward"], _switch("auto", "obs", "reward")] = "auto"
     take_over_wrappers: bool = True

@@ -30,6 +30,7 @@ _USUAL_FPS = 30
 _EVALUATION_KEYS = ("seed", "env.", "eval.")
 _TRAINING_KEYS = {
     *("env.num", "env.normalize", "env.clip_reward", "env.take_over_wrappers", "env.step_info_keys"),
+    "env.restore_timeout",
     *("eval.every", "eval.stop_value", "eval.lag"),
 }
 

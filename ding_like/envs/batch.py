@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,29 +13,34 @@ from numpy.typing import NDArray
 
 from ding_like.config.seeds import generator
 from ding_like.envs.adapters.wrappers import has_recorder
-from ding_like.envs.buffers import Buffers
+from ding_like.envs.buffers import Buffers, fingerprint
 from ding_like.envs.changes import Calls, digest_of
 from ding_like.envs.contract import find_illegal
+from ding_like.envs.episode_log import EpisodeLog, Part, empty_part, latest_changes, parts_in
 from ding_like.envs.factory import InTurn, Recipe
 from ding_like.envs.global_generators import seed_globals
+from ding_like.envs.lifecycle import Lifecycle
 from ding_like.envs.managers.choice import asking_for_workers, choose, timeouts_of
 from ding_like.envs.managers.in_process import InProcessManager
 from ding_like.envs.managers.probe import Findings, probe
 from ding_like.envs.managers.protocol import Event, Fault, Job, Manager
 from ding_like.envs.managers.vector import VectorManager
-from ding_like.envs.scores import Episode, Scores, wanted_keys
+from ding_like.envs.own_state import offers_state
+from ding_like.envs.restoring import Restoration, report_restarts
+from ding_like.envs.scores import Episode, wanted_keys
 from ding_like.envs.spaces import MASK, Spaces
-from ding_like.errors import ConfigError, PayloadError, PipelineError, RunError
+from ding_like.errors import ConfigError, DingLikeError, PayloadError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
 from ding_like.run.options import current_options
 from ding_like.run.plain_config import plain
 from ding_like.system.activity import board
 from ding_like.system.env_programs import runs_env_code
-from ding_like.values.packing import clone
+from ding_like.values.packing import Journal, Snapshot, clone
 from ding_like.values.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
+_MOST_PENDING_STEPS = 4096
 EnvFn = Callable[..., Any]
 
 
@@ -68,11 +73,16 @@ class EnvBatch:
         self._settings, self._seed, self._recipe, self._find, self.name = cfg.env, cfg.seed, recipe, find, name
         self._attributes: dict[str, Any] = {}
         self.lasting_attributes: dict[str, Any] = {}
-        """The attributes from `set_attr` that a checkpoint can hold. Each change makes a new dict."""
+        """The attributes from `set_attr` that a checkpoint can hold."""
         self._calls = Calls()
         self._manager: Manager | None = None
         self._scope: object = None
         self._warned: set[str] = set()
+        self._log: EpisodeLog | None = None
+        self._restarted_at: int | None = None
+        self._offers_state = False
+        self.next_run = 0
+        """The lowest `run` above all that a reset has used, also before a resume."""
         self.indices = range(0)
         """The open envs' indices in the whole run."""
         self.info_keys: tuple[str, ...] = ()
@@ -97,6 +107,11 @@ class EnvBatch:
     def function_count(self) -> int:
         """How many functions build them in turn."""
         return len(self._recipe.source) if isinstance(self._recipe.source, InTurn) else 1
+
+    @property
+    def restarted(self) -> NDArray[np.bool_]:
+        """For each env, whether a reset or a resume has cut its episode since the last step."""
+        return self._restarted if self.steps == self._restarted_at else np.zeros_like(self._restarted)
 
     def describe_changes(self) -> dict[str, Any]:
         """Return the `attributes` and `calls` that changed the envs, and a `digest` of all changes.
@@ -123,7 +138,9 @@ class EnvBatch:
                 f"them. Use call() in a middleware with the role {self.name!r}."
             )
         if self.name != "evaluator":
-            return self._manager.call(name, args, kwargs)
+            results = self._manager.call(name, args, kwargs)
+            self._note_change("call", name, args, kwargs)
+            return results
         return self._calls.make(self._manager, name, args, kwargs)
 
     @runs_env_code
@@ -133,6 +150,7 @@ class EnvBatch:
         if self._manager is not None and not all(self._manager.set_attr(name, value)):
             self._warn_once(f"The {self.name}'s envs had no attribute {name!r} before set_attr.")
         self._attributes[name] = value
+        self._note_change("set_attr", name, [value], {})
         try:
             self.lasting_attributes = {**self.lasting_attributes, name: clone(value)}
         except PayloadError as error:
@@ -148,15 +166,14 @@ class EnvBatch:
             spaces = replace(spaces, step_info=tuple(dict.fromkeys(settings.step_info_keys)))
         self.indices, self.info_keys = indices, wanted_keys(settings)
         keys, timeouts = self.info_keys, timeouts_of(settings)
-        # One for each env, so that no score depends on which envs share a node. An evaluation is scored as a whole.
-        self._scores = {index: Scores(settings) for index in indices if keys and self.name == "collector"}
-        self._job = job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
+        job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
         if self.name == "collector" and indices.start == 0:
             _report(self._find())
         # For a user's middleware. On the lead torch's generator is the learner's, which must not depend on the layout.
         seed = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
         seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
         self._choice = choice = choose(settings, job, self._find())
+        self._job = job = replace(job, reports_starts=self.name == "collector" and choice.manager != "native")
         if choice.manager == "subprocess":
             from ding_like.envs.managers.subprocess import SubprocessManager  # its imports exist only on POSIX
 
@@ -171,7 +188,7 @@ class EnvBatch:
             )
         self._scope, self._told = running_scope.get(None), False
         board.follow(self, "steps")  # so that a long evaluation is not taken for a hang
-        self._failures: Counter[int] = Counter()
+        self._lifecycle, self._log, self._restarted_at = Lifecycle(self._manager, job, self._seed, settings), None, None
         self._buffers = buffers = self._manager.buffers
         self.seen: Tree = {"obs": spaces.stored(buffers.now)}
         """The inputs for the next actions. Every step overwrites them."""
@@ -185,7 +202,7 @@ class EnvBatch:
 
     @runs_env_code
     def close(self) -> None:
-        manager, self._manager = self._manager, None
+        manager, self._manager, self._log = self._manager, None, None
         if manager is not None:
             manager.close()
 
@@ -195,15 +212,19 @@ class EnvBatch:
 
         With a `cap`, each env plays only one episode, which is cut at that length.
         """
-        self.steps, self._run, self._cap = 0, run, cap
-        self._seeds: dict[int, int] = {}
-        self._rebuilds: Counter[int] = Counter()
+        assert self._manager is not None
+        changes = latest_changes(parts_in([self.state_dict()])[0]["changes"]) if self.name == "collector" else []
+        self.steps, self._restarted_at, self._restarted = 0, 0, np.ones(len(self.indices), bool)
+        self.next_run, self._lifecycle.cap = max(self.next_run, run + 1), cap
         try:
-            self._rebuild(self._start(self._job.indices))
+            self._lifecycle.begin(self.indices, run, 0)
             self._check_masks()
         except BaseException:
             self.close()
             raise
+        if self.name == "collector":
+            self._offers_state = self._job.reports_starts and any(self._manager.read(offers_state))
+            self._log = EpisodeLog(empty_part(self.indices, self.next_run, changes))
         if not self._told:
             self._told, indices, choice = True, self._job.indices, self._choice
             pids = getattr(self._manager, "pids", [os.getpid()])
@@ -219,10 +240,14 @@ class EnvBatch:
         self.steps += 1
         self._buffers.action[:] = actions
         self._buffers.valid.fill(True)
+        if (log := self._log) is not None and self._job.reports_starts:
+            log.actions.append(self._buffers.action.copy())
         events = self._manager.step()
         episodes = self._settle(events) if events else []
         if self._job.spaces.mask:
             self._check_masks()
+        if log is not None and len(log.actions) >= _MOST_PENDING_STEPS:  # as in a run that saves nothing
+            self._add_to_log(log)
         return episodes
 
     def check(self, steps: Tree, began: int) -> None:
@@ -243,63 +268,90 @@ class EnvBatch:
             step, index, what = min(problems)
             raise RunError(f"{self._job.where(index, step)}: {what}")
 
-    def _start(self, indices: Sequence[int]) -> list[Event]:
-        assert self._manager is not None
-        for index in indices:
-            purpose = f"{self.name} env" + (f", rebuild {self._rebuilds[index]}" if self._rebuilds[index] else "")
-            self._seeds[index] = int(generator(self._seed, purpose, index, self._run).integers(2**31))
-        if self._choice.manager != "base":
-            return self._manager.start({index: self._seeds[index] for index in indices}, self.steps, self._cap)
-        events = []
-        for index in indices:
-            board.move()  # building many slow envs is no hang
-            events += self._manager.start({index: self._seeds[index]}, self.steps, self._cap)
-        return events
+    def state_dict(self) -> Journal:
+        """The program's changes to the envs, and for a collector what it takes to rebuild the open episodes."""
+        if self._log is not None:
+            return self._add_to_log(self._log)
+        changes = [[-1, "set_attr", name, [value], {}] for name, value in self.lasting_attributes.items()]
+        changes += [[-1, "call", it["name"], it["args"], it["kwargs"]] for it in self._calls.made if "args" in it]
+        return Journal([Snapshot(0, empty_part(self.indices, self.next_run, changes))] if self.indices else [])
+
+    def split_states(self, saved: Sequence[Any], nodes: int) -> list[Any]:
+        return [{"parts": parts_in(saved)}] * nodes
+
+    @runs_env_code
+    def load_state_dict(self, state: Any) -> None:
+        if not (self.indices and self._manager and (parts := parts_in([state]))):
+            return
+        # Envs get the changes that this node's first env had.
+        parts.sort(key=lambda part: self.indices.start not in range(*part["envs"]))
+        changes, run = parts[0]["changes"], max(part["next_run"] for part in parts)
+        if self._restarted_at is None:
+            self.reset()
+        if self.name == "collector":
+            self._restore_episodes(parts, run)
+            return
+        made = len(self._calls.made)  # `setup` has repeated its own calls
+        for _, *change in [it for it in changes if it[1] != "call"] + [it for it in changes if it[1] == "call"][made:]:
+            self._change(*change)
+
+    def _restore_episodes(self, parts: list[Part], run: int) -> None:
+        manager: Any = self._manager
+        part, lifecycle, self._log = parts[0], self._lifecycle, None
+        restoration = Restoration(manager, self._job, lifecycle, parts)
+        if self._job.reports_starts and self._settings.restore_timeout:
+            restoration.run(part["changes"], self._change, self._settings.restore_timeout)
+        else:
+            restoration.failures, restoration.starts = dict.fromkeys(restoration.starts, "are not to be repeated"), {}
+            for _, *change in part["changes"]:
+                self._change(*change)
+        self.steps = self._restarted_at = part["step"]
+        lifecycle.starts, self.next_run = {}, run
+        self._restarted = np.array([env not in restoration.starts for env in self.indices])
+        if fresh := [env for env in self.indices if env not in restoration.starts]:
+            report_restarts(fresh, restoration.failures, not self._job.reports_starts)
+            lifecycle.begin(fresh, run, self.steps)
+            self.next_run += 1
+        self._check_masks()
+        kept = {"step": self.steps, "actions": restoration.actions, "starts": restoration.starts}
+        self._log = EpisodeLog(empty_part(self.indices, self.next_run, part["changes"]) | kept)
+
+    def _change(self, kind: str, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        try:
+            getattr(self, kind)(name, *args, **kwargs)
+        except DingLikeError as error:
+            self._warn_once(f"The {self.name}'s envs go on without an earlier {kind}({name!r}, ...): {error}")
+
+    def _note_change(self, kind: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if self._log is not None:
+            with suppress(PayloadError):
+                self._log.changes.append(clone([self.steps, kind, name, list(args), kwargs]))
+
+    def _add_to_log(self, log: EpisodeLog) -> Journal:
+        lifecycle, now = self._lifecycle, self._buffers.now
+        starts, lifecycle.starts = lifecycle.starts, {}
+        if self._offers_state:
+            manager: Any = self._manager
+            for row, (env, state) in enumerate(zip(self.indices, manager.dump(), strict=True)):
+                if isinstance(state, dict):
+                    observation = [np.array(leaf[row]) for leaf in now]
+                    starts[env] = state | lifecycle.history(env) | {"step": self.steps, "observation": observation}
+                elif state:
+                    self._warn_once(f"The env's state_dict() cannot be saved, so a resume repeats its actions: {state}")
+        return log.add(self.steps, fingerprint(now), starts, self._offers_state)
 
     def _settle(self, events: list[Event]) -> list[Episode]:
-        episodes = [event for event in events if isinstance(event, Episode)]
-        for episode in episodes:
-            self._failures.pop(episode.env, None)
-        if self._scores:
-            episodes = [self._scores[episode.env].completed([episode])[0] for episode in episodes]
-        if len(episodes) < len(events):
-            faults = [event for event in events if isinstance(event, Fault)]
+        episodes = self._lifecycle.finished(events, self.steps)
+        if len(episodes) < len(events) and (faults := [event for event in events if isinstance(event, Fault)]):
             buffers, first = self._buffers, self._job.indices.start
             # An env that is rebuilt because another env failed has made its step, but its episode ends there.
-            cut = [index - first for index in self._rebuild(faults)]
+            cut = [index - first for index in self._lifecycle.rebuild(faults, self.steps)]
             lost = [fault.env - first for fault in faults if not fault.stepped]
             buffers.valid[lost], buffers.reward[lost], buffers.terminated[lost] = False, 0, False
             buffers.truncated[cut] |= ~buffers.terminated[cut]
             for now, following in zip(buffers.now, buffers.next, strict=True):
                 following[lost] = now[lost]
         return episodes
-
-    def _rebuild(self, events: Sequence[Event]) -> set[int]:
-        """Rebuild the envs that failed, and return their indices."""
-        rebuilt: set[int] = set()
-        while faults := [event for event in events if isinstance(event, Fault)]:
-            for fault in faults:
-                self._rebuilds[fault.env] += 1
-                if fault.reason:
-                    self._count(fault)
-            if others := [str(fault.env) for fault in faults if not fault.reason]:
-                logger.warning(
-                    "The %s's envs that went down with it are rebuilt too: %s.", self.name, ", ".join(others)
-                )
-            rebuilt.update(indices := [fault.env for fault in faults])
-            events = self._start(indices)
-        return rebuilt
-
-    def _count(self, fault: Fault) -> None:
-        self._failures[fault.env] += 1
-        failures, limit = self._failures[fault.env], self._settings.max_retry
-        what = f"{self._job.where(fault.env, self.steps)}, with the seed {self._seeds[fault.env]}, {fault.reason}"
-        if failures > limit:
-            again = f" It has failed {failures} times without finishing an episode, and env.max_retry is {limit}."
-            raise RunError(f"{what}.{again if limit else ''}\n{fault.trace}".rstrip())
-        trace = f"\n{fault.trace}" if fault.trace and fault.reason not in self._warned else ""
-        self._warned.add(str(fault.reason))
-        logger.warning("The %s. It is rebuilt (%d of env.max_retry's %d).%s", what, failures, limit, trace)
 
     def _check_masks(self) -> None:
         starts = self._job.spaces.mask_starts

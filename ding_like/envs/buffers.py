@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from ding_like.envs.actions import action_layout
 from ding_like.envs.spaces import Spaces
@@ -17,6 +18,7 @@ from ding_like.values.packing import aligned
 
 logger = logging.getLogger("ding_like")
 
+_COPIED_BYTES = 256
 SHARED_FOLDER = Path("/dev/shm")
 
 
@@ -37,6 +39,14 @@ class Buffers:
             offset += _bytes(count, shape, dtype)
         self.action, self.reward, self.terminated, self.truncated, self.valid, self.info, *seen = arrays
         self.now, self.next = seen[: len(seen) // 2], seen[len(seen) // 2 :]
+
+
+def fingerprint(leaves: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """For each `[N, ...]` array, one whose rows tell its rows apart: a copy of small rows, and else their hashes."""
+    return [
+        leaf.copy() if leaf.strides[0] <= _COPIED_BYTES else np.array(list(map(xxh3_64_intdigest, leaf)), np.uint64)
+        for leaf in leaves
+    ]
 
 
 def size_of(spaces: Spaces, count: int) -> int:

@@ -79,6 +79,10 @@ class OwnGenerators:
     def seed(self, env: int, seed: int) -> None:
         self.switch(env)
         seed_globals(seed)
+        self.keep(env)
+
+    def keep(self, env: int) -> None:
+        """Take the present state for this env's, after it was set by other means than drawing."""
         self._states[env] = self._live.read()
 
 

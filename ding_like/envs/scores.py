@@ -49,6 +49,13 @@ class Scores:
         self._is_flag = {key: bool(_NAMED_LIKE_A_FLAG.search(key)) for key in wanted_keys(settings)}
         self._numbers: set[str] = set()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_flag": dict(self._is_flag), "numbers": sorted(self._numbers)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._is_flag = {key: state["is_flag"].get(key, is_flag) for key, is_flag in self._is_flag.items()}
+        self._numbers = set(state["numbers"])
+
     def completed(self, episodes: list[Episode]) -> list[Episode]:
         """Fill in flags and scores. A missing score becomes NaN, and other missing numbers stay out of `info`."""
         if not self._is_flag:

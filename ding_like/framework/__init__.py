@@ -5,10 +5,11 @@ from ding_like.framework.parallel import Parallel
 from ding_like.framework.parallel.roles import Role, Seat
 from ding_like.framework.tags import tag
 from ding_like.framework.tasks import Task, task
-from ding_like.values.packing import Snapshot
+from ding_like.values.packing import Journal, Snapshot
 
 __all__ = [
     "Context",
+    "Journal",
     "OfflineRLContext",
     "OnlineRLContext",
     "Parallel",

@@ -35,6 +35,11 @@ class CallChain:
         self._paused: list[_Paused] = []
         self._running: list[Future[_Paused | None]] = []
 
+    @property
+    def has_yielded(self) -> bool:
+        """Whether a middleware waits at its `yield`."""
+        return bool(self._paused)
+
     def run(self, step: Step, ctx: Any) -> Callable[[], None]:
         """Run a middleware up to its `yield`, and return a function that runs the remainder early."""
         if paused := _begin(step, ctx):

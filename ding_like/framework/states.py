@@ -9,11 +9,21 @@ from typing import Any
 from ding_like.errors import PipelineError, UsageError
 from ding_like.framework.call_chain import call
 from ding_like.framework.tags import Step
-from ding_like.values.packing import Snapshot
+from ding_like.values.packing import Journal, Snapshot
 
 logger = logging.getLogger("ding_like")
 
+BY_ENV = "by_env"
 States = dict[str, Any]
+Changes = list[States]
+"""The states that are new, and the entries that journals have gained."""
+
+
+def updated(states: States, changes: Changes) -> States:
+    changed, appended = changes
+    if not (changed or appended):
+        return states
+    return states | changed | {name: states[name] + entries for name, entries in appended.items()}
 
 
 def _in_place_of(step: Step, held: Any) -> Step:
@@ -26,17 +36,17 @@ def _in_place_of(step: Step, held: Any) -> Step:
 class Stateful:
     """Saves and loads the state of middleware, and of the stateful objects that they hold.
 
-    A second object with the same name is saved as `name#2`.
+    What a middleware holds is loaded before it. A second object with the same name is saved as `name#2`.
     """
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self.steps: dict[str, Step] = {}
-        self._given: States = {}
+        self._given: dict[str, tuple[Any, int]] = {}
         seen: Counter[str] = Counter()
         for step in steps:
             if bool(step.hook("state_dict")) != bool(step.hook("load_state_dict")):
                 raise PipelineError(f"{step.name} needs both state_dict() and load_state_dict(state), or neither")
-            for owner in (step, *(_in_place_of(step, held) for held in step.holds)):
+            for owner in (*(_in_place_of(step, held) for held in step.holds), step):
                 is_new = owner is step or not any(owner.fn is it.fn for it in self.steps.values())
                 if is_new and owner.hook("state_dict") and owner.hook("load_state_dict"):
                     seen[owner.name] += 1
@@ -45,10 +55,21 @@ class Stateful:
     def dump(self) -> States:
         return {name: call(step, step.fn.state_dict) for name, step in self.steps.items()}  # type: ignore[attr-defined]
 
-    def changes(self) -> States:
-        """Return the states as `dump` does, but without snapshots that the previous call already returned."""
-        before, self._given = self._given, self.dump()
-        return {name: it for name, it in self._given.items() if type(it) is not Snapshot or it is not before.get(name)}
+    def changes(self) -> Changes:
+        """Return the states as `dump` does, but without the snapshots and journal entries of the previous call."""
+        changed, appended = {}, {}
+        for name, state in self.dump().items():
+            before, length = self._given.get(name, (None, 0))
+            if type(state) is Journal:
+                if state is before:
+                    appended[name] = state[length:]
+                else:
+                    changed[name] = list(state)
+                self._given[name] = state, len(state)
+            elif state is not before or type(state) is not Snapshot:
+                changed[name] = state
+                self._given[name] = state, 0
+        return [changed, appended]
 
     def load(self, states: Mapping[str, Any]) -> None:
         for name, step in self.steps.items():
@@ -65,11 +86,20 @@ class Stateful:
             shares = [states.get(name) for states in saved]
             if redeal := self.steps[name].hook("split_states"):
                 shares = redeal(shares, nodes)
+            elif (by_env := _joined_by_env(shares)) is not None:
+                shares = [by_env] * nodes
             elif len(shares) != nodes:
                 raise UsageError(
                     f"{name} saved a state on each of {len(shares)} {role} node(s), but this launch has {nodes}. "
-                    "Resume with as many as before."
+                    "Resume with as many as before. A state of the form {'by_env': {index: ...}} suits any number."
                 )
             for states, share in zip(dealt, shares, strict=True):
                 states[name] = share
         return dealt
+
+
+def _joined_by_env(shares: list[Any]) -> States | None:
+    """The nodes' states as one, if each has only the key `by_env`."""
+    if all(type(share) is dict and share.keys() == {BY_ENV} for share in shares):
+        return {BY_ENV: {env: state for share in shares for env, state in share[BY_ENV].items()}}
+    return None

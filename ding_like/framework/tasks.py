@@ -54,6 +54,7 @@ class Task:
         self._declared: dict[str, Field] = {}
         self._added_roles: list[str] = []
         self._plan: Plan | None = None
+        self._calls = 0
         self._scope, self._record, self._lock = Scope(), Record(), threading.RLock()
         router = current_router()
         self._interrupts = Interrupts(None if router is None else lambda: router.failure)
@@ -166,16 +167,16 @@ class Task:
         if options.plan_workers:
             raise PlanShown(plan.describe())
 
-        renew_first = self._plan is not None
         execution = Execution(plan, self._ctx, self._declared, self._scope, self._record, self._interrupts)
         try:
             self._execution = execution
             if self._stops:
                 self._stops.run_begins(limit, plan.tagged)
             with reporting_hangs():
-                return execution.run(limit, renew_first, self._added_roles)
+                return execution.run(limit, self._calls, self._added_roles)
         finally:
             self._ctx, self._plan, self._execution = execution.ctx, execution.plan, None
+            self._calls += 1
             if self._stops:
                 self._stops.run_ends()
 

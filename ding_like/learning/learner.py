@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from ding_like.capture.code_watch import CodeWatch
 from ding_like.config.schedule import progress_of, scheduled
 from ding_like.data.batches import as_float32_tensor, flatten_steps, joined, to_device
 from ding_like.data.lazy_batch import Batch, as_tree, take_rows
+from ding_like.envs.generator_states import dump_globals, load_globals
 from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
 from ding_like.learning import precision
@@ -37,7 +39,7 @@ from ding_like.model.networks import is_stock
 from ding_like.model.scaler import Scaler
 from ding_like.run.plain_config import plain
 from ding_like.system.threads import torch_threads
-from ding_like.values.packing import Snapshot
+from ding_like.values.packing import Snapshot, pack
 from ding_like.values.tensors import as_array, to_dict
 from ding_like.values.tree import Tree, leaves, map_leaves
 
@@ -253,9 +255,12 @@ class Learner:
         self.weights.gather()
         if self._forwards_code.has_changed():
             self._forwards.clear()
+        return self._forward_for(names)(rows, self.device)
+
+    def _forward_for(self, names: tuple[str, ...]) -> RolloutForward:
         if names not in self._forwards:
             self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self._plan_capture)
-        return self._forwards[names](rows, self.device)
+        return self._forwards[names]
 
     def snapshot(self) -> Snapshot:
         """The present weights, for `ctx.weights`."""
@@ -267,6 +272,11 @@ class Learner:
             )
         self._versions += 1
         return Snapshot(self._versions, dumped | self.statistics())
+
+    def has(self, snapshot: Snapshot) -> bool:
+        """Whether the snapshot holds the present weights and statistics."""
+        ours, theirs = (pack(it) for it in (self.weights.dump() | self.statistics(), snapshot.data))
+        return ours[0] == theirs[0] and all(map(np.array_equal, ours[1], theirs[1]))
 
     def freezing(self) -> dict[str, bool]:
         """`requires_grad` of the parameters for which the program has changed it during the run."""
@@ -283,7 +293,10 @@ class Learner:
             "requires_grad": self.freezing(),
             **{_optimizer_key(step): step.state_dict() for step in self._steps},
             "algorithm": self.policy.state_dict(),
-            "rng": {"cpu": torch.get_rng_state().numpy()}
+            "version": self._versions,
+            "forwards": [[names, forward.captured.state_dict()] for names, forward in self._forwards.items()],
+            "running_returns": self.normalizer.running_returns,
+            "rng": {"cpu": torch.get_rng_state().numpy(), **dump_globals(with_torch=False)}
             | ({"cuda": torch.cuda.get_rng_state(self.device).numpy()} if self.device.type == "cuda" else {}),
             **self.statistics(),
         }
@@ -293,6 +306,8 @@ class Learner:
             self.team.is_in_step = False
         self.weights.load_named(state["model"])
         self.set_freezing(self.freezing() | state.get("requires_grad", {}))
+        self._follow_program()  # now, or what has changed since `__init__` would discard the state of the capture
+        self._forwards_code.has_changed()
         for step in self._steps:
             if (key := _optimizer_key(step)) not in state:
                 raise ConfigError(f"the algorithm does not fit the checkpoint, which has no {key}")
@@ -300,6 +315,11 @@ class Learner:
         self.policy.load_state_dict(state["algorithm"])
         if self.normalizer.learns:
             self.normalizer.load(state["normalizer"])
+        self.normalizer.running_returns = state.get("running_returns", 0.0)
+        self._versions = max(self._versions, state.get("version", 0) - 1)  # the next snapshot is the saved one
+        for names, capture in state.get("forwards", ()):
+            self._forward_for(names).captured.load_state_dict(capture)
+        load_globals(state["rng"])
         torch.set_rng_state(torch.from_numpy(state["rng"]["cpu"]))
         if self.device.type == "cuda" and "cuda" in state["rng"]:
             torch.cuda.set_rng_state(torch.from_numpy(state["rng"]["cuda"]), self.device)

@@ -50,7 +50,7 @@ class Normalizer:
             for place in _normalized_places(cfg, spaces)
         }
         self._returns = Moments((), convert) if "reward" in _wanted(cfg, spaces) else None
-        self._running: Any = 0.0
+        self.running_returns: Any = 0.0
         """Each env's discounted return so far."""
         self._as_it_is = not self._leaves and not spaces.leaves[0].path
         self.learns = bool(self._leaves or self._returns)
@@ -87,9 +87,11 @@ class Normalizer:
         if self._returns is not None:
             returns = self._clipped(rollout["reward"]).astype(np.float64)
             carries = self._cfg.learn.discount * ~(rollout["terminated"] | rollout["truncated"])
+            if np.size(self.running_returns) != returns.shape[1]:  # also after a resume with another env.num
+                self.running_returns = 0.0
             for row, carry in zip(returns, carries, strict=True):
-                row += self._running
-                self._running = row * carry
+                row += self.running_returns
+                self.running_returns = row * carry
             self._returns.add(returns[valid])
 
     def dump(self) -> Tree:

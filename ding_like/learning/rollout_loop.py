@@ -1,6 +1,7 @@
 """The acting loop that the collector and the evaluator share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ding_like.learning.actor import Actor
 from ding_like.learning.shards import Shard, shard_ranges, shards_for
 from ding_like.model.layers import Array
 from ding_like.system.env_programs import runs_env_code
+from ding_like.values.tree import map_leaves
 
 Decide = Callable[[dict[str, Array], int], dict[str, Array]]
 """From the model's outputs and the step within the rollout: `action`, and whatever else to keep."""
@@ -29,10 +31,30 @@ class RolloutLoop:
 
     def reset(self, run: int = 0, cap: int | None = None) -> None:
         """Reset the envs as `EnvBatch.reset` does, and the model's state with them."""
-        envs = self._envs
-        envs.reset(run, cap)
+        self._envs.reset(run, cap)
+        self._begin(run)
+
+    def state_dict(self) -> dict[str, Any]:
+        memory: dict[str, Any] = {name: self._inputs[name] for name in ("state", "first") if name in self._inputs}
+        return {"first_env": self._envs.indices.start, "run": self._run, **map_leaves(np.copy, memory)}
+
+    def load_states(self, saved: Sequence[dict[str, Any]]) -> None:
+        """Take this node's envs from the `state_dict()` of any number of nodes. Restore the envs first."""
+        envs, inputs = self._envs, self._inputs
+        self._begin(saved[0]["run"] if saved else envs.next_run - 1)
+        for state in saved if "first" in inputs else ():
+            for column, env in enumerate(range(state["first_env"], state["first_env"] + len(state["first"]))):
+                if env in envs.indices and not envs.restarted[row := env - envs.indices.start]:
+                    inputs["first"][row] = state["first"][column]
+                    for name, leaf in state["state"].items():
+                        inputs["state"][name][row] = leaf[column]
+
+    def _begin(self, run: int) -> None:
+        envs, self._run = self._envs, run
         if envs.name == "collector":
             self._shards = shards_for(envs.indices, shard_ranges(self._cfg, envs.spaces), self._cfg.seed, run)
+            for shard in self._shards:
+                shard.passes = envs.steps
         if "first" in self._inputs:
             self._inputs["first"].fill(True)
 

@@ -97,7 +97,8 @@ class UpdateStep:
 
     def state_dict(self) -> dict[str, Any]:
         moments = {"mean": self._mean.numpy(force=True), "square": self._square.numpy(force=True)}
-        return {"steps": self.steps, **moments, "since": dict(self._since)}
+        latest = {"latest": self._latest, "names": self._names} if self.objective.every > 1 else {}
+        return {"steps": self.steps, **moments, "since": dict(self._since), "capture": self.take.state_dict(), **latest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         since = state.get("since", dict.fromkeys(self._since, 0))
@@ -105,7 +106,9 @@ class UpdateStep:
             raise ConfigError("the model does not fit the checkpoint: other parameters were trained there")
         self.steps, moments = state["steps"], (torch.from_numpy(state[name]) for name in ("mean", "square"))
         self._arrange(since, self._moments_by_place(since, *moments))
-        self.take.forget()
+        self.take.load_state_dict(state["capture"]) if "capture" in state else self.take.forget()
+        if state.get("latest") is not None:
+            self._latest, self._names = state["latest"].to(self._grad.device), state["names"]
 
     def _moments_by_place(self, places: Iterable[int], *flat: Tensor) -> dict[int, tuple[Tensor, ...]]:
         sizes = {place: self._all[place].numel() for place in places}

@@ -33,6 +33,7 @@ _LOCK, _LOCK_WAIT_S = ".lock", 3.0
 _CHECK_EVERY_S = 1.0
 _REPLACED = "The run folder %s is gone, so the run goes on in %s."
 _encode_row = json.JSONEncoder(allow_nan=False).encode
+UNDONE_METRICS = "metrics-undone.jsonl"
 
 
 class RunFolder:
@@ -137,12 +138,21 @@ class RunFolder:
                 if len(path.relative_to(self._handle.root).parts) <= 2:  # no part of a replay
                     self._open_files.refresh()
 
-    def reopen(self) -> None:
-        """Prepare for a resume: remove the summary, and any partial metrics row that a kill left behind."""
+    def reopen(self, rows: int | None) -> int:
+        """Prepare for a resume: remove the summary, keep the first `rows` of the metrics, and return their number.
+
+        The run repeats what later rows describe, so those move to a file of their own.
+        """
         with writing(metrics := self.inside(METRICS)), metrics.open("a+b") as file:
             file.seek(0)
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            lengths = [len(line) for line in itertools.islice(file, rows) if line.endswith(b"\n")]
+            file.seek(sum(lengths))
+            if undone := [line for line in file if line.endswith(b"\n")]:
+                with self.inside(UNDONE_METRICS).open("ab") as other:
+                    other.writelines(undone)
+            file.truncate(sum(lengths))
             self.inside(SUMMARY).unlink(missing_ok=True)
+        return len(lengths)
 
     def checkpoint(self, which: str) -> Path:
         return self.inside(f"ckpt/{which}.safetensors")

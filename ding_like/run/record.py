@@ -19,6 +19,8 @@ class Record:
         self.config: Any = None
         self.config_before_script: dict[str, Any] = {}
         self.tensorboard = False
+        self.rows: Any = 0
+        """The number of lines in the metrics file. A checkpoint before format 4 gives None."""
         self._events: Any = None
         self._resumed: Row | None = None
         self._earlier_s = 0.0
@@ -36,6 +38,7 @@ class Record:
         if self.folder is not None:
             if resumed:
                 self.folder.append_metrics([resumed])
+                self.rows += 1
             if self.tensorboard:
                 from ding_like.run.tensorboard import EventFile  # it takes 0.1 s
 
@@ -69,9 +72,9 @@ class Record:
         self._resumed = {**clock, "wall_s": self._earlier_s, RESUMED: 1}
         self._early = [row | {**clock, "wall_s": self._earlier_s} for row in self._early]
 
-    def close(self, status: str, clock: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
+    def summary(self, status: str, clock: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
         wall_s = self._wall_s()
-        summary = {
+        return {
             "status": status,
             **clock,
             "eval_return": self._last_eval,
@@ -81,19 +84,23 @@ class Record:
             "device": None,
             "weights_sha256": None,
             **facts,
+            "run_dir": self.folder and str(self.folder.path),
         }
-        self._open = False
+
+    def close(self, status: str, clock: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
+        summary, self._open = self.summary(status, clock, facts), False
         events, self._events = self._events, None
         if events is not None:
             events.close()
         if self.folder is not None:
             with suppress(RunError) if status == "failed" else nullcontext():  # it must not hide why the run failed
-                self.folder.write_summary(summary)
-        return {**summary, "run_dir": self.folder and str(self.folder.path)}
+                self.folder.write_summary({key: it for key, it in summary.items() if key != "run_dir"})
+        return summary | {"run_dir": self.folder and str(self.folder.path)}
 
     def _pass_on(self, rows: list[Row]) -> None:
         if rows and self.folder is not None:
             self.folder.append_metrics(rows)
+            self.rows += len(rows)
             if self._events is not None:
                 self._events.add(rows)
         for row in rows:

@@ -28,6 +28,10 @@ class Snapshot:
     data: Any
 
 
+class Journal(list[Snapshot]):
+    """A list that only grows, so a node that has its beginning need only get the rest. It arrives as a plain list."""
+
+
 class _Refused(Exception):
     def __init__(self, reason: str) -> None:
         self.reason = reason

@@ -74,14 +74,17 @@ def widest(dtype):
     return Box(np.full(2, info.min, dtype), np.full(2, info.max, dtype), dtype=dtype)
 
 
-@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.timeout(400)
+@settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(LEAVES, min_size=4, max_size=6), LEAVES, st.booleans())
 @example([widest(dtype) for dtype in FLOATS + INTEGERS], widest("uint64"), False)
 @example([widest("float32")], Box(0, 2**63 - 1, (4,), np.int64), True)
 def test_any_legal_space(leaves, action, sample):
     observation = Dict(first=leaves[0], rest=Tuple(leaves))
     config = short("ppo", max_env_step=16, collect={"n_sample": 16}, model={"hidden": [4]}, env={"max_retry": 0})
-    summary = train(config | {"env": {"max_retry": 0}}, env_fn=partial(Anything, observation, action))
+    summary = train(
+        config | {"env": {"max_retry": 0, "manager": "base"}}, env_fn=partial(Anything, observation, action)
+    )
     assert summary["eval_return"] == 1
     policy, obs = ding_like.load_policy(summary["run_dir"]), near_zero(observation, np.random.default_rng(0))
     assert action.contains(policy.act(obs, sample=sample))

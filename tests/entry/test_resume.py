@@ -26,20 +26,8 @@ from ding_like.run.options import RunOptions, using_options
 from ding_like.values.tensors import to_tree
 from tests.envs.driving import specimen
 from tests.nets import NormedNet
-from tests.pipelines import resume, train
+from tests.pipelines import Crash, crash_at, resume, train
 from tests.support import DITASK, ROOT, ditask, read_json, read_metrics, run, short, started, write_config
-
-
-class Crash(Exception):
-    pass
-
-
-def crash_at(step):
-    def crash(ctx):
-        if ctx.env_step >= step:
-            raise Crash
-
-    return crash
 
 
 def stored(algo, run_dir="run", **changes):

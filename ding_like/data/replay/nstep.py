@@ -19,6 +19,7 @@ class NStep:
     def __init__(self, n: int) -> None:
         self._n = n
         self._waiting: Tree = {}
+        self._is_resumed = False
 
     def add(self, rollout: Tree) -> Iterator[Tree]:
         """Take a rollout of `[T, N, ...]` tensors, and yield the transitions that it completes, in the same form."""
@@ -31,11 +32,13 @@ class NStep:
         if waiting and waiting["reward"].shape[1] != steps["reward"].shape[1]:  # a resume with another env.num
             yield transitions(waiting, len(waiting["reward"]), self._n)
         elif waiting:
+            if restarted is None and self._is_resumed:  # the collector does not say, but its observations do
+                restarted = _differ(waiting["next_obs"], steps["obs"])[None]
             if restarted is not None:
                 waiting["truncated"][-1] |= restarted[0]
             steps = _joined(waiting, steps)
         ready = max(len(steps["reward"]) - (self._n - 1), 0)
-        self._waiting = map_leaves(lambda leaf: leaf[ready:].copy(), steps)
+        self._waiting, self._is_resumed = map_leaves(lambda leaf: leaf[ready:].copy(), steps), False
         if ready:
             yield transitions(steps, ready, self._n)
 
@@ -43,9 +46,14 @@ class NStep:
         return {"waiting": map_leaves(np.copy, self._waiting)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waiting = map_leaves(np.copy, state["waiting"])
-        if self._waiting:  # a resume starts the envs afresh
-            self._waiting["truncated"][-1] = True
+        self._waiting, self._is_resumed = map_leaves(np.copy, state["waiting"]), True
+
+
+def _differ(earlier: Any, later: Any) -> Any:
+    """For each env, whether the last of the `earlier` values differs from the first of the `later`."""
+    if isinstance(later, dict):
+        return np.any([_differ(earlier[name], leaf) for name, leaf in later.items()], 0)
+    return (earlier[-1] != later[0]).reshape(later.shape[1], -1).any(1)
 
 
 def _joined(earlier: Any, later: Any) -> Any:

@@ -1,7 +1,8 @@
 """Several plain envs in this process: the `base` manager, and what each worker of `subprocess` runs."""
 
+import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from ding_like.envs.actions import action_adapter
 from ding_like.envs.adapters.atari import GAME_GOES_ON
 from ding_like.envs.adapters.wrappers import find_recorder, recorded_steps
 from ding_like.envs.attributes import call_attribute, get_attribute, layers, own_attribute, set_attribute
-from ding_like.envs.buffers import Buffers
+from ding_like.envs.buffers import Buffers, fingerprint
+from ding_like.envs.generator_states import dump_globals, dump_own, load_globals, load_own
 from ding_like.envs.global_generators import OwnGenerators
-from ding_like.envs.managers.protocol import ENV_FAILURES, Event, Fault, Job, Phase
+from ding_like.envs.managers.protocol import ENV_FAILURES, Event, Fault, Job, Phase, Start
+from ding_like.envs.own_state import dump_state, load_state, offers_state
 from ding_like.envs.reachable import can_reach_global_generators
 from ding_like.envs.scores import Episode, chosen_info, info_row, recorded_score
 from ding_like.envs.sharing import claim, release, seed_own_generators
@@ -23,6 +26,8 @@ from ding_like.envs.spaces import MASK
 from ding_like.errors import DingLikeError, RunError
 
 _NUMBER = (float, int)
+_STEPS_BETWEEN_STARTS, _SECONDS_BETWEEN_STARTS = 1024, 0.05
+"""A `Start` costs about ten steps of CartPole, so an env reports one only after so many steps, or seconds an env."""
 Announce = Callable[[int, Phase], None]
 """A callback that is told which env is about to do what, so that another process can time the call."""
 
@@ -52,6 +57,8 @@ class InProcessManager:
         self._envs: list[Any] = [None] * count
         self._playing: list[int] = []
         self._scores, self._began = [0.0] * count, [0] * count
+        self._next_start = [(0, 0.0)] * count
+        """The step and the time from which each env's next reset is reported."""
         self._steps = 0
         self._cap: int | None = None
         self._phase = Phase.IDLE
@@ -63,23 +70,35 @@ class InProcessManager:
 
     def start(self, seeds: Mapping[int, int], steps: int, cap: int | None) -> list[Event]:
         self._steps, self._cap = steps, cap
-        faults: list[Event] = []
-        with self._generators as generators:
-            for index, seed in seeds.items():
-                row = index - self._job.indices.start
-                try:
-                    if self._envs[row] is None:
-                        generators.seed(row, seed + 1)
-                        self._build(row)
-                    generators.seed(row, seed)  # a constructor may have given every copy the same seed
-                    seed_own_generators(self._envs[row], seed)
-                    self._scores[row], self._began[row] = 0.0, steps
-                    self._reset(row, seed)
-                    if self._playing[(place := bisect_left(self._playing, row)) : place + 1] != [row]:
-                        self._playing.insert(place, row)
-                except ENV_FAILURES as error:
-                    faults.append(self._lose(row, self._phase, error))
-        return faults
+        return self._begin(seeds, self._start)
+
+    def restore(self, saved: Mapping[int, dict[str, Any]], steps: int) -> list[Event]:
+        self._steps = steps
+        return self._begin(saved, self._restore)
+
+    def pause(self, indices: Sequence[int], close: bool) -> list[Event]:
+        rows = {index - self._job.indices.start for index in indices if index in self._job.indices}
+        self._playing = [row for row in self._playing if row not in rows]
+        for row in rows if close else ():
+            with self._generators, suppress(*ENV_FAILURES):
+                self._close(row)
+        return []
+
+    def dump(self) -> list[dict[str, Any] | str | None]:
+        dumped: list[dict[str, Any] | str | None] = []
+        for row, env in enumerate(self._envs):
+            try:
+                with self._generators:
+                    self._enter(row, Phase.CALL)
+                    state = (
+                        {"state": dump_state(env), "generators": self._generators_of(row)}
+                        if offers_state(env)
+                        else None
+                    )
+                dumped.append(state and state | {"score": float(self._scores[row]), "began": self._began[row]})
+            except Exception as error:
+                dumped.append(f"{error!r:.200}")
+        return dumped
 
     def step(self) -> list[Event]:
         generators = self._generators
@@ -106,6 +125,56 @@ class InProcessManager:
         with self._generators, ExitStack() as stack:
             for row in reversed(range(len(self._envs))):
                 stack.callback(self._close, row)
+
+    def _begin(self, given: Mapping[int, Any], begin: Callable[[int, Any], Start | None]) -> list[Event]:
+        events: list[Event] = []
+        with self._generators:
+            for index, value in given.items():
+                row = index - self._job.indices.start
+                try:
+                    self._scores[row], self._began[row] = 0.0, self._steps
+                    events += filter(None, [begin(row, value)])
+                    if self._playing[(place := bisect_left(self._playing, row)) : place + 1] != [row]:
+                        self._playing.insert(place, row)
+                except ENV_FAILURES as error:
+                    events.append(self._lose(row, self._phase, error))
+        return events
+
+    def _start(self, row: int, seed: int) -> Start | None:
+        if self._envs[row] is None:
+            self._generators.seed(row, seed + 1)
+            self._build(row)
+        self._seed(row, seed)
+        generators = self._generators_of(row) if self._job.reports_starts else None
+        self._reset(row, seed)
+        return None if generators is None else self._report_start(row, True, generators)
+
+    def _seed(self, row: int, seed: int) -> None:
+        self._generators.seed(row, seed)  # a constructor may have given every copy the same seed
+        seed_own_generators(self._envs[row], seed)
+
+    def _restore(self, row: int, saved: dict[str, Any]) -> None:
+        self._enter(row, Phase.RESET)
+        if "state" in saved:
+            load_state(self._envs[row], saved["state"])
+            self._scores[row], self._began[row] = saved["score"], saved["began"]
+        elif saved["is_seeded"]:
+            self._seed(row, saved["seed"])
+        load_own(self._envs[row], saved["generators"]["own"])
+        load_globals(saved["generators"])
+        self._generators.keep(row)
+        if "state" not in saved:
+            self._reset(row, saved["seed"] if saved["is_seeded"] else None)
+
+    def _generators_of(self, row: int) -> dict[str, Any]:
+        self._enter(row, Phase.RESET)
+        return {"own": dump_own(self._envs[row]), **(dump_globals() if self._may_draw else {})}
+
+    def _report_start(self, row: int, is_seeded: bool, generators: dict[str, Any]) -> Start:
+        seconds = _SECONDS_BETWEEN_STARTS * len(self._envs)
+        self._next_start[row] = self._steps + _STEPS_BETWEEN_STARTS, time.monotonic() + seconds
+        seen = fingerprint([leaf[row : row + 1] for leaf in self.buffers.now])
+        return Start(self._job.indices[row], is_seeded, generators, seen)
 
     def _step(self, switch_generators: Callable[[int], None] | None) -> list[Event]:
         self._steps += 1
@@ -183,11 +252,14 @@ class InProcessManager:
         return _Ending(chosen_info(info, self._job.info_keys), score, goes_on)
 
     def _end(self, row: int, ending: _Ending) -> Iterator[Event]:
-        goes_on, fault = ending.goes_on, None
+        goes_on, fault, generators = ending.goes_on, None, None
         if self._cap is None or goes_on is not False:
             # A wrapper may end an episode at each lost life, without a reset of the recorder inside it.
             before = recorded_steps(self._recorders[row]) if goes_on is None else 0
+            step, moment = self._next_start[row]
             try:
+                if self._job.reports_starts and not goes_on and (self._steps >= step or time.monotonic() >= moment):
+                    generators = self._generators_of(row)
                 self._reset(row)
                 goes_on = recorded_steps(self._recorders[row]) >= before > 0 if goes_on is None else goes_on
             except ENV_FAILURES as error:
@@ -198,6 +270,8 @@ class InProcessManager:
             self._scores[row], self._began[row] = 0.0, self._steps
         if fault is not None:
             yield fault
+        elif generators is not None and not goes_on:
+            yield self._report_start(row, False, generators)
         elif self._cap is not None and not goes_on:
             self._playing.remove(row)
             if self._job.spaces.mask:  # the policy still chooses an action for this env, which is not applied

@@ -1,7 +1,7 @@
 """What a manager is asked to do, and what it reports."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -56,6 +56,7 @@ class Job:
     info_keys: tuple[str, ...]
     attributes: dict[str, Any]
     """What `set_attr` has set. A new env gets them before its first reset."""
+    reports_starts: bool = False
 
     def where(self, index: int, step: int) -> str:
         return f"{self.name} env {index}, at its step {step}"
@@ -81,7 +82,18 @@ class Fault(NamedTuple):
         return cls(env, f"raised {error!r:.200} {phase}", "".join(report.format()).rstrip())
 
 
-Event = Episode | Fault
+class Start(NamedTuple):
+    """Reports a reset that can be repeated. A resume plays the env's actions again from the latest of these."""
+
+    env: int
+    is_seeded: bool
+    generators: dict[str, Any]
+    """Their states just before the reset."""
+    fingerprint: list[Any]
+    """Of the observation that it gave."""
+
+
+Event = Episode | Fault | Start
 
 
 class Manager(Protocol):
@@ -105,3 +117,16 @@ class Manager(Protocol):
         """Set an attribute of each env, and return whether each env had it before."""
 
     def close(self) -> None: ...
+
+
+class RestoringManager(Manager, Protocol):
+    """A manager of plain envs, which can put each back into an earlier state."""
+
+    def pause(self, indices: Sequence[int], close: bool) -> list[Event]:
+        """Leave these envs out of the next steps, until they are started or restored."""
+
+    def restore(self, saved: Mapping[int, dict[str, Any]], steps: int) -> list[Event]:
+        """Repeat each env's `Start`, or load what `dump` gave."""
+
+    def dump(self) -> list[dict[str, Any] | str | None]:
+        """For each env its state, or why that cannot be saved, or None if it has no `state_dict`."""

@@ -1,7 +1,7 @@
 """The `subprocess` manager: worker processes with several envs each, which write into shared memory."""
 
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -38,9 +38,17 @@ class SubprocessManager:
             self._workers[block] = WorkerProcess(self._job.timeouts, self._memory.fileno())
         self._workers = dict(sorted(self._workers.items(), key=lambda item: item[0].start))
         self._ask({block: self._opening(block) for block in new})
-        own = {block: {index: seeds[index] for index in block if index in seeds} for block in self._workers}
-        events = self._ask({block: request(Host.ask, "start", own[block], steps, cap) for block in own if own[block]})
-        return events + self._lost
+        return self._ask_about(seeds, "start", steps, cap)
+
+    def restore(self, saved: Mapping[int, dict[str, Any]], steps: int) -> list[Event]:
+        return self._ask_about(saved, "restore", steps)
+
+    def pause(self, indices: Sequence[int], close: bool) -> list[Event]:
+        return self._ask_about(dict.fromkeys(indices), "pause", close)
+
+    def dump(self) -> list[dict[str, Any] | str | None]:
+        states = self._ask_all(request(Host.ask, "dump"))
+        return [None] * len(self._job.indices) if self._lost else states
 
     def step(self) -> list[Event]:
         events = self._ask(dict.fromkeys(self._workers, STEP)) + self._lost
@@ -96,6 +104,11 @@ class SubprocessManager:
         if errors:
             raise errors[0]
         return results
+
+    def _ask_about(self, by_env: Mapping[int, Any], method: str, *args: Any) -> list[Event]:
+        own = {block: {index: by_env[index] for index in block if index in by_env} for block in self._workers}
+        events = self._ask({block: request(Host.ask, method, own[block], *args) for block in own if own[block]})
+        return events + self._lost
 
     def _ask_all(self, message: bytes) -> list[Any]:
         return self._ask(dict.fromkeys(self._workers, message))

@@ -85,10 +85,11 @@ class Trainer(BaseMiddleware):
             task.log({f"learn/{name}": value for name, value in row.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rng": self.rng.bit_generator.state, "fitted_at": self._fitted_at}
+        return {"rng": self.rng.bit_generator.state, "fitted_at": self._fitted_at, "logged_at": self._log_is_due.last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rng.bit_generator.state, self._fitted_at = state["rng"], state.get("fitted_at", 0)
+        self._log_is_due(state.get("logged_at", 0))
 
     def _scalers_are_due(self, ctx: Any) -> bool:
         """Whether to refit the input scalers now. Fits are more frequent early on, when there is little data."""
@@ -111,7 +112,6 @@ class Trainer(BaseMiddleware):
             learner.team.follow(ticket)
 
     def on_run_resume(self, ctx: Any) -> None:
-        self._log_is_due(ctx.env_step)
         if earlier := task.lead.earlier_config:
             _report_stretched_schedules(EasyDict(earlier), self.cfg, ctx.env_step)
 

@@ -14,11 +14,12 @@ from ding_like.data.replay.files import ReplayFiles
 from ding_like.envs import EnvBatch
 from ding_like.envs.descriptions import describe, spaces_from
 from ding_like.errors import ConfigError, UsageError
-from ding_like.framework import task
+from ding_like.framework import Snapshot, task
 from ding_like.policy import Policy
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
-from ding_like.run.files import writing
+from ding_like.run.files import write_atomically, writing
 from ding_like.run.saves import Saves
+from ding_like.run.task_formats import upgraded_task
 
 logger = logging.getLogger("ding_like")
 
@@ -32,17 +33,21 @@ class Checkpoints:
         self._policy, self._saves, self._best = policy, Saves(), -math.inf
         self._task: dict[str, Any] = _UNCHANGED
         """What the program had changed in the evaluator's envs at the last evaluation."""
-        self.config_has_changed = False
-        """Whether the run was resumed with other settings than its checkpoint has."""
+        self.is_outdated = False
+        """Whether `latest` has other settings than the run, or is from an earlier call of `task.run()`."""
+        self._latest_call: int | None = None
 
     def open(self) -> None:
         self._lead = lead = task.lead
+        self.is_outdated = lead.call_number > 0
         self._config, self._buffers = lead.record.config, lead.held(ReplayBuffer)
         self._own_env = not all(envs.is_named for envs in lead.held(EnvBatch))
 
     def save_latest(self, ctx: Any) -> None:
         """Save the whole run. A large replay is written in the background."""
         self._saves.finish()
+        self._keep_end_of_earlier_call()
+        self.is_outdated = False
         state = {
             **self._about,
             **{name: getattr(ctx, name) for name in ("env_step", "train_iter", "env_episode")},
@@ -50,6 +55,8 @@ class Checkpoints:
             "task": self._lead.state(),
             "before_script": self._lead.record.config_before_script,
         }
+        if isinstance(weights := getattr(ctx, "weights", None), Snapshot) and not self._policy.learn_mode.has(weights):
+            state["published"] = weights
         state["replays"] = [files.list_parts() for files in self._replays]
         self._saves.begin(self._lead.folder.checkpoint("latest"), state, self._replays)
 
@@ -85,6 +92,8 @@ class Checkpoints:
     def restore(self, ctx: Any) -> dict[str, Any] | None:
         """Load the latest checkpoint and return the task's part of it, or None if there is no such checkpoint."""
         latest, best = self._read("latest"), None
+        if latest is not None and latest["task"]["call"] > self._lead.call_number:
+            return self._restore_past_call(ctx, latest)
         try:
             best = self._read("best")
         except UsageError as error:
@@ -104,8 +113,7 @@ class Checkpoints:
             raise UsageError(
                 f"the checkpoint has {len(latest['replays'])} replay(s), and this pipeline {len(self._buffers)}"
             )
-        self._policy.learn_mode.load_state_dict(latest)
-        ctx.weights = self._policy.learn_mode.snapshot()
+        self._load_learner(ctx, latest)
         for files, listed in zip(self._replays, latest["replays"], strict=True):
             files.load(listed)
         logger.info("The run goes on from its checkpoint at %s steps.", f"{latest['env_step']:,}")
@@ -114,8 +122,25 @@ class Checkpoints:
         if self._scored_differently(latest):
             state["record"]["eval_return"] = None
             state["context"] |= {"last_eval_iter": -1, "last_eval_value": -math.inf}
-        self.config_has_changed = bool(differences(latest["config"], self._config))
+        self.is_outdated = bool(differences(latest["config"], self._config))
+        state["finish"] &= not self.is_outdated
         return state
+
+    def _load_learner(self, ctx: Any, saved: dict[str, Any]) -> None:
+        self._policy.learn_mode.load_state_dict(saved)
+        ctx.weights = saved.get("published", self._policy.learn_mode.snapshot())
+        self._latest_call = saved["task"]["call"]
+
+    def _restore_past_call(self, ctx: Any, latest: dict[str, Any]) -> dict[str, Any]:
+        """Give the script what this call of `task.run()` ended with, for its code before the next call."""
+        saved = self._read(f"end-of-call-{self._lead.call_number}") or latest
+        self._load_learner(ctx, saved)
+        return {**saved["task"], "summary": self._policy.learn_mode.facts()}
+
+    def _keep_end_of_earlier_call(self) -> None:
+        earlier, self._latest_call, folder = self._latest_call, self._lead.call_number, self._lead.folder
+        if earlier not in (None, self._latest_call) and folder.checkpoint("latest").exists():
+            write_atomically(folder.checkpoint(f"end-of-call-{earlier}"), folder.checkpoint("latest").read_bytes())
 
     def _scored_differently(self, saved: dict[str, Any]) -> bool:
         """Whether the checkpoint was evaluated on another task, or with another kind of score."""
@@ -147,6 +172,8 @@ class Checkpoints:
             return None
         saved = read_checkpoint(self._lead.folder.checkpoint(which))
         saved["config"] = upgraded(saved["config"])
+        if "task" in saved:
+            saved["task"] = upgraded_task(saved["task"])
         refuse_changes(saved["config"], self._config)
         if saved["own_env"] and not self._own_env:
             raise UsageError("the run's env came from a function in its script. Resume it with its --main.")

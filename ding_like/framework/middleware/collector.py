@@ -1,28 +1,27 @@
 """Collects one rollout an iteration."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from ding_like.config import generator
 from ding_like.envs import EnvBatch, Episode
 from ding_like.framework import Role, Snapshot, tag, task
-from ding_like.framework.middleware.env_state import KeepsEnvState
+from ding_like.framework.middleware.env_user import EnvUser
+from ding_like.framework.middleware.noise import Noise
 from ding_like.framework.middleware.set_up_first import SetUpFirst
 from ding_like.learning import Actor, RolloutLoop, collector_envs
 
-_STEPS_A_DRAW = 128
 _ENV = attrgetter("env")
 
 
-class StepCollector(KeepsEnvState):
+class StepCollector(EnvUser):
     """Steps this node's share of the `env.num` envs, for `collect.n_sample` steps over all nodes."""
 
     _loop: Any = SetUpFirst()
-    _is_fresh = True
+    _state = Snapshot(0, {})
 
     def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
         super().__init__(cfg, env, "collector")
@@ -31,6 +30,7 @@ class StepCollector(KeepsEnvState):
         self.lag = cfg.collect.max_policy_lag
         algorithm = policy.policy
         reads = ["weights", *["collect_kwargs"] * algorithm.needs_eps, *["env_step"] * algorithm.warms_up_at_random]
+        self._is_recurrent = algorithm.memory is not None
         self._marks_restarts = algorithm.off_policy and cfg.replay.nstep > 1
         tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
 
@@ -39,12 +39,26 @@ class StepCollector(KeepsEnvState):
             task.stay_idle()
             return
         self._envs.open(indices)
-        self._start()
+        self._loop = RolloutLoop(self._actor, self._envs, self.cfg.collect.n_sample // self.cfg.env.num)
+        self._noise = Noise(self._actor.policy, indices, self._envs.next_run)
+        self._loop.reset(self._envs.next_run)
+
+    def state_dict(self) -> Snapshot:
+        """Return the same snapshot until the state changes, so that it is sent only once."""
+        if envs := self._envs.indices:
+            before = self._state.data.get(envs.start)
+            if self._is_recurrent or not before or before["noise"] is not self._noise.state:
+                self._state = Snapshot(0, {envs.start: {"noise": self._noise.state, "loop": self._loop.state_dict()}})
+        return self._state
+
+    def split_states(self, saved: Sequence[Snapshot], nodes: int) -> list[Snapshot]:
+        return [Snapshot(0, {first: part for state in saved for first, part in state.data.items()})] * nodes
 
     def load_state_dict(self, state: Snapshot) -> None:
-        super().load_state_dict(state)
         if self._envs.indices:
-            self._start()
+            self._noise = Noise(self._actor.policy, self._envs.indices, self._envs.next_run - 1)
+            self._noise.load_states([part["noise"] for part in state.data.values()])
+            self._loop.load_states([part["loop"] for part in state.data.values()])
 
     def __call__(self, ctx: Any) -> None:
         loop, policy = self._loop, self._actor.policy
@@ -52,12 +66,12 @@ class StepCollector(KeepsEnvState):
         kwargs = self.read_field(ctx, "collect_kwargs", "eps") if policy.needs_eps else {}
         if policy.warms_up_at_random:
             kwargs = {**kwargs, "at_random": ctx.env_step < self.cfg.replay.warmup}
-        noise = next(self._noise)
+        noise = self._noise.take(self._envs.steps, loop.rollout.steps)
+        restarted = self._envs.restarted if self._marks_restarts else None
         episodes = loop.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
 
-        if self._marks_restarts:
-            loop.rollout.put(0, {"restarted": np.full(len(self._envs.indices), self._is_fresh)})
-            self._is_fresh = False
+        if restarted is not None:
+            loop.rollout.put(0, {"restarted": restarted})
         ctx.trajectories = loop.rollout.tree(copy=task.on_lead)
         ctx.env_step += int(np.count_nonzero(loop.rollout.arrays["valid"]))
         ctx.env_episode += len(episodes)
@@ -74,21 +88,3 @@ class StepCollector(KeepsEnvState):
             elif key in self.cfg.env.info_keys:
                 row[f"collect/info/{key}"] = episode.info[key]
         return row
-
-    def _start(self) -> None:
-        run, self._starts, steps = self._starts, self._starts + 1, self.cfg.collect.n_sample // self.cfg.env.num
-        rngs = [generator(self.cfg.seed, "exploration", index, run) for index in self._envs.indices]
-        self._noise = self._draw_noise(rngs, steps)
-        self._loop = RolloutLoop(self._actor, self._envs, steps)
-        self._loop.reset(run)
-        self._is_fresh = True
-
-    def _draw_noise(self, rngs: list[np.random.Generator], steps: int) -> Iterator[Any]:
-        """Yield each rollout's `[T, N, ...]` noise.
-
-        Short rollouts share one draw, since a draw costs a call per env.
-        """
-        rollouts = -(-_STEPS_A_DRAW // steps)
-        while True:
-            drawn = np.stack([self._actor.policy.noise(rng, rollouts * steps) for rng in rngs], axis=1)
-            yield from np.split(drawn, rollouts)

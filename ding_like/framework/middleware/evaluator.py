@@ -9,14 +9,14 @@ import numpy as np
 from ding_like.config import Every
 from ding_like.envs import EnvBatch
 from ding_like.framework import Role, tag, task
-from ding_like.framework.middleware.env_state import KeepsEnvState
+from ding_like.framework.middleware.env_user import EnvUser
 from ding_like.framework.middleware.set_up_first import SetUpFirst
 from ding_like.learning import Actor, evaluate, evaluator_envs, summarize
 
 logger = logging.getLogger("ding_like")
 
 
-class interaction_evaluator(KeepsEnvState):
+class interaction_evaluator(EnvUser):
     """Plays `eval.episodes` episodes every `eval.every` env steps, and at the end: greedy, unless `eval.sample`.
 
     Each evaluation starts from the same seeds, so a score depends on the weights alone. A mean of at least
@@ -75,7 +75,10 @@ class interaction_evaluator(KeepsEnvState):
 
     def on_run_resume(self, ctx: Any) -> None:
         self._is_due(ctx.env_step)
-        if ctx.last_eval_iter == ctx.train_iter:
+        if ctx.train_iter in [
+            ctx.last_eval_iter,
+            *(it.get("train_iter") for it in task.lead.open_tickets(self)),
+        ]:
             self._evaluated = [ctx.weights]
         if self._is_enough(ctx.last_eval_value):
             logger.warning("The run has already reached eval.stop_value. --set eval.stop_value=null trains on.")

@@ -41,7 +41,8 @@ class CkptSaver(BaseMiddleware):
         if self._is_due(ctx.env_step):
             self._lead.settle()
             self._save(ctx)
-        elif time.monotonic() >= self._due_at:  # take no reply early here, since timing must not change the result
+        elif self._checkpoints.is_outdated or time.monotonic() >= self._due_at:
+            # No reply is taken early here, since timing must not change the result.
             self._save(ctx)
 
     def on_section_reply(self, sent: dict[str, Any], written: dict[str, Any]) -> None:
@@ -53,10 +54,7 @@ class CkptSaver(BaseMiddleware):
         return self._policy.learn_mode.facts()
 
     def restore_run(self, ctx: Any) -> Any:
-        state = self._checkpoints.restore(ctx)
-        if self._checkpoints.config_has_changed:  # the next resume takes its settings from the checkpoint
-            self._due_at = 0
-        return state
+        return self._checkpoints.restore(ctx)
 
     def on_run_resume(self, ctx: Any) -> None:
         self._is_due(ctx.env_step)

@@ -7,7 +7,7 @@ number of workers.
 import copy
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ding_like.errors import PayloadError
@@ -15,7 +15,7 @@ from ding_like.framework.context import Context, clock_of
 from ding_like.framework.parallel.transport.router import Away, Router
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.runtime.section import Message, SectionWorker, read_fields
-from ding_like.framework.states import Stateful, States
+from ding_like.framework.states import Stateful, States, updated
 from ding_like.system.interrupts import Interrupts
 from ding_like.values.packing import Snapshot, clone
 
@@ -28,11 +28,10 @@ def replies(section: Section) -> str:
 
 @dataclass
 class Ticket:
+    due: Sequence[int]
     fields: dict[str, Any]
     clock: dict[str, Any]
-    answers: dict[int, Message]
-    again: Message | None
-    """A whole copy, for a node that replaces a lost one."""
+    answers: dict[int, Message] = field(default_factory=dict)
 
 
 @dataclass
@@ -69,24 +68,43 @@ class Exchange:
         self._ticket_fields: dict[tuple[int, ...], list[str]] = {}
         self._copies = any(getattr(step.fn, "needs_copies", True) or step.run is not step.fn for step in section.steps)
         """Whether a local section's messages are copied. Not needed if it neither keeps nor changes their values."""
-        self._runs_ahead = False
+        always = [index for index, step in enumerate(section.steps) if step.due is None]
+        self._ahead = always if section.awaited and self._lag else []
+        """The middleware that run ahead: their readers expect a reply in every iteration, including the first."""
         self._finished = False
+        self.unfinished: Sequence[int] | None = None
+        """The middleware that were due in a visit which has not returned."""
+        self._issued = 0
+        """The number of tickets that this visit has issued."""
+
+    def open_tickets(self, middleware: object, ctx: Context) -> list[dict[str, Any]]:
+        tickets = [*self._open, *[Ticket(self.unfinished or (), vars(ctx), {})] * (not self._issued)]
+        return [it.fields for it in tickets if any(self.section.steps[index].fn is middleware for index in it.due)]
 
     def visit(self, ctx: Context, due: Sequence[int]) -> None:
         """Send the section this iteration's ticket, and take the replies that its lag makes due."""
-        if not self.section.awaited:
+        self.unfinished, self._issued = due, 0
+        if self.section.awaited:
+            self._issue(ctx, [*[self._ahead] * (self._lag - len(self._open)), due] if self._ahead else [due])
+            self._take_down_to(self._lag, ctx)
+        else:
             before = self._take_earlier(self._lag, ctx)
             if not self._finished:
-                self._issue(before, due)
-            return
-        always = [index for index in due if self.section.steps[index].due is None]
-        if self._lag and always and not self._runs_ahead:
-            # Readers expect a reply in every iteration, including the first, so send `lag` extra tickets at the start.
-            self._runs_ahead = True
-            for _ in range(self._lag):
-                self._issue(ctx, always)
-        self._issue(ctx, due)
-        self._take_down_to(self._lag, ctx)
+                self._issue(before, [due])
+        self.unfinished = None
+
+    def finish_visit(self, ctx: Context) -> None:
+        """After a resume, do the rest of the visit that an interrupt cut short."""
+        if not self._issued:
+            self.visit(ctx, self.unfinished or ())
+        elif self.section.awaited:
+            self._take_down_to(self._lag, ctx)
+        self.unfinished = None
+
+    def undo_visit(self) -> None:
+        for _ in range(self._issued if self.unfinished else 0):
+            self._open.pop()
+        self.unfinished = None
 
     def settle(self, ctx: Context) -> None:
         """Take the replies that nothing reads. Taking others early would change the result."""
@@ -95,14 +113,30 @@ class Exchange:
 
     def conclude(self, ctx: Context, due: Sequence[int]) -> None:
         """After the last iteration, close the open tickets and then run the middleware in `due`."""
-        while self._runs_ahead and self._open:  # these tickets were for iterations that will not run
-            self._receive()
+        if self._ahead:  # its tickets are for iterations that will not run, unless the run is resumed
+            for ticket in self._open:
+                self._await_answers(ticket)
+            if not due:
+                return
+            while self._open:
+                self._keep_states(self._open.popleft())
         before = self._take_earlier(0, ctx)
         if due:
-            self._issue(before, due)
+            self._issue(before, [due])
             self._take_down_to(0, ctx)
 
-    def restore(self, saved: Sequence[States]) -> None:
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint holds beside `states`."""
+        return {
+            "steps": [step.name for step in self.section.steps],
+            "open": [[ticket.due, ticket.fields, ticket.clock] for ticket in self._open],
+            "finished": self._finished,
+            "unfinished": self.unfinished,
+            "issued": self._issued,
+        }
+
+    def restore(self, saved: Sequence[States], progress: dict[str, Any] | None) -> None:
+        """Deal the saved states out to the nodes, and open the saved tickets. `send_open` sends those."""
         nodes = self.section.nodes
         for node, states in zip(
             nodes, Stateful(self.section.steps).deal(saved, len(nodes), self.section.role), strict=True
@@ -110,19 +144,32 @@ class Exchange:
             self.states[node] = states
             if node in self._remote:
                 self._send(node, {"role": self.section.role, "restore": states})
-            elif self._local is not None:
-                self._local.restore(clone(states))
+        if self._local is not None:
+            self._local.restore(clone(self.states[self._plan.lead_node]))
+        if progress and progress["steps"] == [step.name for step in self.section.steps]:
+            self._finished, self.unfinished, self._issued = (
+                progress[it] for it in ("finished", "unfinished", "issued")
+            )
+            # Under a lower lag, the surplus replies would all be taken in one iteration.
+            most = self._lag + bool(self.unfinished and self._issued) if self.section.awaited else None
+            self._open.extend(Ticket(*ticket) for ticket in progress["open"][:most])
+
+    def send_open(self) -> None:
+        for ticket in self._open:
+            self._dispatch(ticket)
 
     def reissue(self, node: int) -> None:
         """Send a replacement node the lost node's last state and its unanswered tickets."""
         if node in self._remote:
-            states = dict(self.states[node])
+            states = self.states[node]
             for ticket in self._open:
-                states |= ticket.answers.get(node, {}).get("states", {})
+                states = updated(states, ticket.answers[node]["states"]) if node in ticket.answers else states
             self._send(node, {"role": self.section.role, "restore": states})
             for ticket in self._open:
                 if node not in ticket.answers:
-                    self._send(node, ticket.again)
+                    self._send(
+                        node, {"role": self.section.role, "due": ticket.due, "ctx": ticket.fields, "unchanged": []}
+                    )
             self._snapshots.clear()
 
     def _take_earlier(self, count: int, ctx: Context) -> Context:
@@ -135,33 +182,38 @@ class Exchange:
         vars(before).update({name: value for name, value in vars(ctx).items() if name in ctx._kept})
         return before
 
-    def _issue(self, ctx: Context, due: Sequence[int]) -> None:
-        key = tuple(due)
-        if key not in self._ticket_fields:
+    def _issue(self, ctx: Context, dues: list[Sequence[int]]) -> None:
+        """Open all the tickets before sending any, so that an interrupt finds the visit either before or after this."""
+        tickets = [Ticket(due, self._fields_for(ctx, due), clock_of(ctx)) for due in dues]
+        self._open.extend(tickets)
+        self._issued = len(tickets)
+        for ticket in tickets:
+            self._dispatch(ticket)
+
+    def _fields_for(self, ctx: Context, due: Sequence[int]) -> dict[str, Any]:
+        if (key := tuple(due)) not in self._ticket_fields:
             self._ticket_fields[key] = ["total_step", *self._plan.ticket_fields(self.section.steps[i] for i in due)]
         fields = read_fields(ctx, self._ticket_fields[key])
+        if self._lag or not self.section.awaited:  # the lead goes on, and may change a value in place
+            return {name: carry(self.section, "ticket", clone, {name: it})[name] for name, it in fields.items()}
+        return fields
+
+    def _dispatch(self, ticket: Ticket) -> None:
         changed, unchanged = {}, []
-        for name, value in fields.items():
+        for name, value in ticket.fields.items():
             if type(value) is Snapshot:
                 if self._snapshots.get(name) is value:
                     unchanged.append(name)
                     continue
                 self._snapshots[name] = value
-            elif self._plan.fields[name].merge == "sum":
-                # the base for the nodes' increments, copied since an array may change meanwhile
-                fields[name] = clone(value)
             changed[name] = value
-        message = {"role": self.section.role, "due": due, "ctx": changed, "unchanged": unchanged}
+        message = {"role": self.section.role, "due": ticket.due, "ctx": changed, "unchanged": unchanged}
         for node in self._remote:
             self._send(node, message)
-        answers, again = {}, None
         if self._local is not None:
             with self._interrupts.abandonable():
                 reply = self._local.serve(carry(self.section, "ticket", clone, message) if self._copies else message)
-            answers[self._plan.lead_node] = carry(self.section, "reply", clone, reply) if self._copies else reply
-        if self._remote and self._router is not None and self._router.replaceable:
-            again = {**message, "ctx": clone(fields), "unchanged": []}
-        self._open.append(Ticket(fields, clock_of(ctx), answers, again))
+            ticket.answers[self._plan.lead_node] = carry(self.section, "reply", clone, reply) if self._copies else reply
 
     def _send(self, node: int, message: Message | None) -> None:
         assert self._router is not None
@@ -169,7 +221,8 @@ class Exchange:
 
     def _take_down_to(self, count: int, ctx: Context) -> None:
         while len(self._open) > count:
-            ticket = self._receive()
+            self._await_answers(self._open[0])
+            ticket = self._open.popleft()
             answers = [ticket.answers[node] for node in self.section.nodes]
             written = {}
             for name in sorted({name for answer in answers for name in answer["ctx"]}):
@@ -178,17 +231,19 @@ class Exchange:
                     values, ticket.fields.get(name), getattr(ctx, name, None)
                 )
             vars(ctx).update(written)
-            for node, answer in ticket.answers.items():
-                self.states[node] |= answer["states"]
+            self._keep_states(ticket)
             self._finished = any(answer["finish"] for answer in answers)
             # A late evaluation is logged at the step of the weights that it evaluated.
             clock = {name: int(written.get(name, then)) for name, then in ticket.clock.items()}
             logged = [values for answer in answers for values in answer["logged"]]
             self._deliver(Delivery(ticket.fields, written, clock, logged, self._finished))
 
-    def _receive(self) -> Ticket:
-        """The oldest ticket, with all its answers."""
-        answers = self._open[0].answers
+    def _keep_states(self, ticket: Ticket) -> None:
+        for node, answer in ticket.answers.items():
+            self.states[node] = updated(self.states[node], answer["states"])
+
+    def _await_answers(self, ticket: Ticket) -> None:
+        answers = ticket.answers
         for node in self._remote:
             assert self._router is not None
             with self._interrupts.abandonable():
@@ -197,7 +252,6 @@ class Exchange:
                         answers[node] = self._router.receive(node, replies(self.section), self._awaited)
                     except Away:
                         self._admit(node)
-        return self._open.popleft()
 
 
 def carry(section: Section, what: str, send: Callable[..., Any], *args: Any) -> Any:

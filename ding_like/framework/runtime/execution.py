@@ -52,7 +52,7 @@ class Execution:
     def ctx(self) -> Context:
         return self._ctx if self._lead is None else self._lead.ctx
 
-    def run(self, max_step: float, renew_first: bool, claimed: Sequence[str]) -> dict[str, Any] | None:
+    def run(self, max_step: float, call_number: int, claimed: Sequence[str]) -> dict[str, Any] | None:
         options, router, cfg = self._options, self._router, self._config()
         config = self._record.config = cfg and plain(cfg)
         self._record.config_before_script = before_script(cfg) if cfg else {}
@@ -84,7 +84,10 @@ class Execution:
                 follow(plan, self._ctx, peers, self._interrupts, cleanup, self._join)
                 return None
             self._join()
-            self._prepare_lead(plan_check, config, log, peers, cleanup).run(max_step, renew_first)
+            lead = self._prepare_lead(plan_check, config, log, peers, cleanup, call_number)
+            options.resume = lead.is_past
+            if not lead.is_past:
+                lead.run(max_step)
             if peers is not None:
                 tell_launcher("ended", None)
                 dismiss_followers(peers)
@@ -97,6 +100,7 @@ class Execution:
         log: NodeLog | None,
         peers: Router | None,
         cleanup: ExitStack,
+        call_number: int,
     ) -> Lead:
         plan, options, record = self.plan, self._options, self._record
 
@@ -106,12 +110,12 @@ class Execution:
 
         replacements = Replacements(peers, plan_check, write_nodes) if peers and peers.replaceable else None
         self._lead = lead = Lead(
-            plan, self._ctx, self._declared, self._scope, record, peers, self._interrupts, replacements
+            plan, self._ctx, self._declared, self._scope, record, peers, self._interrupts, replacements, call_number
         )
         resume, options.resume, is_new = options.resume, False, record.folder is None
         cleanup.callback(lambda: record.folder.close() if record.folder else None)
         if resume:
-            record.folder = RunFolder.find(options.run_dir or "")
+            record.folder = record.folder or RunFolder.find(options.run_dir or "")
             record.folder.lock()
         with self._interrupts.abandonable():
             lead.set_up(cleanup)
@@ -130,9 +134,9 @@ class Execution:
 
             folder.on_replaced = announce
             tell_launcher("folder", folder.ref)
-            if resume:
-                folder.reopen()
-            if is_new and config is not None:
+            if resume and not lead.is_past:
+                record.rows = folder.reopen(record.rows)
+            if is_new and config is not None and not lead.is_past:
                 # Without run_dir, so that `--config` can take it back for a new run.
                 folder.write_config({**config, "run_dir": None}, record.config_before_script)
             write_nodes()

@@ -120,10 +120,9 @@ class Assistant(Member):
         for name, settings in ticket.get("settings", {}).items():
             cfg[name].update(settings)
         if "state" in ticket:
-            learner.load_state_dict(state := ticket["state"])
-            # With the lead's generator, every share would get the same noise.
-            rng = generator(cfg.seed, "learners", self._seat.rank, state["optimizer"]["steps"])
-            torch.manual_seed(int(rng.integers(2**63)))
+            learner.load_state_dict(ticket["state"])
+        # With the lead's generator every share would get the same noise, and no checkpoint holds this node's.
+        torch.manual_seed(int(generator(cfg.seed, "learners", self._seat.rank, ticket["env_step"]).integers(2**63)))
         learner.set_freezing(ticket["freezing"])
         if "normalizer" in ticket:
             learner.normalizer.load(ticket["normalizer"])

@@ -9,8 +9,8 @@ from torch import nn
 from ding_like.framework import Parallel, Role, tag
 from ding_like.learning.returns import gae
 from tests.nets import NormedNet
-from tests.pipelines import train
-from tests.support import read_metrics, short
+from tests.pipelines import outcome, train
+from tests.support import short
 
 CONFIGS = {
     f"{algo}, lag {lag}": short(algo, collect={"max_policy_lag": lag}) for algo in ("ppo", "dqn") for lag in (0, 1)
@@ -29,10 +29,6 @@ CONFIGS |= {
     "lstm, uneven shards": short("ppo", **SHORTER, model={"rnn": "lstm"}, env={"shards": 3}),
     "reinforce": short("a2c", **SHORTER) | {"algo": "ding_like.example.reinforce:Reinforce"},
 }
-
-
-def outcome(summary):
-    return summary["weights_sha256"], [{**row, "wall_s": None} for row in read_metrics(summary["run_dir"])]
 
 
 def train_all():

@@ -1,0 +1,106 @@
+"""Saves and restores the random generators that an env draws from, as values that a checkpoint can hold."""
+
+import gc
+import random
+import sys
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.random import mtrand
+
+from ding_like.envs.attributes import layers
+
+_DEPTH, _LONGEST, _MOST_OBJECTS = 3, 64, 2000
+"""How far the search for generators goes: in attributes of attributes, in the items of one container, and in all."""
+_LEAVES = (int, float, str, bytes, type(None), np.ndarray, np.generic, type, ModuleType, FunctionType)
+_BY_NAME = {("torch._C", "Generator"): "torch", ("ale_py._ale_py", "ALEInterface"): "ale"}
+"""Recognised by name, since an env worker may never import them. An Atari emulator holds a generator of its own."""
+
+
+def dump_own(env: Any) -> list[Any]:
+    return [[kind, _dump(kind, generator)] for kind, generator in _find(env)]
+
+
+def load_own(env: Any, states: list[Any]) -> None:
+    """Nothing is loaded if the env has other generators now. Its observations then show whether that matters."""
+    found = _find(env)
+    if [kind for kind, _ in found] == [kind for kind, _ in states]:
+        for (kind, generator), (_, state) in zip(found, states, strict=True):
+            _load(kind, generator, state)
+
+
+def dump_globals(with_torch: bool = True) -> dict[str, Any]:
+    return {kind: _dump(kind, generator) for kind, generator in _globals().items() if with_torch or kind != "torch"}
+
+
+def load_globals(states: dict[str, Any]) -> None:
+    for kind, generator in _globals().items():
+        if kind in states:
+            _load(kind, generator, states[kind])
+
+
+def _globals() -> dict[str, Any]:
+    torch = {"torch": sys.modules["torch"].default_generator} if "torch" in sys.modules else {}
+    return {"python": vars(random)["_inst"], "legacy numpy": mtrand._rand, **torch}
+
+
+def _find(env: Any) -> list[tuple[str, Any]]:
+    every = list(layers(env))
+    seen = {id(it) for it in (*every, *_globals().values())}
+    return [found for layer in every for found in _search(layer, _DEPTH, seen)]
+
+
+def _search(owner: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    # Not through `__dict__`, since reading that slows every later use of the object's attributes.
+    for it in gc.get_referents(owner):
+        if isinstance(it, _LEAVES) or id(it) in seen or len(seen) > _MOST_OBJECTS:
+            continue
+        seen.add(id(it))
+        if kind := _kind_of(it):
+            yield kind, it
+        elif type(it) is dict:
+            yield from _search(it, depth, seen) if len(it) <= _MOST_OBJECTS // 2 else ()
+        elif depth and not (isinstance(it, list | tuple) and len(it) > _LONGEST):
+            yield from _search(it, depth - 1, seen)
+
+
+def _kind_of(it: Any) -> str | None:
+    if isinstance(it, np.random.Generator):
+        return "numpy"
+    if isinstance(it, np.random.RandomState):
+        return "legacy numpy"
+    if isinstance(it, random.Random) and not isinstance(it, random.SystemRandom):
+        return "python"
+    return _BY_NAME.get((type(it).__module__, type(it).__name__))
+
+
+def _dump(kind: str, generator: Any) -> Any:
+    match kind:
+        case "numpy":
+            return generator.bit_generator.state
+        case "legacy numpy":
+            return generator.get_state(legacy=False)
+        case "python":
+            version, words, spare = generator.getstate()
+            return version, np.array(words, np.uint32), spare
+        case "torch":
+            return generator.get_state().numpy()
+    return generator.cloneState(include_rng=True).__getstate__()
+
+
+def _load(kind: str, generator: Any, state: Any) -> None:
+    match kind:
+        case "numpy":
+            generator.bit_generator.state = state
+        case "legacy numpy":
+            generator.set_state(state)
+        case "python":
+            generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+        case "torch":
+            generator.set_state(sys.modules["torch"].from_numpy(state.copy()))
+        case _:
+            kind_of_state: Any = type(generator.cloneState())
+            (emulator := kind_of_state.__new__(kind_of_state)).__setstate__(state)
+            generator.restoreState(emulator)
