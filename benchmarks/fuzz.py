@@ -1,4 +1,4 @@
-"""Fuzzes what reads bytes off the wire: the codec's decoder, and the handshake, which alone sees a stranger's bytes.
+"""Fuzzes what reads bytes off the wire: the codec's decoder, and a node's introduction.
 
 Flags go to libFuzzer.
 """
@@ -14,7 +14,7 @@ import torch
 with atheris.instrument_imports(include=["ding_like"]):
     from ding_like.errors import PayloadError
     from ding_like.framework.parallel.transport.codec import Encoded, decode
-    from ding_like.framework.parallel.transport.signed_messages import SignedMessage
+    from ding_like.framework.parallel.transport.introductions import Introduction
     from ding_like.values.packing import Snapshot
     from ding_like.values.tensors import to_tree
 
@@ -33,7 +33,7 @@ def encode(value):
 
 
 def one_input(data):
-    assert SignedMessage.open(memoryview(data), b"token") is None
+    Introduction.decode(memoryview(data))
     # As it is, and with the header's length mended, without which few changes would get past the first check.
     header, _, arrays = data[8:].partition(b"\0")
     mended = len(header).to_bytes(8, "little") + header

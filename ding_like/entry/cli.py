@@ -95,6 +95,7 @@ _SHARED = [
     ),
     click.option("--platform-spec", metavar="JSON|FILE", help="Each rank's flags, or on Ray each role's resources."),
     click.option("--labels", metavar="LIST", help="Added to task.labels."),
+    click.option("--elastic", is_flag=True, help="Let collectors join and leave while it runs. See `ditask join`."),
     click.option("--auto-recover", is_flag=True, help="Replace a lost node, or go on from the last checkpoint."),
     click.option(
         "--max-retries",
@@ -119,6 +120,7 @@ _SHARED = [
     click.option("--plan", is_flag=True, help="Print who would run what and what would travel, and run nothing."),
     click.option("--run-dir", metavar="DIR", help="Where the run is kept.  [default: a new folder under runs/]"),
     click.option("--resume", is_flag=True, help="Go on with the run in --run-dir, from its last checkpoint."),
+    click.option("--drop-damaged-replay", is_flag=True, help="With --resume, go on without damaged replay files."),
     click.option("--profile", is_flag=True, help="At the end, print each middleware's share of each node's time."),
     click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
     click.option("--seed", type=int, metavar="N", help="The run's seed."),
@@ -179,6 +181,23 @@ def train(context: click.Context, /, algo: str | None, env: str | None, **flags:
     from ding_like.entry.commands import run_train
 
     context.exit(run_train(algo, env, flags))
+
+
+@main.command()
+@click.argument("run_address", metavar="tcp://HOST:PORT")
+@click.option("--parallel-workers", type=click.IntRange(min=1), default=1, metavar="N", help="[default: 1]")
+@click.option("--address", metavar="HOST", help="Where they listen.  [default: the address that leads to the run]")
+@click.option("--advertise", metavar="HOST", help="Where the run reaches them, if that is not --address.")
+@click.option("--ports", type=_numbers, metavar="LIST", help="A port for each, or one to count up from.")
+@click.option("--labels", metavar="LIST", help="Added to task.labels.")
+@click.option("--start-timeout", type=float, metavar="SECONDS", help="How long to wait for the run.  [default: 120]")
+@click.option("--heartbeat-timeout", type=float, metavar="SECONDS", help="How long it may be silent.  [default: 30]")
+@click.pass_context
+def join(context: click.Context, /, run_address: str, **flags: Any) -> None:
+    """Add collectors to a running job that has --elastic. They get its config and code, and may leave at any time."""
+    from ding_like.entry.commands import run_join
+
+    context.exit(run_join(run_address, flags))
 
 
 @main.command("eval")

@@ -19,6 +19,7 @@ from ding_like.entry.stock import PRELOAD, run_stock_pipeline
 from ding_like.errors import UsageError
 from ding_like.framework.parallel.launch.exit_reports import explain
 from ding_like.framework.parallel.launch.recovery import run_with_retries
+from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.tasks import PlanShown
 from ding_like.run.logs import logging_node
 from ding_like.run.options import STORED, RunOptions, using_options
@@ -70,7 +71,8 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
         package, spec = Path(flags["package"]).resolve(), read_spec(flags["platform_spec"])
         launch = launch_of(flags, spec, preload=(*PRELOAD, __name__))
         on_ray = flags["platform"] == "ray" and not flags["plan"]  # it starts each node in a copy of the package
-        main = partial(_in_package, Path() if on_ray else package, prepare(launch.options))
+        own_main = prepare(launch.options)
+        main = partial(_in_package, Path() if on_ray else package, own_main)
         if flags["plan"]:
             launch.options.plan_workers = launch.size
             try:
@@ -82,20 +84,44 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
         elif on_ray:
             ray_runner(package, spec)(launch, main)
         elif launch.needs_nodes:
-            from ding_like.framework.parallel.launcher import run_nodes  # mpire takes 0.2 s to import
+            from ding_like.framework.parallel.launcher import Offer, run_nodes  # mpire takes 0.2 s to import
 
-            run_nodes(launch, main)
+            offer = Offer(partial(_in_package, Path(), own_main), package) if launch.options.elastic else None
+            run_nodes(launch, main, offer=offer)
         else:
-            _run_here(main, launch.options)
+            _run_here(main, launch.options, _outlast_env_crashes(launch.options))
 
     console.keep_until_exit()
     return exit_code(command)
 
 
-def _run_here(main: Callable[[], object], options: RunOptions) -> None:
+def run_join(address: str, flags: Flags) -> int:
+    def command() -> None:
+        from ding_like.framework.parallel.hosts.guest import join_as_guest
+
+        names = ("address", "advertise", "ports", "labels", "start_timeout", "heartbeat_timeout")
+        given = {name: flags[name] for name in names if flags[name] is not None}
+        _log_to_console()
+        join_as_guest(address, Launch(flags["parallel_workers"], protocol="tcp", preload=(*PRELOAD, __name__), **given))
+
+    console.keep_until_exit()
+    return exit_code(command)
+
+
+def _outlast_env_crashes(options: RunOptions) -> str | None:
+    if sys.platform != "linux":
+        return None
+    from ding_like.framework.parallel.launch.single_process import can_fork, continue_in_child
+
+    return continue_in_child(options) if can_fork(options) else None
+
+
+def _run_here(main: Callable[[], object], options: RunOptions, notice: str | None = None) -> None:
     marking.keep_until_exit()
     with ending_programs(), using_options(options), logging_node() as log:
         try:
+            if notice:
+                logging.getLogger("ding_like").warning(notice)
             run_with_retries(main)
         except Exception as error:
             log.note(f"failed: {explain(error)}")
@@ -105,11 +131,15 @@ def _run_here(main: Callable[[], object], options: RunOptions) -> None:
 def _in_package(package: Path, main: Callable[[], object]) -> None:
     """Runs in each node."""
     sys.path.insert(0, str(package.absolute()))
+    _log_to_console()
+    main()
+
+
+def _log_to_console() -> None:
     logger = logging.getLogger("ding_like")
     logger.handlers[:] = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    main()
 
 
 def _train(config: Mapping[str, Any]) -> None:

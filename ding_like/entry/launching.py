@@ -60,6 +60,7 @@ def ray_runner(package: Path, spec: Spec) -> Callable[[Launch, Main], None]:
 
 def _options_of(flags: Flags) -> RunOptions:
     options = RunOptions(run_dir=flags["run_dir"], timeouts=not flags["no_timeouts"], profile=flags["profile"])
+    options.drop_damaged_replay = flags["drop_damaged_replay"]
     if flags["config"] is not None:
         options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
     options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]

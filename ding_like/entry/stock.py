@@ -26,7 +26,14 @@ OnEval = Callable[[dict[str, Any]], object]
 
 
 @console.held()
-def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, resume: bool = False) -> dict[str, Any]:
+def train(
+    config: Source,
+    workers: int = 1,
+    on_eval: OnEval | None = None,
+    *,
+    resume: bool = False,
+    drop_damaged_replay: bool = False,
+) -> dict[str, Any]:
     """Train with the stock pipeline for `config`'s algorithm, and return the run's summary with its `run_dir`.
 
     `on_eval(row)` runs in the caller after each evaluation. It finishes the run by raising `StopTraining`.
@@ -39,6 +46,7 @@ def train(config: Source, workers: int = 1, on_eval: OnEval | None = None, *, re
         if not isinstance(run_dir := layers[0].get("run_dir"), str):
             raise ConfigError("to resume, name the run's folder in the config's run_dir")
         launch.options.run_dir, launch.options.resume = run_dir, True
+        launch.options.drop_damaged_replay = drop_damaged_replay
         launch.options.overrides = [(STORED, stored := stored_config(run_dir)), ("train", layers[0])]
         layers.insert(0, stored)
     # The algorithm's class checks the rest, on the nodes. A launcher has no use for torch, which that imports.

@@ -13,18 +13,16 @@ from numpy.typing import NDArray
 
 from ding_like.config.seeds import generator
 from ding_like.envs.adapters.wrappers import has_recorder
-from ding_like.envs.buffers import Buffers, fingerprint
+from ding_like.envs.buffers import fingerprint
 from ding_like.envs.changes import Calls, digest_of
 from ding_like.envs.contract import find_illegal
 from ding_like.envs.episode_log import EpisodeLog, Part, empty_part, latest_changes, parts_in
 from ding_like.envs.factory import InTurn, Recipe
 from ding_like.envs.global_generators import seed_globals
 from ding_like.envs.lifecycle import Lifecycle
-from ding_like.envs.managers.choice import asking_for_workers, choose, timeouts_of
-from ding_like.envs.managers.in_process import InProcessManager
+from ding_like.envs.managers.choice import asking_for_workers, build_manager, choose, timeouts_of
 from ding_like.envs.managers.probe import Findings, probe
 from ding_like.envs.managers.protocol import Event, Fault, Job, Manager
-from ding_like.envs.managers.vector import VectorManager
 from ding_like.envs.own_state import offers_state
 from ding_like.envs.restoring import Restoration, report_restarts
 from ding_like.envs.scores import Episode, wanted_keys
@@ -61,7 +59,8 @@ def make_envs(cfg: Any, env_fn: EnvFn | Sequence[EnvFn] | None = None) -> tuple[
     name, kwargs = None if env_fn else env.id, plain(env.kwargs)
     training = Recipe(name, kwargs, env_fn, takes_over_wrappers=env.take_over_wrappers)
     evaluation = replace(training, kwargs=kwargs | plain(env.eval_kwargs), training=False)
-    here = current_options().nodes == 1 and not (env.manager == "auto" and asking_for_workers(env))
+    options = current_options()
+    here = options.nodes == 1 and not (env.manager == "auto" and (asking_for_workers(env) or options.isolate_envs))
     find = cache(partial(probe, training, env.manager, timeouts_of(env), env.max_retry, here))
     return EnvBatch(cfg, training, find, "collector"), EnvBatch(cfg, evaluation, find, "evaluator")
 
@@ -81,6 +80,7 @@ class EnvBatch:
         self._log: EpisodeLog | None = None
         self._restarted_at: int | None = None
         self._offers_state = False
+        self._at_first_open: tuple[dict[str, Any], dict[str, Any], int] | None = None
         self.next_run = 0
         """The lowest `run` above all that a reset has used, also before a resume."""
         self.indices = range(0)
@@ -162,6 +162,10 @@ class EnvBatch:
     def open(self, indices: range) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""
         settings, spaces = self._settings, self.spaces
+        if getattr(running_scope.get(None), "is_reseated", False) and self._at_first_open:
+            attributes, self.lasting_attributes, self.next_run = self._at_first_open  # a saved state follows
+            self._attributes = dict(attributes)
+        self._at_first_open = dict(self._attributes), self.lasting_attributes, self.next_run
         if self.name == "collector":
             spaces = replace(spaces, step_info=tuple(dict.fromkeys(settings.step_info_keys)))
         self.indices, self.info_keys = indices, wanted_keys(settings)
@@ -174,21 +178,16 @@ class EnvBatch:
         seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
         self._choice = choice = choose(settings, job, self._find())
         self._job = job = replace(job, reports_starts=self.name == "collector" and choice.manager != "native")
-        if choice.manager == "subprocess":
-            from ding_like.envs.managers.subprocess import SubprocessManager  # its imports exist only on POSIX
-
-            self._manager = SubprocessManager(job, choice.workers)
-        else:
-            if key := asking_for_workers(settings):
-                self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
-            self._manager = (
-                VectorManager(job)
-                if choice.manager == "native"
-                else InProcessManager(job, Buffers(spaces, len(indices)))
-            )
+        if choice.manager != "subprocess" and (key := asking_for_workers(settings)):
+            self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
+        self._manager = build_manager(choice, job, settings, self._find())
         self._scope, self._told = running_scope.get(None), False
         board.follow(self, "steps")  # so that a long evaluation is not taken for a hang
-        self._lifecycle, self._log, self._restarted_at = Lifecycle(self._manager, job, self._seed, settings), None, None
+        self._lifecycle, self._log, self._restarted_at = (
+            Lifecycle(self._manager, job, self._seed, settings, choice.manager == "base"),
+            None,
+            None,
+        )
         self._buffers = buffers = self._manager.buffers
         self.seen: Tree = {"obs": spaces.stored(buffers.now)}
         """The inputs for the next actions. Every step overwrites them."""
@@ -203,6 +202,7 @@ class EnvBatch:
     @runs_env_code
     def close(self) -> None:
         manager, self._manager, self._log = self._manager, None, None
+        self.indices = range(0)
         if manager is not None:
             manager.close()
 
@@ -227,7 +227,7 @@ class EnvBatch:
             self._log = EpisodeLog(empty_part(self.indices, self.next_run, changes))
         if not self._told:
             self._told, indices, choice = True, self._job.indices, self._choice
-            pids = getattr(self._manager, "pids", [os.getpid()])
+            pids = getattr(self._manager, "pids") if choice.manager == "subprocess" else [os.getpid()]  # noqa: B009
             logger.info(
                 "The %s's envs %d to %d have the %s manager, %s (%s %s).",
                 *(self.name, indices[0], indices[-1], choice.manager, choice.reason),

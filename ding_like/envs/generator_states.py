@@ -12,8 +12,8 @@ from numpy.random import mtrand
 
 from ding_like.envs.attributes import layers
 
-_DEPTH, _LONGEST, _MOST_OBJECTS = 3, 64, 2000
-"""How far the search for generators goes: in attributes of attributes, in the items of one container, and in all."""
+_DEPTH, _LONGEST, _MOST_ATTRIBUTES, _MOST_OBJECTS = 4, 64, 400, 1000
+"""How far the search for generators goes: in attributes of attributes, in one container or object, and in all."""
 _LEAVES = (int, float, str, bytes, type(None), np.ndarray, np.generic, type, ModuleType, FunctionType)
 _BY_NAME = {("torch._C", "Generator"): "torch", ("ale_py._ale_py", "ALEInterface"): "ale"}
 """Recognised by name, since an env worker may never import them. An Atari emulator holds a generator of its own."""
@@ -47,33 +47,35 @@ def _globals() -> dict[str, Any]:
 
 
 def _find(env: Any) -> list[tuple[str, Any]]:
-    every = list(layers(env))
-    seen = {id(it) for it in (*every, *_globals().values())}
-    return [found for layer in every for found in _search(layer, _DEPTH, seen)]
+    """Nearest first, so that a large table cannot use up the search before the env's own attributes are seen."""
+    found, level = [], list(layers(env))
+    seen = {id(it) for it in (*level, *_globals().values())}
+    for _ in range(_DEPTH):
+        owners, level = level, []
+        for it in (it for owner in owners for it in _held_by(owner)):
+            if not issubclass(type(it), _LEAVES) and id(it) not in seen and len(seen) < _MOST_OBJECTS:
+                seen.add(id(it))
+                found.append((kind, it)) if (kind := _kind_of(type(it))) else level.append(it)
+    return found
 
 
-def _search(owner: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    # Not through `__dict__`, since reading that slows every later use of the object's attributes.
+def _held_by(owner: Any) -> Iterator[Any]:
+    """Not through `__dict__`, since reading that slows every later use of the object's attributes."""
+    if type(owner) in (list, tuple, dict):
+        yield from gc.get_referents(owner) if len(owner) <= _LONGEST else ()
+        return
     for it in gc.get_referents(owner):
-        if isinstance(it, _LEAVES) or id(it) in seen or len(seen) > _MOST_OBJECTS:
-            continue
-        seen.add(id(it))
-        if kind := _kind_of(it):
-            yield kind, it
-        elif type(it) is dict:
-            yield from _search(it, depth, seen) if len(it) <= _MOST_OBJECTS // 2 else ()
-        elif depth and not (isinstance(it, list | tuple) and len(it) > _LONGEST):
-            yield from _search(it, depth - 1, seen)
+        yield from it.values() if type(it) is dict and len(it) <= _MOST_ATTRIBUTES else [it]
 
 
-def _kind_of(it: Any) -> str | None:
-    if isinstance(it, np.random.Generator):
+def _kind_of(kind: type) -> str | None:
+    if issubclass(kind, np.random.Generator):
         return "numpy"
-    if isinstance(it, np.random.RandomState):
+    if issubclass(kind, np.random.RandomState):
         return "legacy numpy"
-    if isinstance(it, random.Random) and not isinstance(it, random.SystemRandom):
+    if issubclass(kind, random.Random) and kind is not random.SystemRandom:
         return "python"
-    return _BY_NAME.get((type(it).__module__, type(it).__name__))
+    return _BY_NAME.get((getattr(kind, "__module__", ""), kind.__name__))
 
 
 def _dump(kind: str, generator: Any) -> Any:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ding_like.config.seeds import generator
-from ding_like.envs.managers.in_process import InProcessManager
 from ding_like.envs.managers.protocol import Event, Fault, Job, Manager, Start
 from ding_like.envs.scores import Episode, Scores
 from ding_like.errors import RunError
@@ -27,8 +26,9 @@ class _History:
 
 
 class Lifecycle:
-    def __init__(self, manager: Manager, job: Job, seed: int, settings: Any) -> None:
-        """`settings` is the config's `env`."""
+    def __init__(self, manager: Manager, job: Job, seed: int, settings: Any, in_turn: bool) -> None:
+        """`settings` is the config's `env`. `in_turn` says that the manager starts its envs one after another."""
+        self._in_turn = in_turn
         self._manager, self._job, self._seed, self._max_retry = manager, job, seed, settings.max_retry
         self._histories = {index: _History() for index in job.indices}
         # One for each env, so that no score depends on which envs share a node. An evaluation is scored as a whole.
@@ -92,7 +92,7 @@ class Lifecycle:
             history.seed = seeds[index] = int(generator(self._seed, purpose, index, history.run).integers(2**31))
             history.built_with = history.seed if history.built_with is None else history.built_with
         events = []
-        for some in [{it: seeds[it]} for it in seeds] if isinstance(self._manager, InProcessManager) else [seeds]:
+        for some in [{it: seeds[it]} for it in seeds] if self._in_turn else [seeds]:
             board.move()  # building many slow envs is no hang
             events += self._manager.start(some, step, self.cap)
         self._note_starts(events, step)

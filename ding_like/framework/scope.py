@@ -59,6 +59,8 @@ class Scope:
     """The role of the section that is running, if one is."""
     on_lead: bool = True
     idle: bool = False
+    is_reseated: bool = False
+    """True once the section has been set up again, since its role has gained or lost nodes."""
     lead: Lead | None = None
     """Set only for middleware that run on the lead."""
     chain: CallChain = field(default_factory=CallChain)

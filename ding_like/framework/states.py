@@ -72,6 +72,7 @@ class Stateful:
         return [changed, appended]
 
     def load(self, states: Mapping[str, Any]) -> None:
+        self._given = {}
         for name, step in self.steps.items():
             if name in states:
                 call(step, step.fn.load_state_dict, states[name])  # type: ignore[attr-defined]

@@ -104,7 +104,7 @@ class Actor:
             return torch.from_numpy(leaf[shard.padded_rows]).clone()
 
         given = map_leaves(take, obs)
-        count = len(self.policy.spaces.listed(given)[0])
+        count = len(self.policy.spaces.listed(inputs["obs"])[0][shard.rows]) + shard.padding
         if self.policy.memory is None:
             out = self.model(given)
         else:

@@ -22,7 +22,7 @@ class Shard:
         """`rows` are among this node's envs. `before` and `after` count the shard's envs that other nodes have."""
         self.rows, self.passes, self._seed = rows, 0, int(rng.integers(2**62))
         self.padded_rows: Any = rows
-        self.unpadded = slice(before, -after or None)
+        self.padding, self.unpadded = before + after, slice(before, -after or None)
         if before or after:  # with copies, since zeros may be no legal observation
             self.padded_rows = np.pad(np.arange(rows.start, rows.stop), (before, after), "edge")
 

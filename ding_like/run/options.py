@@ -38,6 +38,12 @@ class RunOptions:
     """Whether it is a stock pipeline."""
     resume: bool = False
     """Whether the next `task.run()` goes on with the run in `run_dir`."""
+    drop_damaged_replay: bool = False
+    elastic: bool = False
+    guests: int = 0
+    """On a node that has joined a running job, the number of nodes that came with it. Else 0."""
+    isolate_envs: bool = False
+    """True once an env has crashed or frozen its process. The manager `auto` then keeps envs in worker processes."""
     profile: bool = False
     folder: RunFolder | None = None
     """The run folder, once this node has made it."""
@@ -55,6 +61,8 @@ class RunOptions:
 
         The first launcher's options apply, but this launcher keeps its own config overrides, so that they are compared.
         """
+        if first.guests:
+            return replace(first, labels=self.labels)
         stored = [layer for layer in first.overrides if layer[0] == STORED]
         overrides = stored + [layer for layer in self.overrides if layer[0] != STORED]
         run_dir = first.run_dir or self.run_dir

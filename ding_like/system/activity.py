@@ -1,6 +1,4 @@
-"""Publishes what a node is doing in a small mapped file, which its launcher can read even if the node is frozen or
-dead.
-"""
+"""Publishes what a node is doing in a small mapped file, which its launcher can read even if it is frozen or dead."""
 
 import mmap
 import struct
@@ -11,8 +9,9 @@ from time import perf_counter
 from typing import NamedTuple
 
 TEXT_BYTES = 200
-_LAYOUT = struct.Struct(f"<QQ?{TEXT_BYTES}s{TEXT_BYTES}s")
-_BEATS, _MOVES, _CLOSING, _RUNNING, _WAITING = 0, 1, 16, 17, 17 + TEXT_BYTES
+_LAYOUT = struct.Struct(f"<5Q?{TEXT_BYTES}s{TEXT_BYTES}s")
+_BEATS, _MOVES, _ENV_CALLS, _ENV_LIMIT, _SIGNALS = range(5)
+_CLOSING, _RUNNING, _WAITING = 40, 41, 41 + TEXT_BYTES
 _NOTHING = bytes(TEXT_BYTES)
 WAITING, IN_RUNTIME = "waiting", ""
 """The labels for time that a node spends outside any middleware's own work."""
@@ -26,6 +25,10 @@ CLOSING_GRACE_S = 60.0
 class Activity(NamedTuple):
     beats: int = 0
     moves: int = 0
+    env_calls: int = 0
+    env_limit_ms: int = 0
+    """While an env that is watched runs in this process, how long it may take. Else 0."""
+    signals: int = 0
     closing: bool = False
     running: str = ""
     waiting: str = ""
@@ -47,8 +50,8 @@ def read_activity(path: Path) -> Activity:
 def _parse(content: bytes) -> Activity:
     if len(content) != _LAYOUT.size:
         return Activity()
-    beats, moves, closing, *texts = _LAYOUT.unpack(content)
-    return Activity(beats, moves, closing, *map(_text, texts))
+    *numbers, running, waiting = _LAYOUT.unpack(content)
+    return Activity(*numbers)._replace(running=_text(running), waiting=_text(waiting))
 
 
 def _text(padded: bytes) -> str:
@@ -89,6 +92,9 @@ class _Board:
             file.truncate(_LAYOUT.size)
             self._use(mmap.mmap(file.fileno(), _LAYOUT.size))
 
+    def share_with_fork(self) -> None:
+        self._use(mmap.mmap(-1, _LAYOUT.size))
+
     def _use(self, memory: bytearray | mmap.mmap) -> None:
         self._bytes, self._running = memoryview(memory), _NOTHING
         self._counts = self._bytes[:_CLOSING].cast("Q")
@@ -107,6 +113,15 @@ class _Board:
 
     def move(self) -> None:
         self._counts[_MOVES] += 1
+
+    def call_env(self, limit_ms: int) -> None:
+        """Record that an env's call begins, or with 0 that the last has ended."""
+        counts = self._counts
+        counts[_ENV_CALLS] += 1
+        counts[_ENV_LIMIT] = limit_ms
+
+    def count_signal(self) -> None:
+        self._counts[_SIGNALS] += 1
 
     def run(self, middleware: bytes) -> bytes:
         """Record that this middleware is now running, and return the previous label."""

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
+from ding_like.system.activity import board
 from ding_like.system.finalizers import outlasting_finalizers
 from ding_like.system.process_settings import end_all
 from ding_like.system.signals import REPEATING, SignalHistory, handling_signals
@@ -35,6 +36,7 @@ _asked: list[int] = []
 @outlasting_finalizers
 def raise_interrupted(signum: int, frame: object) -> None:
     """A signal handler that raises `Interrupted`. It also records the signal, since an import may swallow the error."""
+    board.count_signal()
     if not _asked or signum not in REPEATING:
         _asked.append(signum)
         raise Interrupted(signum)
@@ -93,6 +95,8 @@ class Interrupts:
 
     @outlasting_finalizers
     def _handle(self, signum: int | None, frame: object) -> None:
+        if signum is not None:
+            board.count_signal()
         is_second = signum is not None and self._history.is_second(signum)
         if self.signum is None:
             self.signum = signum

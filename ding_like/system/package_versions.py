@@ -13,6 +13,11 @@ def package_versions(config: Mapping[str, Any] | None) -> dict[str, str]:
     return {name: version.partition("+")[0] for name in names if name and (version := _version_of(name))}
 
 
+def core_versions() -> dict[str, str | None]:
+    """The versions that a host needs to join a run, without importing any of the packages."""
+    return {name: (_version_of(name) or "none").partition("+")[0] for name in ("torch", "numpy", "gymnasium")}
+
+
 def _env_packages(env_id: str) -> list[str]:
     module, _, name = env_id.rpartition(":")
     registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(name)

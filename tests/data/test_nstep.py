@@ -65,8 +65,9 @@ def replay_after(run, config, env_fn=lambda: Counting(length=1000)):
 
 
 @pytest.mark.parametrize("envs", [2, 4])
-def test_a_resume_loses_no_waiting_step_and_joins_none_to_the_new_episodes(envs):
-    config = short("dqn", run_dir="run", max_env_step=16, env={"num": 2}, collect={"n_sample": 4}, replay={"nstep": 3})
+def test_a_resume_loses_no_waiting_step_and_joins_none_to_episodes_that_start_afresh(envs):
+    env = {"num": 2, "restore_timeout": 0}
+    config = short("dqn", run_dir="run", max_env_step=16, env=env, collect={"n_sample": 4}, replay={"nstep": 3})
     config["eval"]["max_episode_steps"] = 1
     assert len(replay_after(train, config)["obs"]) == 12
     rows = replay_after(resume, config | {"max_env_step": 32, "env": {**config["env"], "num": envs}})
@@ -76,20 +77,16 @@ def test_a_resume_loses_no_waiting_step_and_joins_none_to_the_new_episodes(envs)
         replay_after(resume, config | {"replay": {"nstep": 2}})
 
 
-def test_no_sum_reaches_into_the_envs_of_a_replaced_collector():
-    def run(config, keep, env_fn):
-        def edit(steps, policy):
-            keep(steps, policy)
-            collector = steps[1]
-            steps.append(lambda ctx: ctx.env_step == 8 and collector.load_state_dict(collector.state_dict()))
+@pytest.mark.parametrize(("next_obs", "lengths"), [(2, [3, 3]), (9, [2, 1])])
+def test_without_the_leaf_restarted_the_observations_tell_whether_a_resume_went_on(next_obs, lengths):
+    def rollout(first):
+        obs, no = np.arange(first, first + 2)[:, None], np.zeros((2, 1), bool)
+        return {"obs": obs, "next_obs": obs + 1, "reward": obs * 1.0, "terminated": no, "truncated": no}
 
-        config["eval"]["max_episode_steps"] = 1
-        train(config, edit, env_fn=env_fn)
-
-    rows = replay_after(
-        run, short("dqn", max_env_step=16, env={"num": 1}, collect={"n_sample": 4}, replay={"nstep": 3})
-    )
-    assert rows["nstep_length"].tolist() == [3] * 6 + [2, 1] + [3] * 6
+    before, after = NStep(3), NStep(3)
+    assert list(before.add(rollout(0))) == []
+    after.load_state_dict(before.state_dict())
+    assert next(after.add(rollout(next_obs)))["nstep_length"].ravel().tolist() == lengths
 
 
 @pytest.mark.parametrize("nstep", [1, 3])

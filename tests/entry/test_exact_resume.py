@@ -12,12 +12,15 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import ding_like
 from ding_like.config import compile_config
 from ding_like.envs import episode_log, make_envs
 from ding_like.envs.managers import in_process
+from ding_like.errors import UsageError
 from ding_like.framework import OnlineRLContext, Parallel, Role, tag, task
 from ding_like.framework import middleware as stock
 from ding_like.policy import PPOPolicy
+from ding_like.run import read_checkpoint
 from ding_like.run.options import RunOptions, using_options
 from tests.nets import NormedNet
 from tests.pipelines import Crash, crash_at, outcome, resume, train
@@ -122,7 +125,7 @@ def test_envs_that_use_any_generator_and_a_curriculum(manager, monkeypatch):
 
     monkeypatch.setattr(in_process, "_STEPS_BETWEEN_STARTS", 20)
     monkeypatch.setattr(episode_log, "_MOST_ENTRIES", 2)
-    config = short("ppo", max_env_step=1024, env={"manager": manager})
+    config = short("ppo", max_env_step=1024, env={"manager": manager, "per_worker": 8 if manager != "base" else None})
     for start, step in ((train, 512), (resume, 896)):
         with pytest.raises(Crash):
             broken(start, step)
@@ -246,7 +249,8 @@ def test_a_users_state_by_env_suits_another_worker_count():
     assert run_to(resume, 640, "run")["weights_sha256"] == run_to(train, 640, "whole")["weights_sha256"]
 
 
-@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.slow
+@settings(max_examples=16, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(["collector", "shaper", "evaluator"]), st.integers(0, 4), st.booleans(), st.booleans())
 def test_an_interrupt_in_any_section_loses_nothing(tmp_path_factory, role, iteration, is_awaited, yields):
     def run(start, name, interrupts):
@@ -314,3 +318,17 @@ def test_third_party_envs(env, monkeypatch, caplog):
     config = short("a2c", max_env_step=1024, env={"id": env, "num": 2, "manager": "base"}, collect={"n_sample": 128})
     assert broken_twice(config, steps=(512, 896)) == outcome(train(stored(config, "whole")))
     assert "start afresh" not in caplog.text
+
+
+def test_a_damaged_part_of_the_replay_names_a_flag_that_goes_on_without_it(monkeypatch, caplog):
+    monkeypatch.setattr("ding_like.data.replay.files.PART_BYTES", 4000)
+    ding_like.train(short("dqn", run_dir="run", max_env_step=320, replay={"prioritized": True}))
+    parts = read_checkpoint("run/ckpt/latest.safetensors")["replays"][0]["parts"]
+    Path("run/ckpt/replay-0/{}-{}.safetensors".format(*parts[1])).write_bytes(b"damaged")
+    with pytest.raises(UsageError, match="--drop-damaged-replay"):
+        ding_like.train({"run_dir": "run"}, resume=True)
+    ding_like.train({"run_dir": "run", "max_env_step": 384}, resume=True, drop_damaged_replay=True)
+    assert f"without {parts[1][1] - parts[1][0]} transitions" in caplog.text
+    kept = read_checkpoint("run/ckpt/latest.safetensors")["replays"][0]["parts"]
+    assert kept[-1][1] - kept[0][0] == 384 - (parts[1][1] - parts[1][0])
+    assert ding_like.train({"run_dir": "run", "max_env_step": 448}, resume=True)["env_step"] == 448

@@ -18,8 +18,8 @@ from ding_like.errors import ConfigError, NodeError, PipelineError
 from ding_like.framework import Parallel, Role, scope, tag, task
 from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.introductions import launch_id
 from ding_like.framework.parallel.transport.router import Router, current_router
-from ding_like.framework.parallel.transport.signed_messages import launch_id
 from ding_like.learning import device as devices
 from ding_like.learning.data_parallel import members
 from ding_like.learning.data_parallel.process_group import ProcessGroup, WireStore

@@ -190,7 +190,7 @@ class Chatty(DQNPolicy):
     ("kind", "replay", "message"),
     [
         (OneStep, {"nstep": 2}, "replay.nstep is above 1, but OneStep takes its target from one step's reward"),
-        (OneStep, {"prioritized": True}, "replay.prioritized needs each row's error, but OneStep gives none"),
+        (OneStep, {"prioritized": True}, "replay.prioritized needs each row's error, but the algorithm gives none"),
         (Unnamed, {}, "each further objective a name of its own"),
         (Wide, {}, r"takes a next_value of \[64, ...\], not \[1, 64\]"),
         (Chatty, {}, "'rows' must be a tensor of one number, such as a mean, but is a float"),

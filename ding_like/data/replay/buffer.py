@@ -48,8 +48,12 @@ class ReplayBuffer:
     def put_back(self, start: int, rows: Tree) -> None:
         """Restore transitions that `rows` returned. If they do not directly follow those held, they replace them."""
         if start != self.held.stop:
-            self._ring, self._first = None, start
+            self.restart_at(start)
         self._add(map_leaves(lambda array: array[:, None], to_dict(rows)))  # not `push`: a subclass has seen these rows
+
+    def restart_at(self, number: int) -> None:
+        """Drop all transitions. The next one gets this number."""
+        self._ring, self._first = None, number
 
     def push(self, trajectories: Any) -> None:
         """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows whose `valid` is false are skipped."""

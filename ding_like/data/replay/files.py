@@ -4,6 +4,7 @@ A save writes only the parts that are new, one at a time and straight from the r
 push waits only if it would overwrite rows that are still to be written.
 """
 
+import logging
 import math
 import re
 import threading
@@ -16,6 +17,8 @@ from ding_like.data.replay.ring import unpacked
 from ding_like.errors import UsageError, WriteError
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
 from ding_like.run.files import owner_of, sync_folder
+
+logger = logging.getLogger("ding_like")
 
 PART_BYTES = 8 * 2**20
 Part = tuple[int, int]
@@ -74,15 +77,33 @@ class ReplayFiles:
             if path not in listed and re.fullmatch(r"\.?\d+-\d+\.safetensors(\.partial)?", path.name):
                 path.unlink(missing_ok=True)
 
-    def load(self, listed: dict[str, Any]) -> None:
+    def load(self, listed: dict[str, Any], drop_damaged: bool = False) -> None:
         if listed["size"] != self._buffer.size:
             raise UsageError(
                 f"the checkpoint's replay holds {listed['size']:,} steps, and this one {self._buffer.size:,}"
             )
         self._parts = [(int(start), int(stop)) for start, stop in listed["parts"]]
         for part in self._parts:
-            self._buffer.put_back(part[0], unpacked(read_checkpoint(self._path(part))))
+            try:
+                self._buffer.put_back(part[0], unpacked(read_checkpoint(self._path(part))))
+            except UsageError as error:
+                if not drop_damaged:
+                    raise UsageError(f"{error}\nAdd --drop-damaged-replay to go on without its rows.") from None
+                self._load_intact()
+                return
         self._on_disk = set(self._parts)
+
+    def _load_intact(self) -> None:
+        """The rows get new numbers, after a gap, so that they follow each other and the next save writes them anew."""
+        start, lost = self._parts[-1][1] + 1, 0
+        self._buffer.restart_at(start)
+        for part in self._parts:
+            try:
+                self._buffer.put_back(start, unpacked(read_checkpoint(self._path(part))))
+                start += part[1] - part[0]
+            except UsageError:
+                lost += part[1] - part[0]
+        logger.warning("The run goes on without %s transitions of its replay, whose files are damaged.", f"{lost:,}")
 
     def _forget_deleted(self) -> None:
         """Forget the parts whose files have been deleted, so that they are written again."""

@@ -23,6 +23,8 @@ class Priorities:
         self, ring: Ring, size: int, count: int, beta: float, rng: np.random.Generator
     ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
         """Return `[count, size]` row indices, and importance weights scaled so that each minibatch's largest is 1."""
+        if self._seen < ring.held.start:  # none of the rows that it knows is left
+            self._tree = SumTree(self._size)
         if self._seen < ring.held.stop:
             self._tree.set(ring.places(max(self._seen, ring.held.start), ring.held.stop), self._highest)
             self._seen = ring.held.stop

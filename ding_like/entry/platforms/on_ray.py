@@ -6,6 +6,7 @@ import os
 import queue
 import secrets
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,12 +25,13 @@ from ding_like.entry.platforms.spec import Spec
 from ding_like.errors import DingLikeError, RunError, UsageError, suggest
 from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.connection import LauncherConnection
+from ding_like.framework.parallel.hosts.guests import Guests
 from ding_like.framework.parallel.hosts.remote import RemoteNodes, concluding
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.parallel.launcher import pickle_job, supervise
 from ding_like.framework.parallel.roles import Role, default_roles
 from ding_like.framework.parallel.transport.acceptor import Acceptor
-from ding_like.framework.parallel.transport.handshake import HANDSHAKE_S, LAUNCHER, call
+from ding_like.framework.parallel.transport.tls import LAUNCHER, dial
 from ding_like.system.clock import Deadline
 from ding_like.system.source_digests import own_version
 from ding_like.system.threads import in_thread
@@ -38,6 +40,7 @@ logger = logging.getLogger("ding_like")
 
 Resources = dict[str, float]
 _NOTICE_S = 10.0
+_HOSTS_EVERY_S, _WATCHER = 2.0, -1
 _TRIES = 3
 """Starting an actor is retried, because Ray keeps placing actors on a dead host until it notices the death."""
 
@@ -55,8 +58,11 @@ def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package
         has_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
         placer = _Placer(launch, pickle_job(launch, main), roles, [requests(own, spec, has_gpu) for own in roles])
         remote = [RemoteNodes([node], None, placer.start_agent, launch.heartbeat_timeout) for node in launch.ids]
-        with closing(placer), concluding(remote):
-            supervise(launch, remote, None)
+        with closing(Guests()) as guests, closing(placer), concluding(lambda: [*remote, *guests.groups]):
+            guests.number_from(max(launch.ids) + 1)
+            if launch.elastic:
+                placer.add_guests_as_hosts_come(guests, requests([Role.COLLECTOR], spec, has_gpu))
+            supervise(launch, remote, guests, None)
 
 
 def requests(roles: list[str], spec: Spec, has_gpu: bool) -> Resources:
@@ -110,15 +116,37 @@ class _Placer:
         self._is_placed = {node: threading.Event() for node in launch.ids}
         self._in_ray = {node: threading.Lock() for node in launch.ids}
         self._is_closed = False
+        self._hosts_of_guests: dict[int, str] = {}
+
+    def add_guests_as_hosts_come(self, guests: Guests, wanted: Resources) -> None:
+        """Fill each host that joins the cluster from now on with collectors."""
+        known = {host["NodeID"] for host in ray.nodes()}
+        self._in_ray[_WATCHER] = threading.Lock()
+
+        def watch() -> None:
+            with suppress(RunError):  # the run has ended
+                while True:
+                    time.sleep(_HOSTS_EVERY_S)
+                    with self._calling_ray(_WATCHER):
+                        new = [host for host in ray.nodes() if host["Alive"] and host["NodeID"] not in known]
+                    for host in new:
+                        known.add(host["NodeID"])
+                        room = [host["Resources"].get(name, 0) // amount for name, amount in wanted.items() if amount]
+                        for node in guests.new_ids(int(min(room, default=1))):
+                            self._wanted[node], self._hosts_of_guests[node] = wanted, host["NodeID"]
+                            self._in_ray[node] = threading.Lock()
+                            guests.add(RemoteNodes([node], None, self.start_agent, self._launch.heartbeat_timeout))
+
+        in_thread("ray-hosts", watch)
 
     def close(self) -> None:
         """Stop all calls into Ray before it shuts down. A later call would end the process and lose the run's error."""
         self._is_closed = True
-        for lock in self._in_ray.values():
+        for lock in list(self._in_ray.values()):
             if lock.acquire(timeout=_NOTICE_S):
                 lock.release()
 
-    def start_agent(self, group: RemoteNodes) -> socket.socket:
+    def start_agent(self, group: RemoteNodes) -> ssl.SSLSocket:
         """Start an actor for the group's node, and return a connection to it.
 
         This runs on its own thread, and waits as long as Ray does, since the supervisor enforces the deadline.
@@ -136,7 +164,8 @@ class _Placer:
             raise RunError(
                 f"it has ding_like {version}, and this launcher {own_version()}. Install the same on every host"
             )
-        self._is_placed[node].set()
+        if node in self._is_placed:
+            self._is_placed[node].set()
         if node == self._lead:
             self._leads_host = place
             if place != self._here:
@@ -144,7 +173,7 @@ class _Placer:
         with self._calling_ray(node):
             threads = os.environ.get("OMP_NUM_THREADS")
             self._actors[node].serve.remote(self._launch, node, self._job, self._token, threads)
-        return call(socket.create_connection((host, port), HANDSHAKE_S), self._token)
+        return dial(f"tcp://{host}:{port}", self._token, LAUNCHER)
 
     @contextmanager
     def _calling_ray(self, node: int) -> Iterator[None]:
@@ -193,6 +222,8 @@ class _Placer:
         # `soft` alone passes over a host that is dead or too small, but waits for a busy one for ever.
         preferred = NodeAffinitySchedulingStrategy(self._leads_host, soft=True, _spill_on_unavailable=may_move)
         strategy = preferred if node == self._lead else "DEFAULT"
+        if node in self._hosts_of_guests:
+            strategy = NodeAffinitySchedulingStrategy(self._hosts_of_guests[node], soft=False)
         rest = dict(self._wanted[node])
         named = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
         self._actors[node] = self._kind.options(**named, resources=rest, scheduling_strategy=strategy).remote()
@@ -212,7 +243,7 @@ class _Actor:
         if not ray.get_gpu_ids():  # Ray would let an actor that reserved no GPU see all the GPUs of its host
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         own = replace(launch, workers=1, node_ids=node, roles=None, address=self._host, sends_console=True)
-        callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        callers: queue.SimpleQueue[ssl.SSLSocket] = queue.SimpleQueue()
         with closing(Acceptor([self._server], token, LAUNCHER, lambda caller, host: callers.put(caller))):
             caller = callers.get()
         connection = LauncherConnection(lambda: caller, launch.heartbeat_timeout)

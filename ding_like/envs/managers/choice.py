@@ -4,8 +4,12 @@ import math
 import os
 from typing import Any, NamedTuple
 
+from ding_like.envs.buffers import Buffers
+from ding_like.envs.managers.in_process import InProcessManager
 from ding_like.envs.managers.probe import Findings
-from ding_like.envs.managers.protocol import Job, Timeouts
+from ding_like.envs.managers.protocol import Job, Manager, Timeouts
+from ding_like.envs.managers.vector import VectorManager
+from ding_like.envs.managers.watched import WatchedManager
 from ding_like.errors import PayloadError
 from ding_like.framework.parallel.transport.pickling import dumps
 from ding_like.framework.runtime.cores import own_cores
@@ -55,6 +59,18 @@ def choose(settings: Any, job: Job, found: Findings) -> Choice:
     return Choice(manager, workers, reason)
 
 
+def build_manager(choice: Choice, job: Job, settings: Any, found: Findings) -> Manager:
+    if choice.manager == "subprocess":
+        from ding_like.envs.managers.subprocess import SubprocessManager  # its imports exist only on POSIX
+
+        return SubprocessManager(job, choice.workers)
+    if settings.manager == "auto":
+        return WatchedManager(job, choice.manager == "native", found.step_s)
+    if choice.manager == "native":
+        return VectorManager(job)
+    return InProcessManager(job, Buffers(job.spaces, len(job.indices)))
+
+
 def _choose_by(settings: Any, found: Findings, count: int, workers: int) -> tuple[str, str]:
     if found.vector:
         return "native", "because it is a vector env"
@@ -62,6 +78,8 @@ def _choose_by(settings: Any, found: Findings, count: int, workers: int) -> tupl
         return "base", "because workers need Linux or macOS"
     if key := asking_for_workers(settings):
         return "subprocess", f"because {key} is set"
+    if current_options().isolate_envs:
+        return "subprocess", "because an env has taken its process down"
     if found.shared_state:  # its results depend on the layout, so that must not depend on a timing
         return "base", f"because its copies share {found.shared_state}"
     timing = f"because a step takes {found.step_s * 1e3:.2g} ms"

@@ -18,6 +18,7 @@ from ding_like.envs.buffers import Buffers, fingerprint
 from ding_like.envs.generator_states import dump_globals, dump_own, load_globals, load_own
 from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.managers.protocol import ENV_FAILURES, Event, Fault, Job, Phase, Start
+from ding_like.envs.managers.watchdog import Announce
 from ding_like.envs.own_state import dump_state, load_state, offers_state
 from ding_like.envs.reachable import can_reach_global_generators
 from ding_like.envs.scores import Episode, chosen_info, info_row, recorded_score
@@ -28,8 +29,6 @@ from ding_like.errors import DingLikeError, RunError
 _NUMBER = (float, int)
 _STEPS_BETWEEN_STARTS, _SECONDS_BETWEEN_STARTS = 1024, 0.05
 """A `Start` costs about ten steps of CartPole, so an env reports one only after so many steps, or seconds an env."""
-Announce = Callable[[int, Phase], None]
-"""A callback that is told which env is about to do what, so that another process can time the call."""
 
 
 class _Ending(NamedTuple):
@@ -46,8 +45,10 @@ _PLAIN_ENDING = _Ending({})
 class InProcessManager:
     """Steps plain envs in turn. A finished env is reset within the same step, so no transition joins two episodes."""
 
-    def __init__(self, job: Job, buffers: Buffers, announce: Announce | None = None) -> None:
+    def __init__(self, job: Job, buffers: Buffers, announce: Announce | None = None, each_step: bool = True) -> None:
+        """Without `each_step`, the caller announces the steps of all the envs as one."""
         self.buffers, self._job, self._announce = buffers, job, announce
+        self._announce_step = announce if each_step else None
         count = len(job.indices)
         job.recipe.import_modules()
         self._generators = OwnGenerators(count)
@@ -178,7 +179,7 @@ class InProcessManager:
 
     def _step(self, switch_generators: Callable[[int], None] | None) -> list[Event]:
         self._steps += 1
-        buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce
+        buffers, envs, scores, announce = self.buffers, self._envs, self._scores, self._announce_step
         first, rewards, (shape, dtype) = buffers.next[0], buffers.reward, self._plain
         offset, stepping, kept_info = self._job.indices.start, Phase.STEP, self._job.spaces.step_info
         buffers.terminated.fill(False)

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,8 +22,9 @@ from ding_like.envs.attributes import get_attribute, has_attribute
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.factory import Recipe
 from ding_like.envs.global_generators import OwnGenerators
-from ding_like.envs.managers.in_process import Announce, InProcessManager
+from ding_like.envs.managers.in_process import InProcessManager
 from ding_like.envs.managers.protocol import ENV_FAILURES, Fault, Job, Phase, Timeouts
+from ding_like.envs.managers.watchdog import Announce, watched
 from ding_like.envs.sharing import SharedState, compare_copies, release
 from ding_like.envs.spaces import MASK, MaskSource, Spaces
 from ding_like.errors import DingLikeError, PayloadError, RunError
@@ -62,7 +63,9 @@ def probe(recipe: Recipe, manager: str, timeouts: Timeouts, max_retry: int, here
         forks, in_process = False, not can_travel(recipe)
     for failures in itertools.count():
         if in_process:
-            found = examine(recipe, manager, timeouts, _unwatched)
+            with ExitStack() as cleanup:
+                announce = watched(timeouts, cleanup) if manager == "auto" else None
+                found = examine(recipe, manager, timeouts, announce or _unwatched)
         else:
             found = _in_worker(recipe, manager, timeouts, forks)
         if isinstance(found, Findings):

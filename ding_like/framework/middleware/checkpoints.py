@@ -18,6 +18,7 @@ from ding_like.framework import Snapshot, task
 from ding_like.policy import Policy
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
 from ding_like.run.files import write_atomically, writing
+from ding_like.run.options import current_options
 from ding_like.run.saves import Saves
 from ding_like.run.task_formats import upgraded_task
 
@@ -115,7 +116,7 @@ class Checkpoints:
             )
         self._load_learner(ctx, latest)
         for files, listed in zip(self._replays, latest["replays"], strict=True):
-            files.load(listed)
+            files.load(listed, current_options().drop_damaged_replay)
         logger.info("The run goes on from its checkpoint at %s steps.", f"{latest['env_step']:,}")
         state: dict[str, Any] = {**latest["task"], "config": latest["config"]}
         state["record"]["best_eval_return"] = best_score

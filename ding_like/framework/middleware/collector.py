@@ -35,6 +35,7 @@ class StepCollector(EnvUser):
         tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
 
     def setup(self, ctx: Any) -> None:
+        self._state = Snapshot(0, {})
         if not (indices := collector_envs(self._actor, self._envs, task.seat)):
             task.stay_idle()
             return

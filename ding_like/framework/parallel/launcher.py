@@ -3,14 +3,17 @@
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ding_like.errors import PayloadError
 from ding_like.framework.parallel.hosts.accept import gather
 from ding_like.framework.parallel.hosts.agent import Agent
+from ding_like.framework.parallel.hosts.guest_listener import GuestListener
+from ding_like.framework.parallel.hosts.guests import Guests
 from ding_like.framework.parallel.hosts.join import join
 from ding_like.framework.parallel.hosts.remote import RemoteNodes, conclude, concluding
 from ding_like.framework.parallel.launch.folder_writer import holding_folders
@@ -33,6 +36,13 @@ class _Job(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class Offer(NamedTuple):
+    """What `ditask join` gets: `main`, to run in a copy of the folder `package`."""
+
+    main: Callable[[], object]
+    package: Path
+
+
 @console.held()
 @holding_folders()
 def run_nodes(
@@ -41,6 +51,7 @@ def run_nodes(
     args: Sequence[Any] = (),
     kwargs: dict[str, Any] | None = None,
     on_call: Callable[[Any], object] | None = None,
+    offer: Offer | None = None,
 ) -> list[Any]:
     """Run `main` on every node, and return the results of this launcher's nodes. `on_call` serves `call_launcher`."""
     refuse_launch_on_import()
@@ -50,22 +61,27 @@ def run_nodes(
         results = Agent(launch, job, token, connection, name).serve(order)
     else:
         remote: list[RemoteNodes] = []
-        with concluding(remote):
+        with closing(Guests()) as guests, concluding(lambda: [*remote, *guests.groups]), ExitStack() as cleanup:
             if launch.size > launch.workers:
                 gather(launch, token, remote)
-            results = supervise(launch, remote, partial(LocalNodes, launch, job, token), on_call)
+            guests.number_from(max(_members(launch, remote)) + 1)
+            if offer is not None:
+                listener = GuestListener(launch, token, pickle_job(launch, offer.main), offer.package, guests)
+                cleanup.callback(listener.close)
+            results = supervise(launch, remote, guests, partial(LocalNodes, launch, job, token), on_call)
     return [pickle.loads(results[node]) if results.get(node) else None for node in launch.ids]
 
 
 def supervise(
     launch: Launch,
     remote: Sequence[RemoteNodes],
+    guests: Guests,
     new_local_nodes: Callable[[SignalWakeup, ExitStack], LocalNodes] | None,
     on_call: Callable[[Any], object] | None = None,
 ) -> dict[int, bytes]:
     """Supervise the run, restarting it as needed. Without `new_local_nodes`, all nodes belong to other launchers."""
-    members = sorted({*launch.ids, *(node for group in remote for node in group.ids)}) if remote else launch.ids
-    run = Run(launch, members, replace(launch.options, spread=bool(remote)), Losses(launch.options.retries), on_call)
+    options = replace(launch.options, spread=bool(remote) or launch.elastic)
+    run = Run(launch, _members(launch, remote), options, Losses(options.retries), guests, on_call)
     while True:
         wakeup = SignalWakeup()
         with wakeup.armed(), ExitStack() as cleanup:
@@ -74,10 +90,14 @@ def supervise(
         if wakeup.signum is not None:
             for group in remote:
                 group.signum = wakeup.signum
-            conclude(remote)  # now, since the signal's default is to end this process
+            conclude([*remote, *guests.groups])  # now, since the signal's default is to end this process
             signal_again(wakeup.signum)
         if done or wakeup.signum is not None:
             return supervisor.results
+
+
+def _members(launch: Launch, remote: Sequence[RemoteNodes]) -> list[int]:
+    return sorted({*launch.ids, *(node for group in remote for node in group.ids)}) if remote else launch.ids
 
 
 def pickle_job(

@@ -5,22 +5,24 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from ding_like.errors import NodeError, PeerLost
+from ding_like.framework.parallel.hosts.guests import Guests, LeadInfo
 from ding_like.framework.parallel.hosts.meeting import listed, saying
 from ding_like.framework.parallel.hosts.remote import RemoteNodes
-from ding_like.framework.parallel.launch.control_pipe import Joined
+from ding_like.framework.parallel.launch.control_pipe import ANSWERED, Joined
 from ding_like.framework.parallel.launch.exit_reports import Failure, name_node, too_late
 from ding_like.framework.parallel.launch.health import Stalls, Vitals
 from ding_like.framework.parallel.launch.local_nodes import LocalNodes
 from ding_like.framework.parallel.launch.node_group import News, NodeGroup, Order
 from ding_like.framework.parallel.launch.recovery import Losses
 from ding_like.framework.parallel.launch.settings import NEVER_S, Launch, beat_period
-from ding_like.framework.parallel.transport.signed_messages import launch_id
+from ding_like.framework.parallel.transport.introductions import launch_id
 from ding_like.run.logs import stamped
 from ding_like.run.options import RunOptions
 from ding_like.system.clock import Deadline
+from ding_like.system.env_calls import MOST_RESTARTS, REMEDY
 from ding_like.system.interrupts import STOPPING
 from ding_like.system.signal_wakeup import SignalWakeup, wait
 from ding_like.system.terminal import clear_line
@@ -29,7 +31,6 @@ logger = logging.getLogger("ding_like")
 
 _CAUSE_S = 1.0
 """How long the supervisor waits, after a lost link, for a report of what broke the link."""
-_ANSWERED = ("joined", "ended", "profile", "folder")
 
 
 class _Restart(Exception):
@@ -44,9 +45,11 @@ class Run:
     members: list[int]
     options: RunOptions
     losses: Losses
+    guests: Guests
     on_call: Callable[[Any], object] | None = None
     folder: tuple[int, str] | None = None
     """The node that owns the run folder, and the folder's path on that node's host."""
+    env_restarts: int = 0
 
 
 @dataclass(eq=False)
@@ -84,13 +87,8 @@ class Supervisor:
         self, run: Run, local_nodes: LocalNodes | None, remote: Sequence[RemoteNodes], wakeup: SignalWakeup
     ) -> None:
         self.results: dict[int, bytes] = {}
-        self._run, self._launch, self._wakeup, self._local_nodes, self._remote = (
-            run,
-            run.launch,
-            wakeup,
-            local_nodes,
-            remote,
-        )
+        self._run, self._launch, self._wakeup = run, run.launch, wakeup
+        self._local_nodes, self._remote = local_nodes, remote
         # The local group comes last, because starting it blocks.
         self._groups: list[NodeGroup] = [*remote, *filter(None, [local_nodes])]
         groups = {node: group for group in self._groups for node in group.ids}
@@ -115,6 +113,7 @@ class Supervisor:
             status = "interrupted" if self._wakeup.at_once else ""
         except _Restart:
             status, again = "", True
+            self._run.guests.pause()
         finally:
             self._end()
             if status := "interrupted" if again and self._wakeup.signum is not None else status:
@@ -137,8 +136,13 @@ class Supervisor:
                 group.start(Order(launch_id(self._id, generation), run.members, self._launch.topology, own, group.host))
 
     def _news(self, timeout: float) -> Iterator[News]:
-        ready = wait([self._wakeup, *(it for group in self._groups for it in group.waitables)], timeout)
+        guests, own = self._run.guests, [it for group in self._groups for it in group.waitables]
+        ready = wait([self._wakeup, *own, *guests.waitables], timeout)
         self._wakeup.clear()
+        for news in guests.news(ready):
+            if not self._pass_on(news):
+                for node in self._running():
+                    node.tell("left", news.node)
         for group in self._groups:
             yield from group.news(ready)
 
@@ -188,9 +192,11 @@ class Supervisor:
         match kind:
             case "activity":
                 node.vitals = value
-            case "died" | "vanished":
+            case "died" | "died in env" | "vanished":
                 node.end = "died"
                 self._keep(node.id, "log", stamped(f"{node} {value}"))
+                if kind == "died in env":
+                    self._isolate_envs(node, NodeError(f"{node} {value}"))
                 self._lose(node, NodeError(f"{node} {value}"), vanished=kind == "vanished")
             case "listening":
                 node.address = value
@@ -202,7 +208,14 @@ class Supervisor:
                         other.tell("answer")
             case "joined":
                 node.joined, node.roles = value, value.roles
-                self._run.options.tagged, self._resumable = True, value.resumable
+                self._run.options.tagged = True
+                if value.all_roles and node.address:
+                    is_local = node.group is self._local_nodes
+                    self._run.guests.follow(
+                        LeadInfo(node.id, node.address, self._id, value.all_roles, self._run.options, is_local)
+                    )
+            case "resumable":
+                self._resumable = value
             case "ended":
                 self._ended = True
                 for other in self._nodes.values():
@@ -224,7 +237,7 @@ class Supervisor:
                 self._wakeup.note(value)
             case "failed":
                 self._fail(node, value)
-        if kind in _ANSWERED:
+        if kind in ANSWERED:
             node.tell("answer")
 
     def _introduce(self) -> None:
@@ -257,6 +270,23 @@ class Supervisor:
         else:
             raise failure.kind(f"{node}: {failure.message}" if node.group.where else failure.message)
 
+    def _isolate_envs(self, node: _Node, error: NodeError) -> None:
+        """An env has taken its node down. Without --auto-recover, which can replace the node, restart the run."""
+        run = self._run
+        run.options.isolate_envs = True
+        can_go_on = self._resumable and not self._ended and self._wakeup.signum is None
+        if can_go_on and run.options.tagged and not run.options.retries and run.env_restarts < MOST_RESTARTS:
+            run.env_restarts += 1
+            run.losses.of_node[node.id] += 1
+            clear_line()
+            logger.warning("%s\n%s (retry %d of %d).", error, REMEDY, run.env_restarts, MOST_RESTARTS)
+            self._restart()
+
+    def _restart(self) -> NoReturn:
+        if (folder := self._run.folder) is not None:
+            self._run.options.run_dir, self._run.options.resume = folder[1], True
+        raise _Restart
+
     def _lose(self, node: _Node, error: NodeError, vanished: bool = False) -> None:
         """Replace a lost node, restart the run, or raise `error`. `vanished` means that its launcher is lost too."""
         clear_line()
@@ -286,9 +316,7 @@ class Supervisor:
             self._start(lost, replace(options, roles=[each.roles for each in self._nodes.values()]))
         elif self._resumable:
             run.losses.count(node.id, error, "The run goes on from its last checkpoint")
-            if run.folder is not None:
-                options.run_dir, options.resume = run.folder[1], True
-            raise _Restart
+            self._restart()
         else:
             raise NodeError(f"{error}\nWithout a CkptSaver there is no checkpoint for --auto-recover to go on from.")
 

@@ -15,6 +15,7 @@ from ding_like.framework.context import Context, clock_of
 from ding_like.framework.parallel.transport.router import Away, Router
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.runtime.section import Message, SectionWorker, read_fields
+from ding_like.framework.scope import running_scope
 from ding_like.framework.states import Stateful, States, updated
 from ding_like.system.interrupts import Interrupts
 from ding_like.values.packing import Snapshot, clone
@@ -62,7 +63,11 @@ class Exchange:
         self._plan, self._local, self._router = plan, local, router
         self._interrupts, self._deliver, self._admit = interrupts, deliver, admit
         self._lag, self._awaited = section.lag, f"the {section.role}'s reply"
-        self._remote = [node for node in section.nodes if node != plan.lead_node]
+        self._set_nodes(section.nodes)
+        self.has_states = False
+        self._deals = 0
+        self._behind: set[int] = set()
+        """The nodes that have yet to confirm the latest deal. Their replies until then are for the one before."""
         self._open: deque[Ticket] = deque()
         self._snapshots: dict[str, Snapshot] = {}
         self._ticket_fields: dict[tuple[int, ...], list[str]] = {}
@@ -137,15 +142,7 @@ class Exchange:
 
     def restore(self, saved: Sequence[States], progress: dict[str, Any] | None) -> None:
         """Deal the saved states out to the nodes, and open the saved tickets. `send_open` sends those."""
-        nodes = self.section.nodes
-        for node, states in zip(
-            nodes, Stateful(self.section.steps).deal(saved, len(nodes), self.section.role), strict=True
-        ):
-            self.states[node] = states
-            if node in self._remote:
-                self._send(node, {"role": self.section.role, "restore": states})
-        if self._local is not None:
-            self._local.restore(clone(self.states[self._plan.lead_node]))
+        self._hand_out(Stateful(self.section.steps).deal(saved, len(self.nodes), self.section.role))
         if progress and progress["steps"] == [step.name for step in self.section.steps]:
             self._finished, self.unfinished, self._issued = (
                 progress[it] for it in ("finished", "unfinished", "issued")
@@ -153,6 +150,21 @@ class Exchange:
             # Under a lower lag, the surplus replies would all be taken in one iteration.
             most = self._lag + bool(self.unfinished and self._issued) if self.section.awaited else None
             self._open.extend(Ticket(*ticket) for ticket in progress["open"][:most])
+
+    def dealt_states(self, count: int) -> list[States]:
+        """The present states, divided among `count` nodes. It raises if a middleware's state cannot be divided."""
+        return Stateful(self.section.steps).deal(list(self.states.values()), count, self.section.role)
+
+    def deal_again(self, nodes: Sequence[int]) -> None:
+        """Go on with these nodes, from the last reply that was taken. They answer the open tickets anew."""
+        states = self.dealt_states(len(nodes))
+        self._set_nodes(nodes)
+        self._deals += 1
+        self._snapshots.clear()
+        for ticket in self._open:
+            ticket.answers.clear()
+        self._hand_out(states)
+        self.send_open()
 
     def send_open(self) -> None:
         for ticket in self._open:
@@ -164,13 +176,39 @@ class Exchange:
             states = self.states[node]
             for ticket in self._open:
                 states = updated(states, ticket.answers[node]["states"]) if node in ticket.answers else states
-            self._send(node, {"role": self.section.role, "restore": states})
+            self._send_states(node, states)
             for ticket in self._open:
                 if node not in ticket.answers:
                     self._send(
                         node, {"role": self.section.role, "due": ticket.due, "ctx": ticket.fields, "unchanged": []}
                     )
             self._snapshots.clear()
+
+    def _set_nodes(self, nodes: Sequence[int]) -> None:
+        self.nodes, self._remote = nodes, [node for node in nodes if node != self._plan.lead_node]
+
+    def _hand_out(self, states: list[States]) -> None:
+        self.states = dict(zip(self.nodes, states, strict=True))
+        for node in self._remote:
+            self._send_states(node, self.states[node])
+        if self._local is not None:
+            with self._interrupts.abandonable():
+                self._local.restore(
+                    clone(self._restore_message(self._plan.lead_node, self.states[self._plan.lead_node]))
+                )
+
+    def _send_states(self, node: int, states: States) -> None:
+        if self._deals:
+            self._behind.add(node)
+        self._send(node, self._restore_message(node, states))
+
+    def _restore_message(self, node: int, states: States) -> Message:
+        message = {"role": self.section.role, "restore": states}
+        if not self._deals:
+            return message
+        limits = running_scope.get().node_limits
+        others = [limits[other] for other in self.nodes if other != node and other in limits]
+        return message | {"deal": self._deals, "seat": [self.nodes.index(node), len(self.nodes)], "limits": others}
 
     def _take_earlier(self, count: int, ctx: Context) -> Context:
         """Take replies until at most `count` tickets are open, and return the context for the next ticket.
@@ -223,7 +261,7 @@ class Exchange:
         while len(self._open) > count:
             self._await_answers(self._open[0])
             ticket = self._open.popleft()
-            answers = [ticket.answers[node] for node in self.section.nodes]
+            answers = [ticket.answers[node] for node in self.nodes]
             written = {}
             for name in sorted({name for answer in answers for name in answer["ctx"]}):
                 values = [answer["ctx"][name] for answer in answers if name in answer["ctx"]]
@@ -239,19 +277,24 @@ class Exchange:
             self._deliver(Delivery(ticket.fields, written, clock, logged, self._finished))
 
     def _keep_states(self, ticket: Ticket) -> None:
+        self.has_states = True
         for node, answer in ticket.answers.items():
             self.states[node] = updated(self.states[node], answer["states"])
 
     def _await_answers(self, ticket: Ticket) -> None:
-        answers = ticket.answers
-        for node in self._remote:
+        while len(ticket.answers) < len(self.nodes):  # a guest that leaves meanwhile changes both
             assert self._router is not None
-            with self._interrupts.abandonable():
-                while node not in answers:
-                    try:
-                        answers[node] = self._router.receive(node, replies(self.section), self._awaited)
-                    except Away:
-                        self._admit(node)
+            node = next(node for node in self._remote if node not in ticket.answers)
+            try:
+                with self._interrupts.abandonable():
+                    reply = self._router.receive(node, replies(self.section), self._awaited)
+            except Away:
+                self._admit(node)
+                continue
+            if node not in self._behind:
+                ticket.answers[node] = reply
+            elif reply.get("deal") == self._deals:
+                self._behind.remove(node)
 
 
 def carry(section: Section, what: str, send: Callable[..., Any], *args: Any) -> Any:

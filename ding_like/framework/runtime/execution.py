@@ -10,9 +10,11 @@ from ding_like.errors import UsageError
 from ding_like.framework.context import Context, Field, clock_of
 from ding_like.framework.parallel.launch.control_pipe import Joined, tell_launcher
 from ding_like.framework.parallel.launch.exit_reports import name_node
+from ding_like.framework.parallel.roles import Role
 from ding_like.framework.parallel.transport.router import Router, current_router
 from ding_like.framework.plan import Plan
 from ding_like.framework.runtime.follower import dismiss_followers, follow
+from ding_like.framework.runtime.guests import Guests
 from ding_like.framework.runtime.lead import Lead
 from ding_like.framework.runtime.plan_check import PlanCheck
 from ding_like.framework.runtime.replacements import Replacements
@@ -59,6 +61,9 @@ class Execution:
         options.tagged |= self.plan.tagged
         if options.resume and not self.plan.saves:
             raise UsageError("there is no CkptSaver in this pipeline, so it has nothing to resume from")
+        if options.elastic and not any(section.role == Role.COLLECTOR for section in self.plan.sections):
+            raise UsageError("--elastic adds collectors, but no middleware here has that role beside a learner")
+        tell_launcher("resumable", self.plan.saves)
         with self._interrupts.deferring(), ExitStack() as cleanup:
             cleanup.callback(self._scope.release)
             cleanup.callback(running_scope.reset, running_scope.set(self._scope))
@@ -72,7 +77,7 @@ class Execution:
             if config:
                 cleanup.enter_context(keeping_freed_memory())
             with self._interrupts.abandonable():
-                plan_check = PlanCheck(self.plan, config, claimed, router)
+                plan_check = PlanCheck(self.plan, config, claimed, router, call_number)
             self.plan = plan = plan_check.plan
             board.start_timing(current_options().profile)
             if log is not None:
@@ -91,6 +96,7 @@ class Execution:
             if peers is not None:
                 tell_launcher("ended", None)
                 dismiss_followers(peers)
+                lead.dismiss_guests()
         return (self._lead and self._lead.summary) or None
 
     def _prepare_lead(
@@ -109,8 +115,18 @@ class Execution:
                 record.folder.write_nodes(plan_check.nodes)
 
         replacements = Replacements(peers, plan_check, write_nodes) if peers and peers.replaceable else None
+        guests = Guests(peers, plan_check, write_nodes) if peers and options.elastic else None
         self._lead = lead = Lead(
-            plan, self._ctx, self._declared, self._scope, record, peers, self._interrupts, replacements, call_number
+            plan,
+            self._ctx,
+            self._declared,
+            self._scope,
+            record,
+            peers,
+            self._interrupts,
+            replacements,
+            guests,
+            call_number,
         )
         resume, options.resume, is_new = options.resume, False, record.folder is None
         cleanup.callback(lambda: record.folder.close() if record.folder else None)
@@ -152,7 +168,10 @@ class Execution:
             needed = {plan.lead_node, *plan.assistants, *router.members[: router.topology == "star"]}
             spare = frozenset(router.members) - needed
             router.replaceable = spare if self._options.retries else frozenset()
-            tell_launcher("joined", Joined(plan.roles_of(router.node_id), router.node_id in spare, plan.saves))
+            all_roles = (
+                [plan.lead_role, *(it.role for it in plan.sections)] if router.node_id == plan.lead_node else None
+            )
+            tell_launcher("joined", Joined(plan.roles_of(router.node_id), router.node_id in spare, all_roles))
 
     def _config(self) -> Mapping[str, Any] | None:
         """The config that the middleware were built with, else the one that this launch compiled."""

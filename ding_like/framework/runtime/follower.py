@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 
+from ding_like.errors import RunError
 from ding_like.framework.call_chain import call
 from ding_like.framework.context import Context
 from ding_like.framework.parallel.launch.control_pipe import pass_signal_on
@@ -45,7 +46,9 @@ def follow(
                 call(step, step.fn.assist_learner, ticket)
                 continue
             if "restore" in ticket:
-                workers[ticket["role"]].restore(ticket["restore"])
+                workers[ticket["role"]].restore(ticket)
+                if "deal" in ticket:
+                    router.send(plan.lead_node, replies(sections[ticket["role"]]), {"deal": ticket["deal"]})
                 continue
             reply = workers[ticket["role"]].serve(ticket)
         section = sections[ticket["role"]]
@@ -53,10 +56,12 @@ def follow(
 
 
 def _await_welcome(plan: Plan, router: Router, scope: Scope) -> bool:
-    """A replacement skips the tickets that were meant for the lost node. False if the run ends first."""
+    """Wait until the lead admits this node, and skip the tickets that were for a lost one. False if the run ends."""
     while (ticket := router.receive(plan.lead_node, TICKETS, "a ticket")) != {"welcome": os.getpid()}:
         if ticket is None:
             return False
+        if "refused" in ticket:
+            raise RunError(f"the run refuses this node: {ticket['refused']}")
         scope.node_limits.update(ticket.get("core_limits", ()))
     return True
 

@@ -11,9 +11,11 @@ from ding_like.errors import PayloadError, UsageError
 from ding_like.framework.call_chain import call
 from ding_like.framework.context import Context, Field, clock_of, renewed
 from ding_like.framework.field_guards import lead_view
+from ding_like.framework.parallel.roles import Role
 from ding_like.framework.parallel.transport.router import Router
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.runtime.exchange import Delivery, Exchange
+from ding_like.framework.runtime.guests import Guests
 from ding_like.framework.runtime.replacements import Replacements
 from ding_like.framework.runtime.section import SectionWorker
 from ding_like.framework.scope import Measurements, Scope
@@ -48,6 +50,7 @@ class Lead:
         router: Router | None,
         interrupts: Interrupts,
         replacements: Replacements | None,
+        guests: Guests | None,
         call_number: int,
     ) -> None:
         """`call_number` counts the task's earlier calls of `run`."""
@@ -58,7 +61,7 @@ class Lead:
         self.earlier_config: Any = None
         """After a resume, the config that the checkpoint was made under."""
         self._declared = declared
-        self._interrupts, self._replacements = interrupts, replacements
+        self._interrupts, self._replacements, self._guests = interrupts, replacements, guests
         self._stateful = Stateful(plan.lead_steps if plan.saves else ())
         early = itertools.takewhile(lambda stage: isinstance(stage, Step), plan.stages if plan.saves else ())
         self._early = Stateful(plan.lead_steps[: len(list(early))])
@@ -152,6 +155,8 @@ class Lead:
                 hook(self.ctx)
         vars(self.ctx).update(now)
         self._over = self._scope.finish
+        if self._cut:  # the hooks' verdict is for after this iteration
+            self._scope.finish = saved["finish"]
 
     def run(self, max_step: float) -> None:
         """Iterate until the run ends, and set `summary` however it ends."""
@@ -174,6 +179,10 @@ class Lead:
             status = "finished"
         finally:
             self.summary = self.record.close(status, clock_of(self.ctx), facts)
+
+    def dismiss_guests(self) -> None:
+        if self._guests is not None:
+            self._guests.dismiss(self._exchanges[Role.COLLECTOR])
 
     def settle(self) -> None:
         """Take every reply that nothing reads, as a save must."""
@@ -217,16 +226,19 @@ class Lead:
             self._fatal(exchange.send_open)
         if self._is_settling:
             self.settle()
-            self._over = self._scope.finish
+            self._over |= self._scope.finish
         if self._cut and (unfinished := self._unfinished()):
             rest = self._stages_after_cut()
             self._fatal(unfinished.finish_visit, self.ctx)
             self._complete(rest, None)
+        self._scope.finish |= self._over
 
     def _iterate(self) -> None:
         self._interrupts.check()
         if self._replacements is not None:
             self._replacements.admit_waiting(self._exchanges.values())
+        if self._guests is not None:
+            self._fatal(self._guests.admit_waiting, self._exchanges[Role.COLLECTOR])
         last = self.ctx if self._renews else copy.copy(self.ctx)
         if self._renews:
             self.ctx = renewed(self.ctx, self._declared)
@@ -243,7 +255,7 @@ class Lead:
         self._iterations, self._renews, self._cut = self._iterations + 1, True, None
         for step, hook in self._on_iteration_end:
             call(step, hook, self.ctx)
-        self._over = self._scope.finish
+        self._over |= self._scope.finish
 
     def _note_interrupt(self, beginning: _Beginning | None) -> None:
         """Decide what a resume does with this iteration: complete it, repeat it, or take it as done."""
@@ -276,8 +288,12 @@ class Lead:
         return {name for name in names if any(step.role is None or name in step.reads for step in steps)}
 
     def _admit(self, node: int) -> None:
+        if self._guests is not None and node not in self.plan.nodes:
+            self._guests.go_on_without(node, self._exchanges[Role.COLLECTOR])
+            return
         assert self._replacements is not None
-        self._replacements.admit(node, self._exchanges.values())
+        with self._interrupts.abandonable():
+            self._replacements.admit(node, self._exchanges.values())
 
     def _savable(self, ctx: Context, names: Iterable[str]) -> dict[str, Any]:
         fields = {name: vars(ctx)[name] for name in sorted((vars(ctx).keys() & names) - {"total_step"})}

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ding_like.errors import PipelineError
+from ding_like.framework.parallel.roles import Role
 from ding_like.framework.parallel.transport.router import Router
 from ding_like.framework.plan import Plan
 from ding_like.framework.runtime.cores import read_core_limits
@@ -23,15 +24,24 @@ _CHANNEL = "plan"
 
 class PlanCheck:
     def __init__(
-        self, plan: Plan, config: Mapping[str, Any] | None, claimed: Sequence[str], router: Router | None
+        self,
+        plan: Plan,
+        config: Mapping[str, Any] | None,
+        claimed: Sequence[str],
+        router: Router | None,
+        call_number: int,
     ) -> None:
         """Compare plan and config with every other node's. `self.plan` is under the roles that they have `claimed`."""
         self.plan, self._node = plan, router.node_id if router else 0
+        self.call_number = call_number
         self._router, self._limits = router, running_scope.get().node_limits
         is_spread = current_options().spread and plan.tagged
         own: dict[str, Any] = {
             "outline": _outline(plan, config),
+            "layout": plan.describe().splitlines(),
             "claimed": list(claimed),
+            "call": call_number,
+            "guests": current_options().guests,
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "restarts": current_options().restarts,
@@ -59,13 +69,13 @@ class PlanCheck:
             named = dict.fromkeys(step.role for step in plan.steps)
             roles = [[role for role in named if role and role in self._told[node]["claimed"]] for node in plan.nodes]
             self.plan = Plan(plan.steps, plan.fields, router.members, roles)
-            own["outline"] = _outline(self.plan, config)
+            own["layout"] = self.plan.describe().splitlines()
 
     @property
     def nodes(self) -> list[dict[str, Any]]:
         """The content of `nodes.json`."""
         return [
-            {"node_id": node, "roles": self.plan.roles_of(node)}
+            {"node_id": node, "roles": self.plan.roles_of(node) if node in self.plan.nodes else [Role.COLLECTOR.value]}
             | {key: told[key] for key in ("pid", "host", "restarts")}
             for node, told in sorted(self._told.items())
         ]
@@ -76,8 +86,15 @@ class PlanCheck:
         self._compare(node, told)
         self._router.send(node, TICKETS, {"core_limits": list(self._limits.items())})
 
+    def add_guest(self, node: int, told: dict[str, Any]) -> None:
+        self._compare(node, told | {"layout": self._told[self._node]["layout"]})
+
+    def keep_guests(self, nodes: Sequence[int]) -> None:
+        for gone in self._told.keys() - {*nodes, *self.plan.nodes}:
+            del self._told[gone], self._limits[gone]
+
     def _compare(self, node: int, told: dict[str, Any]) -> None:
-        own, theirs = self._told[self._node]["outline"], told["outline"]
+        own, theirs = ([*it["outline"], *it["layout"]] for it in (self._told[self._node], told))
         if own != theirs:
             changes = "".join(f"\n  {line}" for line in [it for it in difflib.ndiff(own, theirs) if it[0] in "+-"][:8])
             raise PipelineError(
@@ -103,7 +120,7 @@ class PlanCheck:
 def _outline(plan: Plan, config: Mapping[str, Any] | None) -> list[str]:
     steps = [f"{step.name}: {step.role} reads {sorted(step.reads)} writes {sorted(step.writes)}" for step in plan.steps]
     settings = [f"{key}: {value!r}" for key, value in leaves(dict(config or {})) if key != "run_dir"]
-    return [*steps, *plan.describe().splitlines(), *settings]
+    return [*steps, *settings]
 
 
 def _check_launch(router: Router) -> None:

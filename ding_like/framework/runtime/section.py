@@ -14,7 +14,7 @@ from ding_like.framework.field_guards import section_view
 from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.scope import Measurements, Scope, running_scope
-from ding_like.framework.states import Stateful, States
+from ding_like.framework.states import Stateful
 from ding_like.run.options import current_options
 from ding_like.values.packing import Snapshot
 
@@ -32,15 +32,28 @@ class SectionWorker:
         self._initial = read_fields(ctx, ["total_step", *plan.ticket_fields(section.steps)])
         self._snapshots: dict[str, Snapshot] = {}
         self._logged: list[Measurements] = []
-        self._stateful = Stateful(section.steps if plan.saves or current_options().retries else ())
+        options = current_options()
+        self._is_guest = options.guests > 0
+        self._stateful = Stateful(section.steps if plan.saves or options.retries or options.elastic else ())
 
     def set_up(self, cleanup: ExitStack) -> None:
-        self._in_scope(
-            cleanup.enter_context(self._scope.lifetimes).set_up, self._section.steps, self._view(self._initial)
-        )
+        cleanup.enter_context(self._scope.lifetimes)
+        if not self._is_guest:  # a guest learns its seat from `restore`
+            self._set_up()
 
-    def restore(self, states: States) -> None:
-        self._in_scope(self._stateful.load, states)
+    def restore(self, message: Message) -> None:
+        """Load the states in the message. If it has a seat, first set the middleware up again for that."""
+        if "seat" in message:
+            scope = self._scope
+            self._in_scope(scope.lifetimes.close)
+            scope.seat, scope.role_limits, scope.idle = Seat(*message["seat"]), message["limits"], False
+            scope.is_reseated = True
+            self._set_up()
+            self._logged = []
+        self._in_scope(self._stateful.load, message["restore"])
+
+    def _set_up(self) -> None:
+        self._in_scope(self._scope.lifetimes.set_up, self._section.steps, self._view(dict(self._initial)))
 
     def serve(self, ticket: Message) -> Message:
         fields = ticket["ctx"]

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import socket
+import ssl
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ding_like.framework.parallel.hosts.meeting import flags_for_all, listed, sa
 from ding_like.framework.parallel.hosts.remote import RemoteNodes
 from ding_like.framework.parallel.launch.settings import EVERY_INTERFACE, Launch
 from ding_like.framework.parallel.transport.acceptor import Acceptor, listen
-from ding_like.framework.parallel.transport.handshake import LAUNCHER, NoLauncher, Refused
+from ding_like.framework.parallel.transport.tls import LAUNCHER, NoLauncher, Refused
 from ding_like.system.clock import Deadline
 from ding_like.system.signal_wakeup import Wakeup, wait
 from ding_like.system.source_digests import own_version
@@ -117,7 +118,7 @@ class _Arrivals:
             if caller.group is None:
                 caller.connection.close()
 
-    def _arrive(self, connection: socket.socket, host: str) -> None:
+    def _arrive(self, connection: ssl.SSLSocket, host: str) -> None:
         """Queue a new launcher's connection. This runs on the acceptor's thread, as `_note_refusal` does."""
         theirs, ours = (it.removeprefix(_IPV4_IN_IPV6) for it in (host, connection.getsockname()[0]))
         self._arrivals.append(

@@ -13,7 +13,7 @@ from ding_like.framework.parallel.launch.folder_writer import FolderWriter
 from ding_like.framework.parallel.launch.local_nodes import LocalNodes
 from ding_like.framework.parallel.launch.node_group import News, Order
 from ding_like.framework.parallel.launch.settings import Launch, beat_period
-from ding_like.framework.parallel.transport.signed_messages import generation_of
+from ding_like.framework.parallel.transport.introductions import generation_of
 from ding_like.system.activity import CLOSING_GRACE_S, GRACE_S
 from ding_like.system.clock import Deadline
 from ding_like.system.interrupts import STOPPING

@@ -7,6 +7,7 @@ import math
 import pickle
 import queue
 import socket
+import ssl
 import struct
 import sys
 import threading
@@ -19,7 +20,8 @@ from typing import Any
 
 from ding_like.errors import RunError
 from ding_like.framework.parallel.launch.settings import beat_period
-from ding_like.framework.parallel.transport.handshake import HANDSHAKE_S, read
+from ding_like.framework.parallel.transport.tls import HANDSHAKE_S
+from ding_like.framework.parallel.transport.tls_relay import plain_end
 from ding_like.system.activity import GRACE_S
 from ding_like.system.clock import Deadline
 from ding_like.system.signal_wakeup import Wakeup
@@ -32,7 +34,7 @@ _MAX_WAITING = 1000
 class LauncherConnection(Wakeup):
     """Becomes readable when there is a message to `take`. The last message is always `("lost", error)`."""
 
-    def __init__(self, connect: Callable[[], socket.socket], timeout: float) -> None:
+    def __init__(self, connect: Callable[[], ssl.SSLSocket], timeout: float) -> None:
         """`connect` returns a socket that has passed the handshake. It runs on a thread, and sends queue until then."""
         super().__init__()
         self._timeout, self._period_s = timeout, beat_period(timeout)
@@ -81,9 +83,9 @@ class LauncherConnection(Wakeup):
             Deadline(GRACE_S).wait(self._lost.wait)
         super().close()
 
-    def _receive_all(self, connect: Callable[[], socket.socket]) -> None:
+    def _receive_all(self, connect: Callable[[], ssl.SSLSocket]) -> None:
         try:
-            with connect() as connection:
+            with plain_end(connect()) as connection:
                 self._converse(connection)
         except RunError as error:
             reason = error
@@ -107,13 +109,12 @@ class LauncherConnection(Wakeup):
 
     def _converse(self, connection: socket.socket) -> None:
         self.is_connected, silence = True, Deadline(self._timeout)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(self._period_s)
         sender = in_thread("launcher-connection", lambda: self._send_all(connection))
         try:
             while True:
-                (size,) = _LENGTH.unpack(read(connection, _LENGTH.size, silence))
-                kind, value = pickle.loads(read(connection, size, silence))
+                (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size, silence))
+                kind, value = pickle.loads(_read(connection, size, silence))
                 if kind == "beat":
                     self._period_s = min(self._period_s, value)  # the peer may have a shorter time-out
                 elif kind == "lost":
@@ -143,6 +144,21 @@ class LauncherConnection(Wakeup):
             self._stuck = f"stuck for {self._take_by.seconds:g} s, in {_own_place(stack)}"
             return _frame("lost", f"it has been {self._stuck}")
         return _frame("beat", self._period_s)
+
+
+def _read(connection: socket.socket, size: int, silence: Deadline) -> bytes:
+    """Read exactly `size` bytes. The socket's own time-out is short, and each part that arrives restarts `silence`."""
+    content = bytearray()
+
+    def receive(timeout: float) -> bytes:
+        return connection.recv(min(size - len(content), 2**20))
+
+    while len(content) < size:
+        if not (part := silence.get(receive)):
+            raise ConnectionError
+        content += part
+        silence.restart()
+    return bytes(content)
 
 
 def _own_place(stack: FrameType) -> str:

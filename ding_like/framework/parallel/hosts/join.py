@@ -1,7 +1,7 @@
 """The joining launcher's side of the start: it finds the first launcher and connects to it."""
 
 import itertools
-import socket
+import ssl
 import time
 
 from ding_like.errors import RunError
@@ -9,7 +9,7 @@ from ding_like.framework.parallel.hosts.connection import LauncherConnection
 from ding_like.framework.parallel.hosts.meeting import flags_for_all, listed, saying
 from ding_like.framework.parallel.launch.node_group import Order
 from ding_like.framework.parallel.launch.settings import Launch
-from ding_like.framework.parallel.transport.handshake import HANDSHAKE_S, LAUNCHER, Refused, dial, redial_pause_s
+from ding_like.framework.parallel.transport.tls import HANDSHAKE_S, LAUNCHER, Refused, dial, redial_pause_s
 from ding_like.system.clock import Deadline
 from ding_like.system.interrupts import Interrupted
 from ding_like.system.signal_wakeup import wait
@@ -21,7 +21,7 @@ def join(launch: Launch, token: bytes) -> tuple[LauncherConnection, str, Order]:
     deadline = Deadline(launch.start_timeout)
     errors = dict.fromkeys(launch.targets, "no answer")
     with saying(lambda: f"the first launcher, at {_tried(errors)}."):
-        dialled, target = _dial(launch, token, deadline, errors)
+        dialled, target = dial_any(launch, token, deadline, errors)
     connection = LauncherConnection(lambda: dialled, launch.heartbeat_timeout)
     name = f"the first launcher, at {target},"
     own = {"ids": launch.ids, "size": launch.size, "roles": launch.options.roles, "flags": flags_for_all(launch)}
@@ -45,9 +45,9 @@ def join(launch: Launch, token: bytes) -> tuple[LauncherConnection, str, Order]:
         raise
 
 
-def _dial(launch: Launch, token: bytes, deadline: Deadline, errors: dict[str, str]) -> tuple[socket.socket, str]:
-    """Try the addresses in turn until one answers. `errors` collects why each address failed."""
-    for attempt, target in enumerate(itertools.cycle(launch.targets)):
+def dial_any(launch: Launch, token: bytes, deadline: Deadline, errors: dict[str, str]) -> tuple[ssl.SSLSocket, str]:
+    """Try the addresses in `errors` in turn until one answers, and note there why each has failed."""
+    for attempt, target in enumerate(itertools.cycle(list(errors))):
         if (left := deadline.left_s) <= 0:
             break
         try:
@@ -59,7 +59,8 @@ def _dial(launch: Launch, token: bytes, deadline: Deadline, errors: dict[str, st
         time.sleep(redial_pause_s(attempt))
     raise RunError(
         f"gave up on the first launcher after {launch.start_timeout:g} s: nobody answers at {_tried(errors)}. "
-        "It needs the same --world-size, and an --address that this host can reach. Allow more with --start-timeout."
+        f"It needs {'the same --world-size' if launch.joins else '--elastic'}, and an --address that this host can "
+        "reach. Allow more with --start-timeout."
     )
 
 

@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.run.options import STORED
@@ -22,6 +23,7 @@ _NOTICE_S = 5.0
 
 def flags_for_all(launch: Launch) -> list[str]:
     given = {"--resume": STORED in dict(launch.options.overrides), "--auto-recover": launch.auto_recover}
+    given["--elastic"] = launch.elastic
     return [flag for flag, is_given in given.items() if is_given]
 
 
@@ -44,3 +46,9 @@ def saying(what: Callable[[], str]) -> Iterator[None]:
 
 def listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:16])) + ", ..." * (len(items) > 16)
+
+
+def host_of(socket_name: tuple[Any, ...]) -> str:
+    """The host of a socket's name, as an address spells it."""
+    host = str(socket_name[0]).removeprefix("::ffff:")
+    return f"[{host}]" if ":" in host else host

@@ -1,6 +1,6 @@
 """The supervisor's proxy for the nodes of another launcher."""
 
-import socket
+import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,10 +9,10 @@ from ding_like.errors import DingLikeError, RunError
 from ding_like.framework.parallel.hosts.connection import LauncherConnection
 from ding_like.framework.parallel.launch.exit_reports import explain
 from ding_like.framework.parallel.launch.node_group import News, Order
-from ding_like.framework.parallel.transport.signed_messages import generation_of
+from ding_like.framework.parallel.transport.introductions import generation_of
 from ding_like.system.interrupts import Interrupted
 
-StartAgent = Callable[["RemoteNodes"], socket.socket]
+StartAgent = Callable[["RemoteNodes"], ssl.SSLSocket]
 
 
 class RemoteNodes:
@@ -32,6 +32,10 @@ class RemoteNodes:
         self._connection, self._start_agent, self._timeout = connection, start_agent, timeout
         self._generations: dict[int, int] = {}
         self._gone: RunError | None = None
+
+    @property
+    def is_gone(self) -> bool:
+        return self._connection is None and self._gone is not None
 
     @property
     def waitables(self) -> list[Any]:
@@ -90,7 +94,7 @@ class RemoteNodes:
 
 
 @contextmanager
-def concluding(remote: Sequence[RemoteNodes]) -> Iterator[None]:
+def concluding(remote: Callable[[], Sequence[RemoteNodes]]) -> Iterator[None]:
     """When the block ends, send its outcome to the other launchers, so that they end in the same way."""
     outcome: DingLikeError | None = None
     try:
@@ -99,14 +103,14 @@ def concluding(remote: Sequence[RemoteNodes]) -> Iterator[None]:
         outcome = error
         raise
     except KeyboardInterrupt as interrupt:
-        for group in remote:
+        for group in remote():
             group.signum = group.signum or (interrupt.signum if isinstance(interrupt, Interrupted) else 2)
         raise
     except BaseException as error:
         outcome = RunError(f"the first launcher failed: {explain(error)}")
         raise
     finally:
-        conclude(remote, outcome)
+        conclude(remote(), outcome)
 
 
 def conclude(remote: Sequence[RemoteNodes], outcome: DingLikeError | None = None) -> None:

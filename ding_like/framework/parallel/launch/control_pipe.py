@@ -1,8 +1,8 @@
 """The pipe between a node and its launcher. It carries `(kind, value)` pairs, and closes if the launcher dies.
 
-The node sends "listening", "attached", "joined", "folder", "call", "ended", "profile" and "signal", and finally
-"returned", "interrupted" or "failed". A `LogForwarder` sends "log", "status", "stdout" and "stderr". The launcher sends
-"folder", "answer", "interrupt" and "exit".
+The node sends "listening", "attached", "resumable", "joined", "folder", "call", "ended", "profile" and "signal", and
+finally "returned", "interrupted" or "failed". A `LogForwarder` sends "log", "status", "stdout" and "stderr".
+The launcher sends "folder", "answer", "left", "interrupt" and "exit".
 """
 
 import _thread
@@ -25,14 +25,17 @@ from ding_like.system.interrupts import raise_interrupted
 from ding_like.system.signals import STOP_SIGNALS, take_signals
 from ding_like.system.threads import in_thread
 
+ANSWERED = ("resumable", "joined", "ended", "profile", "folder")
+"""The messages that `tell_launcher` sends."""
+
 
 class Joined(NamedTuple):
     """What a node reports to its launcher when it joins a pipeline with role tags."""
 
     roles: list[str]
     replaceable: bool
-    resumable: bool
-    """Whether the pipeline writes checkpoints."""
+    all_roles: list[str] | None
+    """From the lead, the roles of the whole pipeline."""
 
 
 class ControlPipe:
@@ -112,6 +115,8 @@ class ControlPipe:
                 self._answers.put(value)
             case "folder":
                 self.on_folder(value)
+            case "left" if self.router is not None:
+                self.router.drop_guest(value)
             case "interrupt":
                 self._signal_main()
             case "exit":
@@ -144,6 +149,13 @@ def run_ended() -> PeerLost:
 
 
 _pipe: ControlPipe | None = None
+_parent: Connection | None = None
+
+
+def report_through(connection: Connection) -> None:
+    """In a run of one process, send what `tell_launcher` gets to the parent that waits for it."""
+    global _parent
+    _parent = connection
 
 
 def call_launcher(value: Any) -> Any:
@@ -163,6 +175,9 @@ def tell_launcher(kind: str, value: Any) -> None:
 
     Messages from different nodes can arrive out of order, so its consequences could otherwise be reported first.
     """
+    if _parent is not None:
+        with suppress(OSError):
+            _parent.send((kind, value))
     if _pipe is not None:
         with suppress(PeerLost):
             _pipe.ask(kind, value)

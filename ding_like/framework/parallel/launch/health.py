@@ -13,11 +13,13 @@ import psutil
 from ding_like.framework.parallel.launch.settings import HEARTBEAT_TIMEOUT_S, NEVER_S, beat_period
 from ding_like.system.activity import Activity, read_activity
 from ding_like.system.clock import Stopwatch
+from ding_like.system.env_calls import KILL_AFTER_S, EnvCallTimer
 from ding_like.system.terminal import clear_line
 
 logger = logging.getLogger("ding_like")
 
 _STALL_S = 10.0
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _BUSY_SHARE = 0.25  # threads that only wait for the GIL use a few per cent
 
 
@@ -28,6 +30,7 @@ class Vitals(NamedTuple):
     idle_s: float
     """How long the node has used next to no CPU."""
     frozen: bool = False
+    env_hangs: bool = False
 
 
 @dataclass
@@ -39,6 +42,7 @@ class _Watched:
     silent_s: float = 0.0
     still_s: float = 0.0
     idle_s: float = 0.0
+    env_call: EnvCallTimer = field(default_factory=EnvCallTimer)
     examined: Stopwatch = field(default_factory=Stopwatch)
 
 
@@ -67,10 +71,11 @@ class Health:
     def _examine(self, watched: _Watched) -> Vitals:
         passed = watched.examined.elapsed_s
         watched.examined.restart()
-        activity, cpu_s, runnable = read_activity(watched.file), watched.cpu_s, False
+        activity, cpu_s, status = read_activity(watched.file), watched.cpu_s, ""
         with suppress(psutil.Error):
             cpu_s = sum(watched.process.cpu_times()[:2])
-            runnable = sys.platform == "linux" and watched.process.status() == psutil.STATUS_RUNNING
+            status = watched.process.status()
+        runnable = sys.platform == "linux" and status == psutil.STATUS_RUNNING
         # A long call that holds the GIL stops the heartbeat, but the process then uses the CPU or is ready to.
         computes = runnable or cpu_s - watched.cpu_s > _BUSY_SHARE * passed
         alive = computes or activity.beats != watched.activity.beats
@@ -78,7 +83,9 @@ class Health:
         watched.still_s = 0 if activity.moves != watched.activity.moves else watched.still_s + passed
         watched.idle_s = 0 if computes else watched.idle_s + passed
         watched.activity, watched.cpu_s = activity, cpu_s
-        return Vitals(activity, watched.still_s, watched.idle_s, watched.silent_s >= self._timeout)
+        frozen, is_stopped = watched.silent_s >= self._timeout, status in _STOPPED
+        is_late = watched.env_call.overdue_s(activity) > KILL_AFTER_S or (frozen and activity.env_limit_ms > 0)
+        return Vitals(activity, watched.still_s, watched.idle_s, frozen, is_late and not is_stopped)
 
 
 class Stalls:

@@ -23,9 +23,10 @@ from ding_like.framework.parallel.launch.node import NodeSpec, run_node
 from ding_like.framework.parallel.launch.node_group import News, Order
 from ding_like.framework.parallel.launch.processes import NodeProcess, Starter
 from ding_like.framework.parallel.launch.settings import Launch
-from ding_like.framework.parallel.transport.signed_messages import generation_of
+from ding_like.framework.parallel.transport.introductions import generation_of
 from ding_like.system.activity import GRACE_S, Activity, read_activity
 from ding_like.system.clock import Deadline, Stopwatch
+from ding_like.system.env_calls import is_envs_doing
 from ding_like.system.orphan_cleanup import OrphanCleanup
 from ding_like.system.process_marks import new_mark
 from ding_like.system.signal_wakeup import SignalWakeup, wait
@@ -102,7 +103,10 @@ class LocalNodes:
         for node_id, vitals in self._health.check():
             if (node := self._nodes[node_id]).dead:
                 continue
-            if vitals.frozen:
+            if vitals.env_hangs:
+                self.remove(node_id)
+                yield node.news("died in env", "was killed, since an env did not return from a call.")
+            elif vitals.frozen:
                 what = (
                     f"has shown no sign of life for {self._launch.heartbeat_timeout:g} s. It {vitals.activity}. "
                     "If it was only paused, raise --heartbeat-timeout, or use --no-timeouts under a debugger."
@@ -196,7 +200,10 @@ class LocalNodes:
         node.pool.process.join(GRACE_S)
         crash = node.spec.crash_file
         dump = crash.read_text(errors="replace") if crash.exists() else ""
-        return node.news("died", explain_death(node.pool.process.exitcode, node.activity, dump))
+        code, activity = node.pool.process.exitcode, node.activity
+        return node.news(
+            "died in env" if is_envs_doing(code or 0, activity) else "died", explain_death(code, activity, dump)
+        )
 
 
 def _release(node: _Process) -> None:

@@ -24,9 +24,9 @@ from ding_like.framework.parallel.launch.recovery import run_with_retries
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.parallel.roles import Role
 from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.introductions import generation_of
 from ding_like.framework.parallel.transport.pickling import dumps
 from ding_like.framework.parallel.transport.router import Router, using_router
-from ding_like.framework.parallel.transport.signed_messages import generation_of
 from ding_like.run.logs import NodeLog, logging_node
 from ding_like.run.options import RunOptions, using_options
 from ding_like.system.activity import board
@@ -109,7 +109,7 @@ def _run_main(pipe: ControlPipe, spec: NodeSpec, log: NodeLog) -> tuple[str, Any
             address, host = launch.listen_address(spec.node_id, spec.stem), launch.advertised(order.host)
             connections = Connections(spec.node_id, order.identity, address, spec.token, host, launch.heartbeat_timeout)
             pipe.router = router = Router(connections, order.members, order.topology, launch.start_timeout)
-            router.on_failure = fail
+            router.on_failure, router.takes_guests = fail, spec.options.elastic
             install_bus(Bus(router, fail))
             log.note(f"listening on {connections.address}")
             router.shake_hands(pipe.ask("listening", connections.address), () if launch.joins else launch.targets)

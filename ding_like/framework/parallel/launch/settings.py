@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ding_like.errors import UsageError
 from ding_like.framework.parallel.roles import MAX_NODES, parse_roles
-from ding_like.framework.parallel.transport.signed_messages import MAX_ADDRESS_BYTES, shared_token
+from ding_like.framework.parallel.transport.credentials import shared_token
+from ding_like.framework.parallel.transport.introductions import MAX_ADDRESS_BYTES
 from ding_like.run.options import RunOptions
 
 TOPOLOGIES = ("mesh", "star", "alone")
@@ -39,6 +40,7 @@ class Launch:
     roles: str | None = None
     mq_type: str = "nng"
     auto_recover: bool = False
+    elastic: bool = False
     max_retries: float = math.inf
     start_timeout: float = START_TIMEOUT_S
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S
@@ -70,13 +72,14 @@ class Launch:
             raise UsageError(f"--max-retries counts from 0, but is {self.max_retries!r}")
         self.start_timeout = _seconds("--start-timeout", self.start_timeout)
         self.heartbeat_timeout = _seconds("--heartbeat-timeout", self.heartbeat_timeout)
-        self.ids = self._each("--node-ids", 0 if self.node_ids is None else self.node_ids, range(2**31))
+        self.ids = self._each("--node-ids", 0 if self.node_ids is None else self.node_ids, range(2**31), self.workers)
         self.size = self.workers if self.world_size is None else self.world_size
         if type(self.size) is not int or not self.workers <= self.size <= MAX_NODES:
             raise UsageError(
                 f"--world-size counts the nodes of all launchers, from this one's {self.workers} to {MAX_NODES}, "
                 f"but is {self.size!r}"
             )
+        self.options.elastic = self.elastic
         self._check_network()
         self._check_world()
         self.options.nodes = self.size
@@ -101,11 +104,17 @@ class Launch:
 
     @property
     def meeting_ports(self) -> list[int]:
-        return [port for port in ([self.meeting_port] if self.meeting_port else self._ports) if port]
+        return [
+            port for port in ([self.meeting_port] if self.meeting_port else [self.guest_port, *self._ports]) if port
+        ]
 
     def choose_token(self) -> bytes:
         # Nothing can attach to ipc sockets in a private folder, so they need no token that others know.
-        return shared_token() + self.job.encode() if self.protocol == "tcp" else secrets.token_bytes(32)
+        return (
+            shared_token() + (b"" if self.elastic else self.job.encode())
+            if self.protocol == "tcp"
+            else secrets.token_bytes(32)
+        )
 
     def advertised(self, outward_host: str | None) -> str | None:
         """Return the host that other nodes dial, or None if that is the address on which these nodes listen."""
@@ -121,7 +130,7 @@ class Launch:
     def _check_network(self) -> None:
         self.targets = check_targets(self.attach_to)
         wanted = {"--ports": self.ports is not None, "--address": self.address, "--attach-to": self.targets}
-        wanted |= {"--advertise": self.advertise, "--world-size": self.size > self.workers}
+        wanted |= {"--advertise": self.advertise, "--world-size": self.size > self.workers, "--elastic": self.elastic}
         networked = [flag for flag, given in wanted.items() if given]
         self.protocol = self.protocol or ("tcp" if networked else "ipc")
         if self.protocol not in ("ipc", "tcp"):
@@ -133,9 +142,10 @@ class Launch:
                 raise UsageError(f"{flag} takes a host name or an IP address, without a port, not {host!r}")
         if self.advertise and (self.address is None or self.advertise in EVERY_INTERFACE):
             raise UsageError("--advertise names one address that leads to --address, as in --address 0.0.0.0")
-        self._ports = (
-            [0] * self.workers if self.ports in (None, 0) else self._each("--ports", self.ports, range(1, 2**16))
-        )
+        # The first of the ports is for `ditask join`, unless a platform has counted them out.
+        count = self.workers + (self.elastic and not self.joins and not self.meeting_port)
+        ports = [0] * count if self.ports in (None, 0) else self._each("--ports", self.ports, range(1, 2**16), count)
+        self.guest_port, self._ports = ports[0] if count > self.workers else 0, ports[-self.workers :]
 
     def _check_world(self) -> None:
         if self.joins and self.size == self.workers:
@@ -146,27 +156,27 @@ class Launch:
                 "and each of those needs --attach-to tcp://HOST:PORT"
             )
 
-    def _each(self, flag: str, given: Numbers, allowed: range) -> list[int]:
-        """Return a number for each worker. A single number is the first of a consecutive range."""
+    def _each(self, flag: str, given: Numbers, allowed: range, count: int) -> list[int]:
+        """Return `count` numbers. A single number is the first of a consecutive range."""
         numbers = [given] if isinstance(given, int | str) else list(given or ())
         if len(numbers) == 1 and type(numbers[0]) is int:
-            numbers = list(range(numbers[0], numbers[0] + self.workers))
+            numbers = list(range(numbers[0], numbers[0] + count))
         if (
-            len(set(numbers)) != self.workers
-            or len(numbers) != self.workers
+            len(set(numbers)) != count
+            or len(numbers) != count
             or not all(type(n) is int and n in allowed for n in numbers)
         ):
             raise UsageError(
-                f"{flag} takes a number to count up from, or {self.workers} different ones, "
+                f"{flag} takes a number to count up from, or {count} different ones, "
                 f"from {allowed[0]} to {allowed[-1]}, but got {given!r}"
             )
         return numbers
 
 
-def check_targets(attach_to: Iterable[str] | str | None) -> list[str]:
+def check_targets(attach_to: Iterable[str] | str | None, flag: str = "--attach-to") -> list[str]:
     for target in (targets := as_list(attach_to)):
         if not (match := re.fullmatch(rf"tcp://{_HOST}:(\d{{1,5}})", target, re.ASCII)) or int(match[1]) >= 2**16:
-            raise UsageError(f"--attach-to takes addresses such as tcp://127.0.0.1:50515, not {target!r}")
+            raise UsageError(f"{flag} takes addresses such as tcp://127.0.0.1:50515, not {target!r}")
     return targets
 
 

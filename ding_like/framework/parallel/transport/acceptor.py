@@ -1,20 +1,19 @@
 """Accepts a node's or a launcher's TCP connections, and passes on those whose caller proves that it holds the token.
 
-Until then a caller is a *stranger*. Only the 52 bytes of the handshake are read from a stranger, which has
-`HANDSHAKE_S` to send them. There are at most `MAX_STRANGERS`, and further callers wait in the kernel's queue.
+Until then a caller is a *stranger*. Only the TLS handshake is read from a stranger, which has
+`HANDSHAKE_S` to complete it. There are at most `MAX_STRANGERS`, and further callers wait in the kernel's queue.
 """
 
-import hmac
-import secrets
 import socket
+import ssl
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ding_like.errors import RunError
-from ding_like.framework.parallel.transport import handshake
-from ding_like.framework.parallel.transport.handshake import KIND_BYTES, NONCE_BYTES, PROOF_BYTES, Refused, WrongToken
+from ding_like.framework.parallel.transport import tls
+from ding_like.framework.parallel.transport.tls import Refused
 from ding_like.system.activity import GRACE_S
 from ding_like.system.clock import Deadline
 from ding_like.system.signal_wakeup import Wakeup, wait
@@ -22,17 +21,14 @@ from ding_like.system.threads import in_thread
 
 MAX_STRANGERS = 128
 _SHORTEST_STAY_S = 0.25
-"""A stranger may be dropped to make room only after this time. A real peer needs one round trip."""
+"""A stranger may be dropped to make room only after this time. A real peer needs two round trips."""
 _LOOK_S = 0.05
-_HANDSHAKE_BYTES = KIND_BYTES + NONCE_BYTES + PROOF_BYTES
 
 
 @dataclass
 class _Stranger:
     host: str
-    nonce: bytes = field(default_factory=lambda: secrets.token_bytes(NONCE_BYTES))
-    deadline: Deadline = field(default_factory=lambda: Deadline(handshake.HANDSHAKE_S))
-    received: bytes = b""
+    deadline: Deadline = field(default_factory=lambda: Deadline(tls.HANDSHAKE_S))
 
 
 class Acceptor:
@@ -42,15 +38,15 @@ class Acceptor:
         self,
         servers: Sequence[socket.socket],
         token: bytes,
-        kind: bytes,
-        on_peer: Callable[[socket.socket, str], object],
+        kind: str | None,
+        on_peer: Callable[[ssl.SSLSocket, str], object],
         on_refusal: Callable[[Refused, str], object] = lambda reason, host: None,
     ) -> None:
-        self._servers, self._token, self._kind = servers, token, kind
+        self._servers, self._context, self._kind = servers, tls.context_for(token, kind, is_server=True), kind
         self._on_peer, self._on_refusal = on_peer, on_refusal
-        self._strangers: dict[socket.socket, _Stranger] = {}
+        self._strangers: dict[ssl.SSLSocket, _Stranger] = {}
         """Callers that have not finished the handshake, oldest first."""
-        self._proven: dict[socket.socket, str] = {}
+        self._proven: dict[ssl.SSLSocket, str] = {}
         """Authenticated callers. Each is passed on once it sends data, so no later step waits for a paused caller."""
         self._closing = Wakeup()
         for server in servers:
@@ -99,40 +95,24 @@ class Acceptor:
         except OSError:  # no file descriptor is free, and nothing tells when one is
             wait([self._closing], _LOOK_S)
             return
-        self._strangers[connection] = stranger = _Stranger(host)
-        with suppress(OSError):  # on an error the next read fails too, and drops the caller
+        with connection, suppress(OSError):  # the caller has left
             connection.setblocking(False)
-            connection.sendall(self._kind + stranger.nonce)
+            secure = self._context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+            self._strangers[secure] = _Stranger(host)
 
-    def _hear(self, connection: socket.socket) -> None:
-        stranger = self._strangers[connection]
+    def _hear(self, connection: ssl.SSLSocket) -> None:
         try:
-            if not (part := connection.recv(_HANDSHAKE_BYTES - len(stranger.received))):
-                raise ConnectionError
-            stranger.received += part
-            if len(stranger.received) >= KIND_BYTES:
-                handshake.check_kind(stranger.received[:KIND_BYTES], self._kind)
-            if len(stranger.received) == _HANDSHAKE_BYTES:
-                connection.sendall(self._answer(stranger))
-                self._proven[connection] = self._strangers.pop(connection).host
-        except BlockingIOError:
+            tls.shake_hands(connection, self._kind)
+            self._proven[connection] = self._strangers.pop(connection).host
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
             pass
         except OSError:
             self._drop(connection)
         except Refused as reason:
-            self._on_refusal(reason, stranger.host)
-            if isinstance(reason, WrongToken):
-                with suppress(OSError):
-                    connection.sendall(bytes(PROOF_BYTES))
+            self._on_refusal(reason, self._strangers[connection].host)
             self._drop(connection)
 
-    def _answer(self, stranger: _Stranger) -> bytes:
-        nonces, given = stranger.received[KIND_BYTES:-PROOF_BYTES] + stranger.nonce, stranger.received[-PROOF_BYTES:]
-        if not hmac.compare_digest(given, handshake.proof(self._token, self._kind, b"caller", nonces)):
-            raise WrongToken
-        return handshake.proof(self._token, self._kind, b"callee", nonces)
-
-    def _drop(self, connection: socket.socket) -> None:
+    def _drop(self, connection: ssl.SSLSocket) -> None:
         del self._strangers[connection]
         connection.close()
 

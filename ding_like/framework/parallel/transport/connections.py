@@ -1,4 +1,4 @@
-"""Sets up two-way links between nodes, and accepts messages only from peers that hold the token."""
+"""Sets up two-way links between nodes."""
 
 import atexit
 import logging
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Protocol
 
 from ding_like.errors import RunError
-from ding_like.framework.parallel.transport.signed_messages import NO_NONCE, SignedMessage
+from ding_like.framework.parallel.transport.introductions import NO_CALL, Introduction
 from ding_like.framework.parallel.transport.sockets import LinkClosed, PullSocket, PushSocket
 from ding_like.system.activity import GRACE_S
 from ding_like.system.clock import Deadline
@@ -61,8 +61,8 @@ class Connections:
         )
         self.bound = self._inlet.address
         self.address = f"tcp://{host}:{self.bound.rpartition(':')[2]}" if host else self.bound
-        self._trusted: dict[int, tuple[int, bytes]] = {}
-        self._awaited: dict[bytes, _Call] = {}
+        self._linked: dict[int, tuple[int, bytes]] = {}
+        self._awaited: dict[int, _Call] = {}
         self._calls: set[_Call] = set()
         self._threads: list[threading.Thread] = []
         self._closed = False
@@ -72,14 +72,14 @@ class Connections:
         self._listener = listener
         self._threads = [in_thread("receive", self._receive_all), in_thread("drops", self._handle_drops)]
 
-    def call(self, address: str, echo: bytes = NO_NONCE, id_taken: bool = False) -> Future[int]:
-        """Dial until the peer listens, and send it a signed message. The future's result is the peer's node id."""
-        call, nonce = _Call(address), secrets.token_bytes(len(NO_NONCE))
+    def call(self, address: str, echo: int = NO_CALL, id_taken: bool = False) -> Future[int]:
+        """Dial until the peer listens, and introduce this node. The future's result is the peer's node id."""
+        call, number = _Call(address), secrets.randbits(63) + 1
         call.outlet = PushSocket(address, self._token, lambda: self._drops.put(partial(self._outlet_dropped, call)))
         self._calls.add(call)
         if not id_taken:
-            self._awaited[nonce] = call
-        in_thread("handshake", partial(self._answer, call, nonce, echo, id_taken))
+            self._awaited[number] = call
+        in_thread("introduction", partial(self._answer, call, number, echo, id_taken))
         if self._closed:
             self.close()
         return call.answered
@@ -99,17 +99,15 @@ class Connections:
         for thread in self._threads:
             deadline.join(thread)
 
-    def _answer(self, call: _Call, nonce: bytes, echo: bytes, id_taken: bool = False) -> None:
+    def _answer(self, call: _Call, number: int, echo: int, id_taken: bool = False) -> None:
         with suppress(LinkClosed):
-            call.outlet.send(
-                SignedMessage(self.node_id, self.launch, nonce, echo, id_taken, self.address).seal(self._token)
-            )
+            call.outlet.send(Introduction(self.node_id, self.launch, number, echo, id_taken, self.address).encode())
 
     def _receive_all(self) -> None:
         try:
             while not self._closed:
                 pipe, message = self._inlet.receive()
-                if pipe in self._trusted:
+                if pipe in self._linked:
                     self._listener.received(message)
                 else:
                     self._admit(pipe, message)
@@ -120,26 +118,26 @@ class Connections:
             self._listener.fail(RunError(f"node {self.node_id} got a bad message: {error}"))
 
     def _admit(self, pipe: int, message: memoryview) -> None:
-        signed = SignedMessage.open(message, self._token)
-        if signed is None or (signed.echo != NO_NONCE and signed.echo not in self._awaited):
+        peer = Introduction.decode(message)
+        if peer is None or (peer.echo != NO_CALL and peer.echo not in self._awaited):
             self._warn_of_refusal()
             self._inlet.drop(pipe)
             return
-        taken = self._listener.is_taken(signed.node, signed.launch)
-        if signed.echo == NO_NONCE:
-            self.call(signed.address, signed.nonce, taken)
+        taken = self._listener.is_taken(peer.node, peer.launch)
+        if peer.echo == NO_CALL:
+            self.call(peer.address, peer.call, taken)
             return
-        call = self._awaited.pop(signed.echo)
-        if signed.id_taken or taken:
-            twice = self.node_id if signed.id_taken else signed.node
+        call = self._awaited.pop(peer.echo)
+        if peer.id_taken or taken:
+            twice = self.node_id if peer.id_taken else peer.node
             call.fail(f"two nodes have the id {twice}. Give each launcher its own --node-ids.")
             return
-        if signed.nonce != NO_NONCE:
-            self._answer(call, NO_NONCE, signed.nonce)
-        self._trusted[pipe] = call.peer = signed.node, signed.launch
+        if peer.call != NO_CALL:
+            self._answer(call, NO_CALL, peer.call)
+        self._linked[pipe] = call.peer = peer.node, peer.launch
         self._listener.linked(*call.peer, call.outlet)
         with suppress(InvalidStateError):
-            call.answered.set_result(signed.node)
+            call.answered.set_result(peer.node)
 
     def _warn_of_refusal(self) -> None:
         self._refusals += 1
@@ -152,11 +150,11 @@ class Connections:
             handle()
 
     def _pipe_dropped(self, pipe: int) -> None:
-        if peer := self._trusted.pop(pipe, None):
+        if peer := self._linked.pop(pipe, None):
             self._listener.lost(*peer)
 
     def _outlet_dropped(self, call: _Call) -> None:
-        # A dropped link is not redialled: messages in flight are lost, and the next listener there is unauthenticated.
+        # A dropped link is not redialled: messages in flight are lost.
         call.fail("it hung up. Both sides need the same token (DITASK_TOKEN) and the same version of ding_like.")
         if call.peer:
             self._listener.lost(*call.peer)

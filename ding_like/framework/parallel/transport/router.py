@@ -3,6 +3,7 @@
 Only the router knows the topology. Sequence numbers are kept for each source and destination, so a loss anywhere on the
 way is noticed, even at a star's hub. *Members* are the nodes under one supervisor. Any other peer was connected by
 `--attach-to`, from either side, and has a direct link. A member that replaces a lost one has direct links too.
+In an elastic run the other peers are *guests*, which are linked to the lead alone, and may vanish.
 """
 
 import queue
@@ -18,8 +19,8 @@ from urllib.parse import urlsplit
 from ding_like.errors import PeerLost, RunError
 from ding_like.framework.parallel.transport.codec import Encoded, decode
 from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.introductions import generation_of, launcher_of
 from ding_like.framework.parallel.transport.mailbox import Mailbox
-from ding_like.framework.parallel.transport.signed_messages import generation_of, launcher_of
 from ding_like.framework.parallel.transport.sockets import Frame, LinkClosed, PushSocket
 from ding_like.system.activity import board
 from ding_like.system.clock import Deadline
@@ -34,7 +35,7 @@ _GENERATION_SHIFT = 44
 
 
 class Away(Exception):
-    """The node is lost and will be replaced. Call `Router.admit` to wait for its replacement."""
+    """The node is a guest that has left, or it is lost and will be replaced, for which `Router.admit` waits."""
 
 
 class _Returned(Exception):
@@ -69,7 +70,7 @@ class Router:
     def __init__(self, connections: Connections, members: Sequence[int], topology: str, start_timeout: float) -> None:
         self.node_id, self.members, self.topology = connections.node_id, list(members), topology
         self.start_timeout = start_timeout
-        self.attached = False
+        self.attached = self.takes_guests = False
         self.replaces = generation_of(connections.launch) > 0
         """Whether this node takes a lost one's place."""
         self.replaceable: frozenset[int] = frozenset()
@@ -105,6 +106,26 @@ class Router:
     @property
     def asking_to_join(self) -> list[int]:
         return [node for node in self.replaceable if self._peers[node].hello is not None]
+
+    @property
+    def guests_asking(self) -> dict[int, Any]:
+        """The `hello` of each guest that has called `ask_to_join`, and has had no answer."""
+        peers = list(self._peers.items())
+        return {node: it.hello for node, it in peers if it.hello is not None and not it.left and self.is_guest(node)}
+
+    def is_guest(self, node: int) -> bool:
+        return self.takes_guests and node not in self.members
+
+    def answer_guest(self, node: int, channel: str, value: Any) -> None:
+        self._peers[node].hello = None
+        self.send(node, channel, value)
+
+    def drop_guest(self, node: int) -> None:
+        if (peer := self._peers.get(node)) and self.is_guest(node):
+            peer.left = True
+            peer.mailbox.end(Away())
+            peer.hang_up()
+            self.on_leave(node)
 
     def ask_to_join(self, node: int, hello: Any) -> None:
         self.send(node, _JOIN, hello)
@@ -170,7 +191,7 @@ class Router:
             with peer.lock:
                 outlet.send(_ENVELOPE.pack(self.node_id, node, peer.sent, length) + name, frame, peer.count)
         except LinkClosed:
-            if self.failure or not (peer.left or node in self.replaceable):
+            if self.failure or not (peer.left or node in self.replaceable or self.is_guest(node)):
                 raise self.failure or self._lost(node) from None
 
     def receive(self, node: int, channel: str, awaited: str, deadline: Deadline | None = None) -> Any:
@@ -202,7 +223,7 @@ class Router:
         # Closing a socket drops unsent messages, so wait for attached peers to confirm. Members need not confirm: they
         # stay open until the launcher has heard from all.
         for node, peer in peers:
-            if node not in self.members:
+            if node not in self.members and not self.takes_guests:
                 with suppress(queue.Empty):
                     deadline.get(partial(peer.farewell.get, True))
 
@@ -257,7 +278,8 @@ class Router:
             self._take_leave(source, peer, decode(body))
         elif channel == _JOIN:
             peer.hello = decode(body)
-            self._join_requests.put(str(source), body)
+            if not self.is_guest(source):
+                self._join_requests.put(str(source), body)
         elif channel == _FAREWELL:
             peer.farewell.put(None)
         else:
@@ -266,7 +288,9 @@ class Router:
     def lost(self, node: int, launch: bytes) -> None:
         if (peer := self._peers[node]).launch == launch:
             peer.farewell.put(None)
-            if node in self.replaceable:
+            if self.is_guest(node):
+                self.drop_guest(node)
+            elif node in self.replaceable:
                 peer.mailbox.end(Away())
             elif not peer.left:
                 self.fail(self._lost(node))
@@ -282,6 +306,10 @@ class Router:
 
     def _take_leave(self, node: int, peer: _Peer, signum: int | None) -> None:
         member = node in self.members
+        if self.is_guest(node):
+            peer.left = True
+            in_thread("guest", partial(self.drop_guest, node))  # closing a socket may block
+            return
         if signum is not None and not member:
             self.fail(RunError(f"node {node}, of another launcher, was interrupted"))
             return

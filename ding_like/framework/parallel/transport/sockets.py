@@ -4,13 +4,15 @@ Messages are filled and read in nng's own memory. pynng's `send` and `recv` woul
 An `on_drop` runs under nng's lock, so it may only enqueue.
 
 nng's own TCP listener takes any number of callers, and holds up to a whole message for each. So TCP connections are
-made here, and nng gets only those whose other end has proved to hold the token. An ipc socket is in a private folder.
+made here, and nng gets only those whose other end has proved to hold the token, behind a relay that does the TLS.
+An ipc socket is in a private folder.
 """
 
 import itertools
 import math
 import select
 import socket
+import ssl
 import sys
 import threading
 from collections.abc import Callable
@@ -24,7 +26,9 @@ from pynng.exceptions import check_err
 
 from ding_like.errors import PayloadError, RunError
 from ding_like.framework.parallel.transport.acceptor import Acceptor, listen
-from ding_like.framework.parallel.transport.handshake import NODE, Refused, WrongToken, dial, redial_pause_s
+from ding_like.framework.parallel.transport.credentials import PEER_NAME, credentials_for
+from ding_like.framework.parallel.transport.tls import NODE, Refused, WrongToken, dial, redial_pause_s
+from ding_like.framework.parallel.transport.tls_relay import plain_end
 from ding_like.system.threads import in_thread
 
 MAX_MESSAGE_BYTES = 2**30
@@ -63,9 +67,23 @@ class _Link:
                 self._closed = True
                 self._socket.close()
 
+    def _secured(self, address: str, token: bytes, is_server: bool) -> str:
+        """Return the address for nng's own listener or dialler, and set up its TLS if that is a TCP address."""
+        if not address.startswith("tcp"):
+            return address
+        own, config = credentials_for(token), pynng.TLSConfig
+        self._socket.tls_config = config(
+            config.MODE_SERVER if is_server else config.MODE_CLIENT,
+            server_name=None if is_server else PEER_NAME,
+            ca_string=own.authority,
+            own_key_string=own.key,
+            own_cert_string=own.certificate,
+            auth_mode=config.AUTH_MODE_REQUIRED,
+        )
+        return f"tls+{address}"
+
     def _hand_to_nng(self, connection: socket.socket) -> None:
         """Give nng the connection as a pipe. nng gets a duplicate, so the caller still closes `connection`."""
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
         with self._changing:
             if not self._closed:
@@ -91,7 +109,8 @@ class PullSocket(_Link):
                 self._acceptor = Acceptor([server], token, NODE, partial(self._admit, timeout), lambda *_: on_refusal())
             else:
                 self._socket.tcp_keepalive = True
-                self.address = self._socket.listen(address).url  # has the real port, if port 0 was asked for
+                # The URL has the real port, if port 0 was asked for.
+                self.address = self._socket.listen(self._secured(address, token, True)).url.removeprefix("tls+")
         except pynng.NNGException as error:
             raise RunError(f"cannot listen on {address}: {error}. Choose another with --ports or --address.") from None
 
@@ -112,10 +131,11 @@ class PullSocket(_Link):
             self._acceptor.close()
         super().close()
 
-    def _admit(self, timeout: float, connection: socket.socket, host: str) -> None:
-        with connection, suppress(OSError):  # after an error the caller dials again
+    def _admit(self, timeout: float, connection: ssl.SSLSocket, host: str) -> None:
+        with suppress(OSError):  # after an error the caller dials again
             _probe_when_idle(connection, timeout)
-            self._hand_to_nng(connection)
+            with plain_end(connection) as plain:
+                self._hand_to_nng(plain)
 
 
 class PushSocket(_Link):
@@ -132,7 +152,7 @@ class PushSocket(_Link):
             in_thread("dial", partial(self._dial, token, on_drop))
             return
         try:
-            self._socket.dial(address, block=False)
+            self._socket.dial(self._secured(address, token, False), block=False)
         except pynng.NNGException as error:
             self._socket.close()
             raise RunError(f"cannot dial {address}: {error}") from None
@@ -171,7 +191,7 @@ class PushSocket(_Link):
     def _dial(self, token: bytes, on_wrong_token: Callable[[], None]) -> None:
         for attempt in itertools.count():
             try:
-                with dial(self.address, token, NODE) as connection:
+                with plain_end(dial(self.address, token, NODE)) as connection:
                     self._hand_to_nng(connection)
                     # nng shuts the connection if its own handshake takes 10 s, as it does across a pause.
                     hung_up = select.poll()
@@ -188,7 +208,7 @@ class PushSocket(_Link):
 
 
 def _is_screened(address: str) -> bool:
-    """True if our handshake runs before nng gets the connection. On Windows nng cannot take over a connection."""
+    """True if the connection is made here, and not by nng. On Windows nng cannot take over a connection."""
     return address.startswith("tcp") and sys.platform != "win32"
 
 

@@ -23,8 +23,9 @@ from ding_like.framework.parallel.hosts.agent import Agent
 from ding_like.framework.parallel.hosts.connection import LauncherConnection
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.credentials import shared_token
+from ding_like.framework.parallel.transport.introductions import launch_id
 from ding_like.framework.parallel.transport.router import Router
-from ding_like.framework.parallel.transport.signed_messages import launch_id, shared_token
 from ding_like.system import clock
 from tests.framework.parallel.launch.test_recovery import ENDS, Adder, first_time
 from tests.support import free_ports, started

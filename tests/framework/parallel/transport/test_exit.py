@@ -24,7 +24,7 @@ def report():
 atexit.register(report)  # it runs just before pynng's handler
 
 from ding_like.errors import RunError
-from ding_like.framework.parallel.transport.signed_messages import launch_id
+from ding_like.framework.parallel.transport.introductions import launch_id
 from ding_like.framework.parallel.transport.router import Router
 from ding_like.framework.parallel.transport.connections import Connections
 

@@ -13,8 +13,9 @@ import pytest
 
 from ding_like.errors import RunError
 from ding_like.framework.parallel.transport.connections import Connections
+from ding_like.framework.parallel.transport.credentials import shared_token
+from ding_like.framework.parallel.transport.introductions import Introduction, launch_id
 from ding_like.framework.parallel.transport.router import Router
-from ding_like.framework.parallel.transport.signed_messages import NO_NONCE, SignedMessage, launch_id, shared_token
 from ding_like.framework.parallel.transport.sockets import MAX_MESSAGE_BYTES, PushSocket
 from ding_like.system.clock import Deadline
 
@@ -125,9 +126,9 @@ class Marks:
         b"",
         bytes(range(256)) * 100,
         struct.pack("<IIQH", 1, 0, 1, 5).ljust(64, b"\0") + pickle.dumps(Marks()),
-        SignedMessage(7, bytes(16), NO_NONCE, b"a recorded nonce", False, "tcp://127.0.0.1:1").seal(TOKEN),
+        Introduction(7, bytes(16), 0, 12345, False, "tcp://127.0.0.1:1").encode(),
     ],
-    ids=["empty", "noise", "an envelope", "a replayed handshake"],
+    ids=["empty", "noise", "an envelope", "an answer to no call"],
 )
 def test_junk_is_refused_unread_and_the_run_goes_on(network, junk):
     routers, dropped = network(2), threading.Event()
