@@ -55,7 +55,7 @@ bench-gpu: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/exact.py
 	$(BIN)/python benchmarks/layouts.py
 
 fuzz: .venv/installed

@@ -20,8 +20,16 @@ class RepeatingCollector:
     def setup(self, ctx: Any) -> None:
         self.indices = task.seat.share(self.cfg.env.num)
         self.envs.open(self.indices)
-        self.is_started = False
+        self.envs.reset(self.envs.next_run)
         self.action, self.repeats_left = np.zeros((2, len(self.indices)), np.int64)
+
+    def state_dict(self) -> dict[str, Any]:
+        pairs = zip(self.action.tolist(), self.repeats_left.tolist(), strict=True)
+        return {"by_env": dict(zip(self.indices, pairs, strict=True))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for row, index in enumerate(self.indices):
+            self.action[row], self.repeats_left[row] = state["by_env"].get(index, (0, 0))
 
     def close(self) -> None:
         self.envs.close()
@@ -29,9 +37,6 @@ class RepeatingCollector:
     def __call__(self, ctx: Any) -> None:
         actor, rollout = self.policy.collect_mode, Rollout(self.cfg.collect.n_sample // self.cfg.env.num)
         actor.load(ctx.weights)
-        if not self.is_started:  # from other seeds after a resume
-            self.envs.reset(ctx.total_step)
-            self.is_started = True
         # A generator for each env, so that the result does not depend on the number of collectors.
         rngs = [generator(self.cfg.seed, "repeats", index, ctx.total_step) for index in self.indices]
         for step in range(rollout.steps):

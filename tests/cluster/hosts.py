@@ -10,6 +10,17 @@ from pathlib import Path
 from tests.support import DITASK, started
 
 ADDRESSES = {"hub": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12", "n3": "10.77.0.13"}
+DAWDLE = """
+import os, time
+
+from ding_like.framework import tag
+
+
+@tag("learner")
+def dawdle(ctx):
+    time.sleep(0 if os.path.exists("/mnt/hurry") else 0.3)
+"""
+"""A middleware that keeps a run from ending before the test has made the file `hurry`."""
 
 
 def sh(script):

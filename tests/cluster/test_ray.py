@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.hosts import finish, until
+from tests.cluster.hosts import DAWDLE, finish, until
 from tests.support import EXAMPLES, read_json, read_metrics, short
 
 RAY = Path(sys.executable).with_name("ray")
@@ -203,3 +203,20 @@ class TestPlacement:
                 (console,) = finish(launcher)
         assert f"the run folder is on {hosts[1].address}" in console
         assert read_json(hosts[1].disk / "run" / "summary.json")["weights_sha256"] == alone("ppo")
+
+
+def test_a_host_that_joins_the_cluster_adds_collectors_and_may_leave(head, hosts, alone):
+    def placed():
+        file = head.disk / "run/nodes.json"
+        return [node["host"] for node in read_json(file)] if file.exists() else []
+
+    head.put("slow.py", DAWDLE)
+    head.put("short.json", short("ppo", max_env_step=51_200, use=["slow:dawdle"]))
+    with on_ray(head, "train", "--config=short.json", "--parallel-workers=2", "--elastic") as launcher:
+        head.wait_for_step(256)
+        with worker(hosts[2]):
+            until(lambda: placed() == ["n1", "n1", "n3", "n3"])
+        until(lambda: placed() == ["n1", "n1"])
+        head.put("hurry", "")
+        finish(launcher)
+    assert read_json(head.disk / "run/summary.json")["weights_sha256"] == alone("ppo", max_env_step=51_200)

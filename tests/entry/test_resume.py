@@ -112,7 +112,7 @@ def test_a_checkpoint_resumes_alike_on_any_worker_count(algo, lag):
     assert times == sorted(times)
 
 
-def test_episodes_start_afresh_from_new_seeds_and_set_attributes_stay():
+def test_episodes_that_are_not_restored_start_from_new_seeds_and_set_attributes_stay():
     starts, levels = [], []
 
     def edit(steps, policy):
@@ -124,9 +124,10 @@ def test_episodes_start_afresh_from_new_seeds_and_set_attributes_stay():
 
         steps[1:1] = [level, lambda ctx: starts.append(ctx.trajectories.obs["luck"][0].flatten().tolist())]
 
-    train(stored("ppo", max_env_step=128, env=specimen("Steps")), edit)
+    env = specimen("Steps") | {"restore_timeout": 0}
+    train(stored("ppo", max_env_step=128, env=env), edit)
     for total in (256, 384):
-        resume(stored("ppo", max_env_step=total, env=specimen("Steps")), edit)
+        resume(stored("ppo", max_env_step=total, env=env), edit)
     assert levels == [0, 7, 7]
     assert len(set(np.ravel(starts))) == 24
 

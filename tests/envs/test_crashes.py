@@ -21,9 +21,15 @@ from pathlib import Path
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from ding_like.envs.managers import choice
+from ding_like.framework import tag
 
 choice._TIMEOUTS["step_timeout"] = 0.5
 choice.WORTH_WORKERS_S = 1
+
+
+@tag("learner")
+def imported_early(ctx):
+    pass
 
 
 def freeze():
@@ -50,7 +56,7 @@ class Env(CartPoleEnv):
 def config(**kwargs):
     Path("accidents.py").write_text(ACCIDENTS)
     env = {"id": "accidents:Env", "kwargs": kwargs, "eval_kwargs": {"accident": None}}
-    return write_config(short("ppo", env=env, checkpoint={"every": 256}))
+    return write_config(short("ppo", env=env, use=["accidents:imported_early"], checkpoint={"every": 256}))
 
 
 @pytest.mark.slow

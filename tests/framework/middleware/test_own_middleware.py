@@ -63,13 +63,16 @@ def test_a_trainer_of_ones_own_resumes_through_ones_own_saver_on_two_learners():
     assert sum(row["collect/return"] for row in read_metrics("run", "collect/return")[-20:]) >= 20 * 4.5
 
 
-def test_the_example_collector_gives_one_result_on_any_worker_count():
-    config = write_config(short("dqn", env={"id": "MountainCar-v0"}, eval={"every": None, "episodes": 1}))
-    for workers in (1, 4):
-        flags = f"--parallel-workers={workers}", f"--run-dir={workers}", "--config", config
-        ditask("--main", "ding_like.example.repeating.main", *flags)
-    one, four = (read_json(f"{workers}/summary.json") for workers in (1, 4))
-    assert (one["weights_sha256"], one["train_iter"]) == (four["weights_sha256"], 27)
+@pytest.mark.slow
+def test_the_example_collector_resumes_on_another_worker_count_with_the_result_of_one_process():
+    eps = {"start": 0.5, "end": 0.5}
+    config = short("dqn", env={"id": "MountainCar-v0"}, eval={"every": None, "episodes": 1}, collect={"eps": eps})
+    flags = "--main", "ding_like.example.repeating.main", "--config", write_config(config)
+    ditask(*flags, "--run-dir=whole")
+    ditask(*flags, "--run-dir=run", "--parallel-workers=4", "--set=max_env_step=320")
+    ditask(*flags, "--run-dir=run", "--resume")
+    whole, resumed = (read_json(f"{name}/summary.json") for name in ("whole", "run"))
+    assert (whole["weights_sha256"], whole["train_iter"]) == (resumed["weights_sha256"], 27)
 
 
 class Counting(ReplayBuffer):

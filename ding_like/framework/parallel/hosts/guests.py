@@ -100,7 +100,7 @@ class Guests:
                     yield news
                 elif news.kind in ("signal", "second signal"):
                     yield from (self._remove(party, node, "has left.") for node in sorted(party.running))
-                    party.leave_at = Deadline(0)
+                    party.error, party.leave_at = None, Deadline(0)
                 elif news.generation == self._generation and news.node in party.running:
                     yield from self._hear(party, news)
             if party.leave_at and party.leave_at.passed and not party.has_left:

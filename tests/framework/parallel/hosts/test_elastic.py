@@ -143,7 +143,7 @@ def test_a_guest_with_another_token_or_version_is_refused_by_name_and_the_run_go
         assert re.search(
             r"torch \S+, and the joining host 0.1", join(1, env={"PYTHONPATH": path}).communicate(timeout=60)[1]
         )
-        says(run, "steps")
+        says(run, r"\d steps")
         run.terminate()
         run.communicate(timeout=60)
     assert read_json("run/summary.json")["status"] == "interrupted"
