@@ -5,7 +5,7 @@ from typing import Any
 
 Row = dict[str, Any]
 RESUMED = "resumed"
-"""Marks the row at which a run went on from a checkpoint. Earlier rows with a later step were undone."""
+"""Marks the row at which a run went on from a checkpoint. Up to format 3, the rows that it undid stand before it."""
 STAMPS = ("env_step", "train_iter", "total_step", "wall_s")
 
 

@@ -114,11 +114,12 @@ def test_a_config_that_an_earlier_version_stored_keeps_its_arithmetic():
     assert Path(again["run_dir"], "config.yaml").read_text() == Path("run/config.yaml").read_text()
 
 
-def test_a_run_of_format_4_opens_acts_and_resumes():
+def test_a_run_of_format_4_opens_acts_and_resumes_with_its_open_episodes_and_ticket(caplog):
     shutil.copytree(ROOT / "tests/run/format-4", "run")
     policy, then = ding_like.load_policy("run"), read_checkpoint("run/ckpt/latest.safetensors")
     assert [policy.act(np.float32(obs)) for obs in ([3000, 3000], [7000, 3000])] == [0, 1]
     assert ding_like.train({"run_dir": "run", "max_env_step": 1792}, resume=True)["eval_return"] == 5
+    assert (len(then["task"]["sections"]["collector"]["open"]), "start afresh" in caplog.text) == (1, False)
     now = read_checkpoint("run/ckpt/latest.safetensors")
     assert now["optimizer"]["steps"] > then["optimizer"]["steps"]
     assert now["model"]["encoder.parts.0.scaler.moments"][0, 0] >= then["model"]["encoder.parts.0.scaler.moments"][0, 0]

@@ -1,8 +1,9 @@
-# crc32 13737401
+# crc32 756f87d1
 algo: ppo
 seed: 0
 max_env_step: 1536
 run_dir: null
+use: []
 env:
   id: tests.quizzes:Guess
   kwargs:
@@ -11,18 +12,20 @@ env:
   eval_kwargs: {}
   num: 8
   eval_num: 5
-  shards: 1
+  shards: null
   manager: auto
   per_worker: null
   start_timeout: auto
   reset_timeout: auto
   step_timeout: auto
+  restore_timeout: 120.0
   max_retry: 3
   normalize: auto
   take_over_wrappers: true
   clip_reward: null
   score_key: null
   info_keys: []
+  step_info_keys: []
 model:
   hidden:
   - 8
@@ -30,15 +33,16 @@ model:
   critic_hidden: []
   activation: tanh
   shared: false
-  dueling: true
+  module: null
   encoder: auto
   scale_inputs: true
   rnn: null
   rnn_size: 64
   log_std: 0.0
+  dueling: true
 collect:
   n_sample: 128
-  max_policy_lag: 0
+  max_policy_lag: 1
   eps:
     start: 1.0
     end: 0.05
@@ -55,21 +59,22 @@ learn:
   sequence_length: 32
   updates: 1
   learning_rate: 0.01
-  actor_learning_rate: null
+  weight_decay: 0.0
   discount: 0.99
   gae_lambda: 0.95
-  normalize_advantage: true
   recompute_advantage: false
+  max_grad_norm: 0.5
+  normalize_advantage: true
+  entropy_weight: 0.0
+  value_weight: 0.5
   clip_ratio: 0.2
   max_kl: 0.2
   rho_clip: 1.0
   trace_clip: 1.0
-  entropy_weight: 0.0
-  value_weight: 0.5
-  max_grad_norm: 0.5
+  tau: 1.0
   double_q: true
   target_update: 1000
-  tau: 1.0
+  actor_learning_rate: null
   temperature: 1.0
   temperature_learning_rate: null
   target_entropy: null
