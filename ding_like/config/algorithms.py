@@ -32,14 +32,14 @@ _ONLY_FROM_REPLAY = ("learn.updates", "replay")
 
 
 class Key(NamedTuple):
-    """A config key of an algorithm's own. `kind` is any type that pydantic can check, or else that of `default`."""
+    """An algorithm's own config key. `kind` is any type that pydantic can check. It defaults to the default's type."""
 
     default: Any
     kind: Any = None
 
 
 def spelled(algo: Any) -> Any:
-    """A stock algorithm's name may come in any letter case. Any other text must be `module:Class`."""
+    """Return a stock algorithm's name in lower case, or `module:Class` unchanged. Raise for any other text."""
     if not isinstance(algo, str) or ":" in algo:
         return algo
     if algo.lower() not in STOCK:
@@ -52,27 +52,27 @@ def spelled(algo: Any) -> Any:
 
 def class_named(algo: str) -> Any:
     module, _, name = algo.rpartition(":")
-    if not module:  # by name, since the algorithms are built on this package
+    if not module:  # found by name, as a user's class is, since the algorithms import this package
         return getattr(import_module("ding_like.policy"), f"{spelled(name).upper()}Policy")
     return find_callable("__main__" if _is_the_script(module) else module, name, f"algo {algo!r}")
 
 
 def class_if_any(algo: Any) -> Any:
-    """None if `algo` names no class. A script that builds its policy itself need not name one."""
+    """Return the class that `algo` names, or None. A script that builds its policy itself need not name one."""
     with suppress(ConfigError):
         return class_named(algo) if isinstance(algo, str) else None
     return None
 
 
 def declared(kind: Any, attribute: str) -> list[dict[str, Any]]:
-    """The class attribute's value in the stock algorithm that `kind` starts from, and then its own."""
+    """Return a class attribute's two layers: that of the stock algorithm which `kind` extends, and `kind`'s own."""
     family = getattr(kind, "config_from", None)
     if family is not None and str(family).lower() not in STOCK:
         raise ConfigError(f"config_from of {kind.__name__} is {family!r}, but must be one of {', '.join(STOCK)}")
     own = getattr(kind, attribute, {})
     is_inherited = any(own is getattr(class_named(name), attribute) for name in STOCK)
     own = {} if is_inherited else plain(own)
-    if attribute == "config_defaults":  # also where the class declares anew a key of its base
+    if attribute == "config_defaults":  # a key that the class declares again overrides its base's default
         stock = _stock_keys()
         defaults = {name: it.default for name, it in _own_keys(kind).items() if it is not stock.get(name)}
         own = merged(nested({name: it for name, it in defaults.items() if name in stock or type(it) is dict}), own)
@@ -80,7 +80,7 @@ def declared(kind: Any, attribute: str) -> list[dict[str, Any]]:
 
 
 def presets_for(kind: Any, env_id: Any) -> list[dict[str, Any]]:
-    """One for each of `declared`: the first whose pattern matches the id, or else an empty one."""
+    """Return the inherited preset and the class's own. Each is the first whose pattern matches the id, or empty."""
     name = str(env_id).rpartition(":")[2]
     return [
         next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name, re.IGNORECASE)), {})
@@ -90,7 +90,7 @@ def presets_for(kind: Any, env_id: Any) -> list[dict[str, Any]]:
 
 @cache
 def schema_of(kind: Any) -> type[Config]:
-    """With the keys of every stock algorithm too, which a script or a subclass may read."""
+    """Build the class's config schema. It includes every stock algorithm's keys, since a script may read those."""
     keys = _stock_keys() | _own_keys(kind)
     sections: dict[str, Any] = {}
     for section in _SECTIONS_WITH_OWN_KEYS:
@@ -152,7 +152,7 @@ def _stock_keys() -> dict[str, Key]:
 
 
 def _own_keys(kind: Any) -> dict[str, Key]:
-    """Those of its base classes too, and of the algorithm that it starts from."""
+    """Return the keys that the class, its base classes and its `config_from` algorithm declare."""
     family = [class_named(kind.config_from)] if getattr(kind, "config_from", None) else []
     classes = [base for it in (*family, kind) for base in reversed(getattr(it, "__mro__", ()))]
     keys: dict[str, Key] = {name: key for it in classes for name, key in vars(it).get("config_keys", {}).items()}
@@ -172,7 +172,7 @@ def _type_of(key: Key) -> Any:
 
 
 def _is_the_script(module: str) -> bool:
-    """Importing that would run it a second time."""
+    """True if the module is the running script, which an import would run a second time."""
     with suppress(ImportError, ValueError):
         spec, script = find_spec(module), getattr(sys.modules["__main__"], "__file__", None)
         return bool(spec and spec.origin and script and Path(spec.origin).resolve() == Path(script).resolve())

@@ -15,7 +15,7 @@ logger = logging.getLogger("ding_like")
 
 
 class _Section(EasyDict):  # type: ignore[misc]
-    """Knows which of its keys are open: nobody has given them, or assigned them since."""
+    """A config section that knows its open keys: those which the user has neither given nor assigned."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self:

@@ -78,7 +78,7 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str,
         checked = schema.model_validate(merged(schedules, *defaults, *given, {"algo": algo} if algo else {}))
     except ValidationError as error:
         if kind is None and isinstance(algo, str) and any(it["type"] == "extra_forbidden" for it in error.errors()):
-            class_named(algo)  # it says why the class, whose keys these may be, was not found
+            class_named(algo)  # raises the import error: the unknown keys may be that class's
         raise ConfigError("\n".join(explain(problem, schema) for problem in error.errors()[:10])) from None
     _check_together(checked)
     _check_like_declared(checked.user, merged(*defaults).get("user", {}), "user")
@@ -86,7 +86,7 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str,
 
 
 def _refuse_unused(algo: str, layers: Sequence[Mapping[str, Any]], in_stock_pipeline: bool) -> None:
-    """A stored config lists every key, so its layer is left alone."""
+    """Raise if a layer sets a key that the algorithm ignores. A stored config is exempt, as it lists every key."""
     unused = unused_keys(class_if_any(algo), in_stock_pipeline)
     for key, _ in (leaf for layer in layers if not is_stored(layer) for leaf in leaves(merged(layer))):
         if any(f"{key}.".startswith(f"{name}.") for name in unused):
@@ -94,7 +94,7 @@ def _refuse_unused(algo: str, layers: Sequence[Mapping[str, Any]], in_stock_pipe
 
 
 def _check_like_declared(values: Any, defaults: Any, key: str) -> None:
-    """`user` is free-form, but not where an algorithm's defaults show what it expects."""
+    """Check the free-form section `user` for misspelt keys and wrong types, where the algorithm has defaults there."""
     if isinstance(defaults, dict) and isinstance(values, dict):
         for name, value in values.items():
             if name in defaults:
@@ -118,7 +118,7 @@ def _check_together(checked: Config) -> None:
 def _announce(config: Source, overrides: list[tuple[str, Mapping[str, Any]]]) -> None:
     for source, layer in overrides:
         changes = dict(leaves(dict(layer)))
-        if source == STORED:  # it holds every key, so only those count that the script has otherwise
+        if source == STORED:  # a stored config has every key, so show only those that override the script
             script = dict(leaves(read_layer(config)))
             changes = {key: it for key, it in changes.items() if key != "run_dir" and script.get(key, it) != it}
         if changes:

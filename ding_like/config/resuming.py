@@ -25,14 +25,16 @@ FIXED = (
 
 
 def stored_config(run_dir: str) -> dict[str, Any]:
-    """As `compile_config` gave it, since the script will change it again. It comes from what has a checksum."""
+    """Return a run's config from a checksummed file, without the changes that its script will make again."""
     folder = RunFolder.find(run_dir)
     if not folder.checkpoint("latest").exists():
         return merged(*(_read_if_intact(folder, name) for name in (CONFIG, BEFORE_SCRIPT)))
     saved = read_parts(folder.checkpoint("latest"), ("config", "before_script"))
     config = upgraded(saved.get("config", {}))
     _mention_edits(folder, config)
-    if "before_script" not in saved and (folder.path / BEFORE_SCRIPT).exists():  # until format 4 only that had them
+    if (
+        "before_script" not in saved and (folder.path / BEFORE_SCRIPT).exists()
+    ):  # before format 4, only this file had those values
         return merged(config, read_file(folder.path / BEFORE_SCRIPT))
     return merged(config, saved.get("before_script", {}))
 
@@ -76,7 +78,7 @@ def named_run_dir(options: RunOptions) -> str | None:
 
 
 def take_stored_config(options: RunOptions) -> None:
-    """Lay it over the script's, and under the other flags."""
+    """Add the run's stored config to the overrides. It wins over the script's config, and the flags win over it."""
     if (run_dir := named_run_dir(options)) is None:
         raise UsageError("--resume goes on with a stored run. Name its folder with --run-dir.")
     options.run_dir, options.resume = run_dir, True
@@ -85,7 +87,7 @@ def take_stored_config(options: RunOptions) -> None:
 
 def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None:
     then, now = dict(leaves(upgraded(dict(stored)))), dict(leaves(dict(config)))
-    if then:  # a run from before a key existed went as its default does
+    if then:  # a key that did not exist yet counts as its default
         then = dict(leaves(Config(algo="").model_dump())) | then
     changes = [
         f"{key} is {then[key]!r} there, and {value!r} here"

@@ -31,7 +31,7 @@ def _share(progress: Any, begin: float, end: float) -> Any:
 
 
 def progress_of(cfg: Any, env_step: int) -> float:
-    """Counted to the start of the latest rollout, so that a rate which falls to 0 does not waste the last one."""
+    """The run's progress from 0 to 1, as of the latest rollout's start, so that the last rollout's rate is above 0."""
     return float(min(max((env_step - cfg.collect.n_sample) / cfg.max_env_step, 0.0), 1.0))
 
 

@@ -29,7 +29,7 @@ def _lower(value: Any) -> Any:
 
 
 def _switch(*words: str) -> BeforeValidator:
-    """One message for a key that is true, false or a word, in place of one for each."""
+    """Validate a key that is true, false or one of `words`, with one error message instead of one for each choice."""
 
     def check(value: Any) -> Any:
         if (value := _lower(value)) not in (*words, True, False):
@@ -100,7 +100,7 @@ Scheduled = Annotated[
 
 
 def _import_name(*words: str) -> AfterValidator:
-    """For `module:name`, or else one of `words` in any letter case."""
+    """Validate a key that is `module:name`, or one of `words` in any letter case."""
 
     def check(value: str) -> str:
         if value.lower() in words:

@@ -16,7 +16,7 @@ _MEANT_UNSET = {"start_timeout": 300, "reset_timeout": 120, "step_timeout": 60}
 
 
 def is_stored(layer: Mapping[str, Any]) -> bool:
-    """Whether it is the whole config of a run."""
+    """True if the layer is the whole config that a run stored."""
     return dict(leaves(dict(layer))).keys() >= _IN_EVERY_STORED
 
 
@@ -25,7 +25,7 @@ def is_from_earlier_version(layer: dict[str, Any]) -> bool:
 
 
 def upgraded(layer: dict[str, Any]) -> dict[str, Any]:
-    """Any other layer stays as it is."""
+    """Add the keys that an earlier version's stored config lacks. Any other layer is returned unchanged."""
     if not is_from_earlier_version(layer):
         return layer
     layer = layer | {section: values | layer[section] for section, values in _BEFORE_THE_KEY.items()}

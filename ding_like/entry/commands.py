@@ -48,7 +48,7 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
         if files := (flags["config"] is not None) + (stored is not None):  # like every flag, these win over the files
             options.overrides.insert(files, ("train", named))
         options.tagged = True
-        if stored == {} and not options.resume:  # it comes from the first launcher
+        if stored == {} and not options.resume:  # the first launcher will send the stored config
             return partial(_train, named)
         if stored and not stored.get("env", {}).get("id"):
             raise UsageError(
@@ -70,7 +70,7 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
     def command() -> None:
         package, spec = Path(flags["package"]).resolve(), read_spec(flags["platform_spec"])
         launch = launch_of(flags, spec, preload=(*PRELOAD, __name__))
-        on_ray = flags["platform"] == "ray" and not flags["plan"]  # it starts each node in a copy of the package
+        on_ray = flags["platform"] == "ray" and not flags["plan"]  # Ray starts each node in a copy of the package
         own_main = prepare(launch.options)
         main = partial(_in_package, Path() if on_ray else package, own_main)
         if flags["plan"]:
@@ -129,7 +129,7 @@ def _run_here(main: Callable[[], object], options: RunOptions, notice: str | Non
 
 
 def _in_package(package: Path, main: Callable[[], object]) -> None:
-    """Runs in each node."""
+    """On a node, make the package importable, set up logging and call `main`."""
     sys.path.insert(0, str(package.absolute()))
     _log_to_console()
     main()

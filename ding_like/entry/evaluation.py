@@ -58,7 +58,7 @@ def command(
     if not is_other_env and (policy._own_env or not cfg.env.id):
         raise UsageError("the run's env came from a function in its script. Name one with --env MODULE:CALLABLE.")
     arguments = plain(cfg.env.kwargs) | plain(cfg.env.eval_kwargs)
-    # They are set after the env is built, so they would undo an argument that was asked for.
+    # The stored attributes are set after the env is built, so they would undo an argument from --set.
     asked = {name for key in ("kwargs", "eval_kwargs") for name in changes.get("env", {}).get(key, ())}
     attributes = {name: it for name, it in policy._eval_task["attributes"].items() if name not in asked}
     calls = [] if asked else policy._eval_task["calls"]
@@ -96,7 +96,7 @@ def command(
 
 def _config(policy: LoadedPolicy, changes: dict[str, Any]) -> Any:
     stored, env = plain(policy.config), changes.get("env")
-    resolve(stored, [changes])  # it names a bad key or value
+    resolve(stored, [changes])  # raises if a key or a value is bad
     if idle := [key for key, _ in leaves(changes) if not key.startswith(_EVALUATION_KEYS) or key in _TRAINING_KEYS]:
         raise UsageError(f"--set {idle[0]} would change nothing here. eval takes seed, and the keys of env and eval.")
     if env:
@@ -148,7 +148,7 @@ def _opened(cfg: Any, policy: LoadedPolicy, task: dict[str, Any]) -> Iterator[En
 
 
 def _record(cfg: Any, policy: LoadedPolicy, task: dict[str, Any], path: Path) -> Path:
-    """The evaluation's first episode."""
+    """Record the evaluation's first episode as a video at `path`."""
     import imageio_ffmpeg
 
     rendering = {"env": {"eval_kwargs": {"render_mode": "rgb_array"}}, "eval": {"episodes": 1}}

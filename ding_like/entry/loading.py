@@ -56,7 +56,7 @@ def load_policy(
 
 
 def load_named(run_dir: str, which: str, model: str | None, encoder: str | None) -> "LoadedPolicy":
-    """With modules as the command line names them."""
+    """Like `load_policy`, but with the model or the encoder named as `module:callable`."""
     built = {}
     for flag, name in {"model": model, "encoder": encoder}.items():
         if name is not None:
@@ -77,7 +77,7 @@ class LoadedPolicy:
         self._own_env, self._eval_task = saved["own_env"], {"attributes": {}, "calls": [], **saved.get("eval_task", {})}
         self._rng = generator(self.config.seed, "sampling")
         parts = {name: part for name, part in {"model": model, "encoder": encoder}.items() if part is not None}
-        if parts:  # it takes the place of one that the config names, whose code may have moved
+        if parts:  # the given module replaces the config's, whose code may have moved
             self.config.model.module = None
             self.config.model.encoder = "auto" if ":" in self.config.model.encoder else self.config.model.encoder
         with torch.random.fork_rng(devices=[]):
@@ -88,7 +88,7 @@ class LoadedPolicy:
         self.reset()
 
     def reset(self) -> None:
-        """Call it when an episode begins, so that a recurrent policy forgets the last."""
+        """Call this when an episode begins, so that a recurrent policy forgets the previous one."""
         self._memory = self._actor.blank_memory(1)
 
     def act(self, obs: Any, action_mask: Any = None, *, sample: bool | None = None) -> Any:
@@ -104,7 +104,7 @@ class LoadedPolicy:
         return self._adapt(action)[0]
 
     def export(self, path: str | os.PathLike[str], *, sample: bool | None = None) -> None:
-        """Write it as ONNX. `sample` is as in `act`."""
+        """Write the policy as ONNX. `sample` is as in `act`."""
         write_onnx(self._actor, Path(path), self._samples(sample))
 
     def _samples(self, asked: bool | None) -> bool:

@@ -13,7 +13,7 @@ _OF_THE_LAST_ITERATION = {"env_step", "env_episode", "train_iter", "weights", "l
 
 
 def build_named(name: str, **offered: Any) -> Middleware:
-    """`name` is a tagged function of `ctx`, or a class or function that gives a tagged middleware."""
+    """Build an entry of `use`, which names a tagged function of `ctx`, or a factory of a tagged middleware."""
     module, _, attribute = name.rpartition(":")
     found: Middleware = find_callable(module, attribute, f"use {name!r}")
     if inspect.isclass(found) or not (is_tagged(found) or "ctx" in inspect.signature(found).parameters):
@@ -27,7 +27,7 @@ def build_named(name: str, **offered: Any) -> Middleware:
 
 
 def place_for(middleware: Middleware, pipeline: list[Middleware]) -> int:
-    """The index after the writers of its fields, and before the next reader of what it writes. Else the end."""
+    """Where to insert a middleware: after the writers of its fields, and as late as the readers of its own allow."""
     new, steps = Step(middleware), list(map(Step, pipeline))
     is_in_section = new.role != Role.LEARNER
     needs = new.reads - _OF_THE_LAST_ITERATION | (frozenset() if is_in_section else new.writes)

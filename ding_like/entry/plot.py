@@ -77,7 +77,7 @@ def draw(folders: Sequence[RunFolder], metrics: Sequence[str]) -> Figure:
 
 
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
-    """Without the steps that a resume has undone."""
+    """Read each metric's steps and values, without those that a resume has undone."""
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for row in folder.read_metrics():
         step = step_of(row)
@@ -101,7 +101,7 @@ def aligned(curves: Sequence[Curve]) -> Curve:
 
 
 def group(folders: Sequence[RunFolder]) -> tuple[str, dict[str, list[int]]]:
-    """A title, and under each label the places of the runs that differ in their seed at most."""
+    """Group the runs that differ only in their seed. Return a title, and each label's indices into the runs."""
     configs = [
         dict(leaves(read_file(folder.path / CONFIG))) if (folder.path / CONFIG).exists() else {"run": folder.path.name}
         for folder in folders

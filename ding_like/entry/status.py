@@ -49,7 +49,7 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     for node in folder.read_json(NODES) or []:
         status = folder.read_json(f"status/node-{node['node_id']}.json") or {}
         progress |= status.get("progress", {})
-        if status.get("pid") != node["pid"]:  # its forerunner's
+        if status.get("pid") != node["pid"]:  # the file is from the process that this one replaced
             status = {}
         health, spent = _health(node, status, ended=bool(summary)), status.get("spent", {})
         waiting = round(spent.get(WAITING, 0) / total, 4) if (total := sum(spent.values())) else None

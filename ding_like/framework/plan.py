@@ -147,7 +147,7 @@ class Plan:
         if len(self.nodes_of(self.lead_role)) > 1 and not any(step.hook("assist_learner") for step in self.steps):
             raise PipelineError(
                 f"the role {self.lead_role!r} leads the run, so give it to one node only in --roles. Several learners "
-                "share the gradient steps of multistep_trainer or OffPolicyLearner, and this pipeline has neither."
+                "share the gradient steps of a Trainer, such as multistep_trainer, and this pipeline has none."
             )
 
     def _check_lags(self) -> None:

@@ -163,7 +163,9 @@ class Task:
         nodes = router.members if router else range(options.plan_workers or 1)
         plan = Plan(self._steps, fields_of(self._ctx, self._declared), nodes, options.roles)
         if plan.tagged and self._threads is not None:
-            raise PipelineError("async_mode leaves the order open, so it is for untagged pipelines. Use a `lag`.")
+            raise PipelineError(
+                "async_mode runs middleware in no fixed order, so it is for untagged pipelines. Use a `lag`."
+            )
         if options.plan_workers:
             raise PlanShown(plan.describe())
 

@@ -31,7 +31,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 
 class A2CPolicy(Policy):
-    """For every kind of action, with or without memory."""
+    """Advantage actor-critic, for every kind of action, with or without a recurrent model."""
 
     name = config_from = "a2c"
     adam_betas, adam_eps = (0.0, 0.99), 1e-5  # without momentum Adam is RMSprop, with its first steps unbiased

@@ -27,8 +27,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {"batch_size": 128, "updates": 8, "learning_rate": 6.3e-4, "target_update": 250},
         "replay": {"size": 50_000, "warmup": 0},
     },
-    # Without n-step returns it seldom finds the goal.
-    # It explores by its optimism about untried actions, which a dueling head would spread over all of them.
+    # Without n-step returns DQN seldom finds the goal.
+    # DQN explores here through optimism about untried actions, which a dueling head would spread over all actions.
     "MountainCar-v0": {
         "max_env_step": 120_000,
         "env": {"normalize": "obs"},

@@ -80,7 +80,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {"discount": 0.999, "clip_ratio": 0.18},
         "eval": {"every": 250_000},
     },
-    # It has to see a fall coming from further off.
+    # A higher discount, since the policy must see a fall coming from further off.
     "Hopper-v[45]": {
         "max_env_step": 1_000_000,
         "env": {"normalize": True},

@@ -45,7 +45,7 @@ LOG_STD_RANGE = -20, 2
 
 
 class SACPolicy(Policy):
-    """For a Box of actions with finite bounds."""
+    """Soft actor-critic, for a Box of actions with finite bounds."""
 
     name = config_from = "sac"
     off_policy = warms_up_at_random = has_q_critic = True
@@ -100,7 +100,7 @@ class SACPolicy(Policy):
         return [*critic_then_actor(*shared), own]
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
-        """The critics'."""
+        """The critics' loss."""
         with torch.no_grad():
             action, logp = self._sample(self.forward(batch, "next_"))
             next_q = reduce(torch.minimum, q_values(self.stock_target.model, batch["next_obs"], action))
@@ -110,7 +110,7 @@ class SACPolicy(Policy):
         return loss / 2, measured
 
     def actor_loss(self, batch: Tree, progress: Tensor) -> Measured:
-        """With the temperature's, unless that has a rate, and so a step, of its own."""
+        """The actor's loss, plus the temperature's unless that has a learning rate, and so a step, of its own."""
         action, logp = self._sample(self.forward(batch))
         q = reduce(torch.minimum, q_values(self.model, batch["obs"], action))
         temperature, entropy = self._log_temperature.detach().exp(), -logp.mean()

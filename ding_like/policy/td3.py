@@ -45,7 +45,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 
 class TD3Policy(Policy):
-    """For a Box of actions with finite bounds."""
+    """Twin delayed DDPG, for a Box of actions with finite bounds."""
 
     name = config_from = "td3"
     off_policy = warms_up_at_random = has_q_critic = True
@@ -92,7 +92,7 @@ class TD3Policy(Policy):
         )
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
-        """The critics'. Noise on the next action keeps the actor from a narrow peak in their error."""
+        """The critics' loss. Noise on the next action keeps the actor from exploiting a narrow peak in their error."""
         learn = self.cfg.learn
         with torch.no_grad():
             action = self.forward(batch, "next_", self.stock_target.model)["mean"].tanh()

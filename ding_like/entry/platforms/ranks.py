@@ -31,7 +31,7 @@ def launch_flags(ranks: Ranks, spec: Spec, flags: Mapping[str, Any]) -> dict[str
     count, workers = len(ranks.hosts), flags["parallel_workers"] or 1
     if flags["node_ids"] is not None or len(flags["ports"] or ()) > 1:
         raise UsageError(
-            "every rank has the same flags, so with --platform there is no --node-ids, and --ports is one to count up "
+            "every rank has the same flags, so --platform takes no --node-ids, and only one number in --ports, to count up "
             "from. --platform-spec can set both for each rank."
         )
     if flags["world_size"] not in (None, count * workers):

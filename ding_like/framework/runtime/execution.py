@@ -62,7 +62,9 @@ class Execution:
         if options.resume and not self.plan.saves:
             raise UsageError("there is no CkptSaver in this pipeline, so it has nothing to resume from")
         if options.elastic and not any(section.role == Role.COLLECTOR for section in self.plan.sections):
-            raise UsageError("--elastic adds collectors, but no middleware here has that role beside a learner")
+            raise UsageError(
+                "--elastic adds collectors, but this pipeline lacks the role collector, or a learner to lead it"
+            )
         tell_launcher("resumable", self.plan.saves)
         with self._interrupts.deferring(), ExitStack() as cleanup:
             cleanup.callback(self._scope.release)
