@@ -51,6 +51,10 @@ class interaction_evaluator(stock.interaction_evaluator):
         # While the replay warms up there are no gradient steps to count.
         return ctx.train_iter > 0 and super().due(ctx)
 
+    def on_run_resume(self, ctx: Any) -> None:
+        if ctx.train_iter > 0:
+            super().on_run_resume(ctx)
+
     def __call__(self, ctx: Any) -> None:
         super().__call__(ctx)
         ctx.eval_output["episode_return"] = ctx.eval_value

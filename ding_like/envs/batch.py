@@ -3,28 +3,25 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ding_like.config.seeds import generator
 from ding_like.envs.adapters.wrappers import has_recorder
-from ding_like.envs.buffers import fingerprint
 from ding_like.envs.changes import Calls, digest_of
 from ding_like.envs.contract import find_illegal
-from ding_like.envs.episode_log import EpisodeLog, Part, empty_part, latest_changes, parts_in
+from ding_like.envs.episode_log import empty_part, parts_in
 from ding_like.envs.factory import InTurn, Recipe
 from ding_like.envs.global_generators import seed_globals
 from ding_like.envs.lifecycle import Lifecycle
 from ding_like.envs.managers.choice import asking_for_workers, build_manager, choose, timeouts_of
 from ding_like.envs.managers.probe import Findings, probe
-from ding_like.envs.managers.protocol import Event, Fault, Job, Manager
-from ding_like.envs.own_state import offers_state
-from ding_like.envs.restoring import Restoration, report_restarts
+from ding_like.envs.managers.protocol import Event, Fault, Job, Manager, RestoringManager
+from ding_like.envs.open_episodes import OpenEpisodes
 from ding_like.envs.scores import Episode, wanted_keys
 from ding_like.envs.spaces import MASK, Spaces
 from ding_like.errors import ConfigError, DingLikeError, PayloadError, PipelineError, RunError
@@ -38,7 +35,6 @@ from ding_like.values.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
-_MOST_PENDING_STEPS = 4096
 EnvFn = Callable[..., Any]
 
 
@@ -71,16 +67,15 @@ class EnvBatch:
     def __init__(self, cfg: Any, recipe: Recipe, find: Callable[[], Findings], name: str) -> None:
         self._settings, self._seed, self._recipe, self._find, self.name = cfg.env, cfg.seed, recipe, find, name
         self._attributes: dict[str, Any] = {}
-        self.lasting_attributes: dict[str, Any] = {}
+        self._lasting: dict[str, Any] = {}
         """The attributes from `set_attr` that a checkpoint can hold."""
         self._calls = Calls()
         self._manager: Manager | None = None
         self._scope: object = None
         self._warned: set[str] = set()
-        self._log: EpisodeLog | None = None
+        self._episodes: OpenEpisodes | None = None
         self._restarted_at: int | None = None
-        self._offers_state = False
-        self._at_first_open: tuple[dict[str, Any], dict[str, Any], int] | None = None
+        self._before_open: tuple[dict[str, Any], dict[str, Any], int] | None = None
         self.next_run = 0
         """The lowest `run` above all that a reset has used, also before a resume."""
         self.indices = range(0)
@@ -119,10 +114,10 @@ class EnvBatch:
         `recorded` says whether a wrapper gives the scores.
         """
         assert self._manager is not None
-        digest = digest_of(self._attributes, self.lasting_attributes, self._calls)
+        digest = digest_of(self._attributes, self._lasting, self._calls)
         recorded = any(self._manager.read(has_recorder))
         return {
-            "attributes": self.lasting_attributes,
+            "attributes": self._lasting,
             "calls": self._calls.made,
             "digest": digest,
             "recorded": recorded,
@@ -139,7 +134,8 @@ class EnvBatch:
             )
         if self.name != "evaluator":
             results = self._manager.call(name, args, kwargs)
-            self._note_change("call", name, args, kwargs)
+            if self._episodes is not None:
+                self._episodes.note_change(self.steps, "call", name, args, kwargs)
             return results
         return self._calls.make(self._manager, name, args, kwargs)
 
@@ -150,11 +146,12 @@ class EnvBatch:
         if self._manager is not None and not all(self._manager.set_attr(name, value)):
             self._warn_once(f"The {self.name}'s envs had no attribute {name!r} before set_attr.")
         self._attributes[name] = value
-        self._note_change("set_attr", name, [value], {})
+        if self._episodes is not None:
+            self._episodes.note_change(self.steps, "set_attr", name, [value], {})
         try:
-            self.lasting_attributes = {**self.lasting_attributes, name: clone(value)}
+            self._lasting = {**self._lasting, name: clone(value)}
         except PayloadError as error:
-            self.lasting_attributes = {key: kept for key, kept in self.lasting_attributes.items() if key != name}
+            self._lasting = {key: kept for key, kept in self._lasting.items() if key != name}
             if self._manager is not None:  # otherwise `main` is setting it, and will do so again on a resume
                 self._warn_once(f"A resume will not set the {self.name}'s envs' attribute {name!r} again: {error}")
 
@@ -162,10 +159,10 @@ class EnvBatch:
     def open(self, indices: range) -> None:
         """Prepare for the envs with these indices in the whole run. `reset` builds them."""
         settings, spaces = self._settings, self.spaces
-        if getattr(running_scope.get(None), "is_reseated", False) and self._at_first_open:
-            attributes, self.lasting_attributes, self.next_run = self._at_first_open  # a saved state follows
+        if getattr(running_scope.get(None), "is_reseated", False) and self._before_open:
+            attributes, self._lasting, self.next_run = self._before_open  # a saved state follows
             self._attributes = dict(attributes)
-        self._at_first_open = dict(self._attributes), self.lasting_attributes, self.next_run
+        self._before_open = dict(self._attributes), self._lasting, self.next_run
         if self.name == "collector":
             spaces = replace(spaces, step_info=tuple(dict.fromkeys(settings.step_info_keys)))
         self.indices, self.info_keys = indices, wanted_keys(settings)
@@ -177,17 +174,16 @@ class EnvBatch:
         seed = int(generator(self._seed, f"{self.name} globals", indices[0]).integers(2**32))
         seed_globals(seed, with_torch=not getattr(running_scope.get(None), "on_lead", True))
         self._choice = choice = choose(settings, job, self._find())
+        if current_options().elastic and self.name == "collector" and choice.manager == "native":
+            raise ConfigError("--elastic moves open episodes between collectors, which a vector env does not allow")
         self._job = job = replace(job, reports_starts=self.name == "collector" and choice.manager != "native")
         if choice.manager != "subprocess" and (key := asking_for_workers(settings)):
             self._warn_once(f"{key} has no effect, since the {self.name}'s envs have the {choice.manager} manager.")
         self._manager = build_manager(choice, job, settings, self._find())
         self._scope, self._told = running_scope.get(None), False
         board.follow(self, "steps")  # so that a long evaluation is not taken for a hang
-        self._lifecycle, self._log, self._restarted_at = (
-            Lifecycle(self._manager, job, self._seed, settings, choice.manager == "base"),
-            None,
-            None,
-        )
+        self._lifecycle = Lifecycle(self._manager, job, self._seed, settings, choice.manager == "base")
+        self._restarted_at = None
         self._buffers = buffers = self._manager.buffers
         self.seen: Tree = {"obs": spaces.stored(buffers.now)}
         """The inputs for the next actions. Every step overwrites them."""
@@ -201,7 +197,7 @@ class EnvBatch:
 
     @runs_env_code
     def close(self) -> None:
-        manager, self._manager, self._log = self._manager, None, None
+        manager, self._manager, self._episodes = self._manager, None, None
         self.indices = range(0)
         if manager is not None:
             manager.close()
@@ -213,7 +209,7 @@ class EnvBatch:
         With a `cap`, each env plays only one episode, which is cut at that length.
         """
         assert self._manager is not None
-        changes = latest_changes(parts_in([self.state_dict()])[0]["changes"]) if self.name == "collector" else []
+        changes = self._changes()
         self.steps, self._restarted_at, self._restarted = 0, 0, np.ones(len(self.indices), bool)
         self.next_run, self._lifecycle.cap = max(self.next_run, run + 1), cap
         try:
@@ -223,8 +219,8 @@ class EnvBatch:
             self.close()
             raise
         if self.name == "collector":
-            self._offers_state = self._job.reports_starts and any(self._manager.read(offers_state))
-            self._log = EpisodeLog(empty_part(self.indices, self.next_run, changes))
+            first = empty_part(self.indices, self.next_run, changes)
+            self._episodes = OpenEpisodes(self._manager, self._job, self._lifecycle, first)
         if not self._told:
             self._told, indices, choice = True, self._job.indices, self._choice
             pids = getattr(self._manager, "pids") if choice.manager == "subprocess" else [os.getpid()]  # noqa: B009
@@ -240,14 +236,12 @@ class EnvBatch:
         self.steps += 1
         self._buffers.action[:] = actions
         self._buffers.valid.fill(True)
-        if (log := self._log) is not None and self._job.reports_starts:
-            log.actions.append(self._buffers.action.copy())
         events = self._manager.step()
         episodes = self._settle(events) if events else []
         if self._job.spaces.mask:
             self._check_masks()
-        if log is not None and len(log.actions) >= _MOST_PENDING_STEPS:  # as in a run that saves nothing
-            self._add_to_log(log)
+        if self._episodes is not None:
+            self._episodes.note_step(self.steps)
         return episodes
 
     def check(self, steps: Tree, began: int) -> None:
@@ -270,11 +264,13 @@ class EnvBatch:
 
     def state_dict(self) -> Journal:
         """The program's changes to the envs, and for a collector what it takes to rebuild the open episodes."""
-        if self._log is not None:
-            return self._add_to_log(self._log)
-        changes = [[-1, "set_attr", name, [value], {}] for name, value in self.lasting_attributes.items()]
-        changes += [[-1, "call", it["name"], it["args"], it["kwargs"]] for it in self._calls.made if "args" in it]
-        return Journal([Snapshot(0, empty_part(self.indices, self.next_run, changes))] if self.indices else [])
+        if self._episodes is not None:
+            return self._episodes.journal(self.steps)
+        part, manager = empty_part(self.indices, self.next_run, self._changes()), self._restoring_manager()
+        if manager is not None:  # an evaluation ends its episodes, but an env may carry its own state into the next
+            dumped = zip(self.indices, manager.dump(), strict=True)
+            part["starts"] = {env: state | {"step": 0} for env, state in dumped if isinstance(state, dict)}
+        return Journal([Snapshot(0, part)] if self.indices else [])
 
     def split_states(self, saved: Sequence[Any], nodes: int) -> list[Any]:
         return [{"parts": parts_in(saved)}] * nodes
@@ -283,62 +279,43 @@ class EnvBatch:
     def load_state_dict(self, state: Any) -> None:
         if not (self.indices and self._manager and (parts := parts_in([state]))):
             return
-        # Envs get the changes that this node's first env had.
+        # The envs get the changes that this node's first env had.
         parts.sort(key=lambda part: self.indices.start not in range(*part["envs"]))
-        changes, run = parts[0]["changes"], max(part["next_run"] for part in parts)
         if self._restarted_at is None:
             self.reset()
-        if self.name == "collector":
-            self._restore_episodes(parts, run)
-            return
-        made = len(self._calls.made)  # `setup` has repeated its own calls
-        for _, *change in [it for it in changes if it[1] != "call"] + [it for it in changes if it[1] == "call"][made:]:
-            self._change(*change)
-
-    def _restore_episodes(self, parts: list[Part], run: int) -> None:
-        manager: Any = self._manager
-        part, lifecycle, self._log = parts[0], self._lifecycle, None
-        restoration = Restoration(manager, self._job, lifecycle, parts)
-        if self._job.reports_starts and self._settings.restore_timeout:
-            restoration.run(part["changes"], self._change, self._settings.restore_timeout)
-        else:
-            restoration.failures, restoration.starts = dict.fromkeys(restoration.starts, "are not to be repeated"), {}
-            for _, *change in part["changes"]:
+        changes = list(parts[0]["changes"])
+        for made in self._changes():  # `setup` has made its calls again
+            if made[1] == "call" and (same := [place for place, it in enumerate(changes) if it[1:3] == made[1:3]]):
+                del changes[same[0]]
+        episodes, self._episodes = self._episodes, None
+        if episodes is None:
+            for _, *change in changes:
                 self._change(*change)
-        self.steps = self._restarted_at = part["step"]
-        lifecycle.starts, self.next_run = {}, run
-        self._restarted = np.array([env not in restoration.starts for env in self.indices])
-        if fresh := [env for env in self.indices if env not in restoration.starts]:
-            report_restarts(fresh, restoration.failures, not self._job.reports_starts)
-            lifecycle.begin(fresh, run, self.steps)
-            self.next_run += 1
+            if manager := self._restoring_manager():
+                own = {env: state for env, state in parts[0]["starts"].items() if env in self.indices}
+                self._lifecycle.rebuild(manager.restore(own, 0), 0)
+            return
+        first, fresh = episodes.restore(parts, changes, self._change, self._settings.restore_timeout)
+        self.steps = self._restarted_at = first["step"]
+        self.next_run, self._restarted = first["next_run"], np.isin(self.indices, fresh)
         self._check_masks()
-        kept = {"step": self.steps, "actions": restoration.actions, "starts": restoration.starts}
-        self._log = EpisodeLog(empty_part(self.indices, self.next_run, part["changes"]) | kept)
+        self._episodes = OpenEpisodes(self._manager, self._job, self._lifecycle, first)
+
+    def _restoring_manager(self) -> RestoringManager | None:
+        has_plain_envs = self._manager and self._restarted_at is not None and self._choice.manager != "native"
+        return cast(RestoringManager, self._manager) if has_plain_envs else None
+
+    def _changes(self) -> list[list[Any]]:
+        if self._episodes is not None:
+            return self._episodes.changes(self.steps)
+        changes = [[-1, "set_attr", name, [value], {}] for name, value in self._lasting.items()]
+        return changes + [[-1, "call", it["name"], it["args"], it["kwargs"]] for it in self._calls.made if "args" in it]
 
     def _change(self, kind: str, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         try:
             getattr(self, kind)(name, *args, **kwargs)
         except DingLikeError as error:
             self._warn_once(f"The {self.name}'s envs go on without an earlier {kind}({name!r}, ...): {error}")
-
-    def _note_change(self, kind: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if self._log is not None:
-            with suppress(PayloadError):
-                self._log.changes.append(clone([self.steps, kind, name, list(args), kwargs]))
-
-    def _add_to_log(self, log: EpisodeLog) -> Journal:
-        lifecycle, now = self._lifecycle, self._buffers.now
-        starts, lifecycle.starts = lifecycle.starts, {}
-        if self._offers_state:
-            manager: Any = self._manager
-            for row, (env, state) in enumerate(zip(self.indices, manager.dump(), strict=True)):
-                if isinstance(state, dict):
-                    observation = [np.array(leaf[row]) for leaf in now]
-                    starts[env] = state | lifecycle.history(env) | {"step": self.steps, "observation": observation}
-                elif state:
-                    self._warn_once(f"The env's state_dict() cannot be saved, so a resume repeats its actions: {state}")
-        return log.add(self.steps, fingerprint(now), starts, self._offers_state)
 
     def _settle(self, events: list[Event]) -> list[Episode]:
         episodes = self._lifecycle.finished(events, self.steps)

@@ -21,6 +21,7 @@ from ding_like.values.packing import Journal, Snapshot
 
 MOST_STEPS, _MOST_BYTES = 50_000, 2**26
 """The log of a longer episode is dropped."""
+MOST_CALLS = 1000
 _MOST_ENTRIES, _FEWEST_STEPS = 128, 512
 Part = dict[str, Any]
 
@@ -62,10 +63,11 @@ def parts_in(states: Sequence[Any]) -> list[Part]:
     return sorted({part["envs"][0]: part for part in found}.values(), key=lambda part: part["envs"])
 
 
-def latest_changes(changes: Sequence[list[Any]]) -> list[list[Any]]:
-    """The last change under each name, as if made before the first step. A call without arguments sets nothing."""
-    last = {(kind, name): place for place, (_, kind, name, args, kwargs) in enumerate(changes) if args or kwargs}
-    return [[-1, *changes[place][1:]] for place in sorted(last.values())]
+def older_changes(changes: Sequence[list[Any]]) -> list[list[Any]]:
+    """The changes as if made before the first step: each attribute's last value, and the latest calls."""
+    last = {name: place for place, (_, kind, name, *_) in enumerate(changes) if kind == "set_attr"}
+    calls = [place for place, change in enumerate(changes) if change[1] == "call"]
+    return [[-1, *changes[place][1:]] for place in sorted([*last.values(), *calls[-MOST_CALLS:]])]
 
 
 def _folded(journal: Sequence[Snapshot]) -> Part:
@@ -80,7 +82,7 @@ def _folded(journal: Sequence[Snapshot]) -> Part:
         joined = np.concatenate(actions)
         part["actions"] = joined[len(joined) - (part["step"] - oldest) :]
     changes = [change for entry in entries for change in entry.get("changes", ())]
-    part["changes"] = latest_changes([it for it in changes if it[0] < oldest]) + [
+    part["changes"] = older_changes([it for it in changes if it[0] < oldest]) + [
         it for it in changes if it[0] >= oldest
     ]
     return part

@@ -1,6 +1,9 @@
 """The state of an env that has `state_dict()` and `load_state_dict(state)`, together with its wrappers'."""
 
+import inspect
 from collections import deque
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +24,10 @@ def dump_state(env: Any) -> list[Any]:
     for layer in layers(env):
         if _has_methods(layer):
             return [*states, clone(layer.state_dict())]
-        states.append({name: kept for name, value in vars(layer).items() if (kept := _numbers_in(value)) is not None})
+        # A constructor's arguments are settings, which a resume may change.
+        settings = _arguments_of(type(layer).__init__)
+        kept = {name: _numbers_in(value) for name, value in vars(layer).items() if name.lstrip("_") not in settings}
+        states.append({name: value for name, value in kept.items() if value is not None})
     raise AssertionError
 
 
@@ -33,6 +39,11 @@ def load_state(env: Any, states: list[Any]) -> None:
         for name, value in state.items():
             present = getattr(layer, name, None)
             setattr(layer, name, deque(value, present.maxlen) if isinstance(present, deque) else value)
+
+
+@cache
+def _arguments_of(constructor: Callable[..., None]) -> frozenset[str]:
+    return frozenset(inspect.signature(constructor).parameters)
 
 
 def _has_methods(layer: Any) -> bool:

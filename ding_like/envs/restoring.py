@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ding_like.envs.buffers import fingerprint
-from ding_like.envs.episode_log import MOST_STEPS, Part
+from ding_like.envs.episode_log import Part
 from ding_like.envs.lifecycle import Lifecycle
 from ding_like.envs.managers.protocol import Event, Fault, Job, RestoringManager
 from ding_like.system.activity import board
@@ -46,10 +46,10 @@ class Restoration:
         for env, start in self.starts.items():
             joining[start["step"]].append(env)
         self._prepare(first)
+        while waiting and waiting[-1][0] < first:
+            change(*waiting.pop()[1:])
         deadline = Deadline(timeout)
         for step in range(first, self._step + 1):
-            while waiting and waiting[-1][0] < step:
-                change(*waiting.pop()[1:])
             if step > first and any(start["step"] < step for start in self.starts.values()):
                 if deadline.passed:
                     late = [env for env, start in self.starts.items() if start["step"] < step]
@@ -58,10 +58,12 @@ class Restoration:
                     self._manager.buffers.action[:] = self.actions[step - 1 - first]
                     self._take(self._manager.step(), step)
                     board.move()
-            if envs := [env for env in joining.get(step, ()) if env in self.starts]:
-                self._join(envs, step)
-        for _, *late_change in waiting[::-1]:
-            change(*late_change)
+            envs = [env for env in joining.get(step, ()) if env in self.starts]
+            own = [env for env in envs if "state" in self.starts[env]]
+            self._join([env for env in envs if env not in own], step)
+            while waiting and waiting[-1][0] <= step:
+                change(*waiting.pop()[1:])
+            self._join(own, step)  # an env's own state already has this step's changes
         now = fingerprint(self._manager.buffers.now)
         for env in list(self.starts):
             part, column = self._columns[env]
@@ -79,6 +81,8 @@ class Restoration:
         self._take(manager.pause(self._job.indices, False), step)
 
     def _join(self, envs: list[int], step: int) -> None:
+        if not envs:
+            return
         for env in envs:
             self._lifecycle.load_history(env, self.starts[env])
         self._take(self._manager.restore({env: self.starts[env] for env in envs}, step), step)
@@ -104,18 +108,6 @@ class Restoration:
             if self.starts.pop(env, None):
                 self.failures[env] = reason
         self._take(self._manager.pause(envs, False), self._step)
-
-
-def report_restarts(envs: Sequence[int], failures: dict[int, str], is_vector: bool) -> None:
-    unknown = "are in a vector env" if is_vector else f"have no saved episode, or one of over {MOST_STEPS:,} steps"
-    by_reason = defaultdict(list)
-    for env in envs:
-        by_reason[failures.get(env, unknown)].append(str(env))
-    listed = [f"{', '.join(some[:16])}{' and more' * (len(some) > 16)} {reason}" for reason, some in by_reason.items()]
-    advice = "" if is_vector or not failures else " Give the env state_dict() and load_state_dict(state) to keep them."
-    logger.warning(
-        "Some episodes start afresh, so the run will differ from an unbroken one: envs %s.%s", "; ".join(listed), advice
-    )
 
 
 def _are_equal(these: list[Any], row: int, those: list[Any], other_row: int) -> bool:

@@ -33,6 +33,7 @@ class Lead(Protocol):
     """The interface that middleware on the lead get as `task.lead`."""
 
     plan: Plan
+    ctx: Any
     record: Record
     summary: dict[str, Any]
     earlier_config: Any

@@ -4,6 +4,7 @@ import copy
 import logging
 
 import numpy as np
+import torch
 
 from ding_like.envs.batch import EnvBatch
 from ding_like.errors import ConfigError
@@ -43,7 +44,11 @@ def collector_envs(actor: Actor, envs: EnvBatch, seat: Seat) -> range:
 
 def _rows_interact(actor: Actor, size: int) -> bool:
     """Whether padding changes any bit of the model's results, on random observations that every node draws alike."""
-    spaces, whole = actor.policy.spaces, [range(size)]
+    spaces, whole, actor = actor.policy.spaces, [range(size)], copy.copy(actor)
+    # Random weights, since the nodes' own differ at a deal, and a path between rows may begin with weights of 0.
+    actor.model, rng = copy.deepcopy(actor.model), torch.Generator().manual_seed(0)
+    for parameter in actor.model.parameters():
+        parameter.detach().normal_(0, max(parameter.shape[1:].numel(), 1) ** -0.5, generator=rng)
     leaf_spaces = [copy.deepcopy(leaf.space) for leaf in spaces.leaves]
     for seed, space in enumerate(leaf_spaces):
         space.seed(seed)

@@ -32,6 +32,8 @@ class RunOptions:
     """How many lost nodes `--auto-recover` recovers from."""
     restarts: int = 0
     """How often this node has been lost, or has run `main` again."""
+    calls: int = 0
+    """How often this node has called `task.run()`, on any task."""
     tagged: bool = False
     """True if the pipeline is known to have role tags. The launcher then recovers, and the node does not retry."""
     stock: bool = False
@@ -40,8 +42,8 @@ class RunOptions:
     """Whether the next `task.run()` goes on with the run in `run_dir`."""
     drop_damaged_replay: bool = False
     elastic: bool = False
-    guests: int = 0
-    """On a node that has joined a running job, the number of nodes that came with it. Else 0."""
+    party_size: int = 0
+    """On a guest, the number of nodes that have joined together. On any other node it is 0."""
     isolate_envs: bool = False
     """True once an env has crashed or frozen its process. The manager `auto` then keeps envs in worker processes."""
     profile: bool = False
@@ -61,7 +63,7 @@ class RunOptions:
 
         The first launcher's options apply, but this launcher keeps its own config overrides, so that they are compared.
         """
-        if first.guests:
+        if first.party_size:
             return replace(first, labels=self.labels)
         stored = [layer for layer in first.overrides if layer[0] == STORED]
         overrides = stored + [layer for layer in self.overrides if layer[0] != STORED]

@@ -57,7 +57,8 @@ class Record:
     def state_dict(self) -> dict[str, Any]:
         return {"wall_s": self._wall_s(), "eval_return": self._last_eval, "best_eval_return": self._best_eval}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], rows: int | None) -> None:
+        self.rows, self._early = rows, []  # the metrics already have what was logged in `setup`
         self._earlier_s, self._last_eval = state["wall_s"], state["eval_return"]
         self.note_best(state["best_eval_return"])
 
@@ -70,7 +71,6 @@ class Record:
 
     def mark_resume(self, clock: Mapping[str, Any]) -> None:
         self._resumed = {**clock, "wall_s": self._earlier_s, RESUMED: 1}
-        self._early = [row | {**clock, "wall_s": self._earlier_s} for row in self._early]
 
     def summary(self, status: str, clock: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
         wall_s = self._wall_s()

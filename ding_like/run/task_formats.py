@@ -16,8 +16,16 @@ def upgraded_task(task: dict[str, Any]) -> dict[str, Any]:
     if not task["first_call"]:
         raise UsageError("the checkpoint is from a later call of task.run(), and its format does not say which")
     middleware = {role: list(map(_with_envs_apart, nodes)) for role, nodes in task["middleware"].items()}
-    new = {"call": 0, "first_step": 0, "cut": None, "sections": {}, "rows": None, "middleware": middleware}
-    return task | new | dict.fromkeys(["finish", "concluded", "settling"], False)
+    new: dict[str, Any] = {
+        "call": 0,
+        "first_step": 0,
+        "cut_at": None,
+        "cut_fields": {},
+        "asked_at": [],
+        "sections": {},
+        "rows": None,
+    }
+    return task | new | {"middleware": middleware} | dict.fromkeys(["finish", "concluded", "settling"], False)
 
 
 def _with_envs_apart(states: dict[str, Any]) -> dict[str, Any]:

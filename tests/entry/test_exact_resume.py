@@ -24,7 +24,7 @@ from ding_like.run import read_checkpoint
 from ding_like.run.options import RunOptions, using_options
 from tests.nets import NormedNet
 from tests.pipelines import Crash, crash_at, outcome, resume, train
-from tests.support import read_metrics, short
+from tests.support import read_json, read_metrics, short
 
 EACH_ITERATION = {"every": None, "every_s": 1e-9}
 """A timed save takes no reply, so it holds the open tickets."""
@@ -332,3 +332,113 @@ def test_a_damaged_part_of_the_replay_names_a_flag_that_goes_on_without_it(monke
     kept = read_checkpoint("run/ckpt/latest.safetensors")["replays"][0]["parts"]
     assert kept[-1][1] - kept[0][0] == 384 - (parts[1][1] - parts[1][0])
     assert ding_like.train({"run_dir": "run", "max_env_step": 448}, resume=True)["env_step"] == 448
+
+
+def test_an_evaluator_before_the_collector_and_a_row_from_setup():
+    class Announcing:
+        def setup(self, ctx):
+            task.log({"set_up": 1})
+
+        def __call__(self, ctx):
+            pass
+
+    def run(start, run_dir, crash):
+        def edit(steps, policy):
+            steps[:] = [steps[3], *steps[:1], tag(Role.COLLECTOR)(Announcing()), *steps[1:3], *steps[4:]]
+            steps.append(tag(Role.LEARNER)(Announcing()))
+            crashing_at(crash)(steps, policy)
+
+        return start(short("ppo", run_dir=run_dir, checkpoint=EACH_ITERATION), edit)
+
+    with pytest.raises(Crash):
+        run(train, "run", 384)
+    assert outcome(run(resume, "run", 10**9)) == outcome(run(train, "whole", 10**9))
+
+
+class Paying(gym.Wrapper):
+    """Its calls change the rewards, which no observation shows."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.bonus = 0.0
+
+    def add(self, amount=1.0):
+        self.bonus += amount
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + self.bonus, *rest
+
+
+@pytest.mark.parametrize("inner", [lambda: gym.make("CartPole-v1"), lambda: gym.wrappers.TimeLimit(SavedCursor(), 9)])
+def test_each_call_of_the_envs_counts_once(inner, monkeypatch):
+    def run(start, run_dir, crash):
+        def edit(steps, policy):
+            class Calling:
+                def setup(self, ctx):
+                    steps[0]._envs.call("add", 0.5)
+
+                def __call__(self, ctx):
+                    steps[0]._envs.call("add")
+                    steps[0]._envs.call("add", ctx.total_step)
+
+            steps.insert(1, tag(Role.COLLECTOR)(Calling()))
+            crashing_at(crash)(steps, policy)
+
+        return start(stored(short("ppo", max_env_step=1024), run_dir), edit, env_fn=lambda: Paying(inner()))
+
+    monkeypatch.setattr(in_process, "_STEPS_BETWEEN_STARTS", 1)
+    with pytest.raises(Crash):
+        run(train, "run", 896)
+    assert outcome(run(resume, "run", 10**9)) == outcome(run(train, "whole", 10**9))
+
+
+class Evaluations:
+    count = 0
+
+    def due(self, ctx):
+        return ctx.total_step % 4 == 1
+
+    def __call__(self, ctx):
+        self.count += 1
+        task.log({"evaluations": self.count})
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, state):
+        self.count = state
+
+
+def two_calls(run_dir=None, trouble=lambda ctx: None):
+    cfg = compile_config(short("ppo", max_env_step=10**6, run_dir=run_dir, checkpoint=EACH_ITERATION))
+    with task.start(ctx=OnlineRLContext()):
+        envs = make_envs(cfg)[0]
+        policy = PPOPolicy(cfg, envs.spaces)
+        task.use(stock.StepCollector(cfg, policy.collect_mode, envs)).use(stock.gae_estimator(cfg, policy.learn_mode))
+        task.use(stock.multistep_trainer(cfg, policy.learn_mode)).use(tag(Role.EVALUATOR)(Evaluations()))
+        task.use(stock.CkptSaver(cfg, policy)).use(trouble)
+        task.use(lambda ctx: ctx.total_step in (2, 6) and setattr(task, "finish", True)).run()
+        task.finish = False
+        return task.run()
+
+
+@pytest.mark.parametrize("crash", [512, 640])
+def test_a_later_call_keeps_the_finish_of_the_first_and_the_state_of_a_section_that_is_seldom_due(crash):
+    with pytest.raises(Crash):
+        two_calls("run", crash_at(crash))
+    with using_options(RunOptions("run", resume=True)):
+        resumed = outcome(two_calls())
+    assert resumed == outcome(two_calls("whole"))
+
+
+@pytest.mark.slow
+def test_auto_recover_replaces_a_node_in_the_first_call_and_resumes_in_the_second():
+    def kill_collector(ctx):
+        if ctx.total_step in (1, 4) and not (mark := Path(f"killed-{ctx.total_step}")).exists():
+            mark.touch()
+            os.kill(read_json("run/nodes.json")[1]["pid"], signal.SIGKILL)
+
+    summary = Parallel.runner(2, auto_recover=True)(two_calls, "run", kill_collector)[0]
+    assert [row["env_step"] for row in read_metrics("run", "resumed")] == [640]
+    assert outcome(summary) == outcome(two_calls("whole"))

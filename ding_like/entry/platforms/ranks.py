@@ -31,8 +31,8 @@ def launch_flags(ranks: Ranks, spec: Spec, flags: Mapping[str, Any]) -> dict[str
     count, workers = len(ranks.hosts), flags["parallel_workers"] or 1
     if flags["node_ids"] is not None or len(flags["ports"] or ()) > 1:
         raise UsageError(
-            "every rank has the same flags, so --platform takes no --node-ids, and only one number in --ports, to count up "
-            "from. --platform-spec can set both for each rank."
+            "every rank has the same flags, so --platform takes no --node-ids, and only one number in --ports, to "
+            "count up from. --platform-spec can set both for each rank."
         )
     if flags["world_size"] not in (None, count * workers):
         raise UsageError(f"--world-size is {flags['world_size']}, but there are {count} ranks of {workers} worker(s)")

@@ -36,18 +36,18 @@ class Checkpoints:
         """What the program had changed in the evaluator's envs at the last evaluation."""
         self.is_outdated = False
         """Whether `latest` has other settings than the run, or is from an earlier call of `task.run()`."""
-        self._latest_call: int | None = None
 
     def open(self) -> None:
         self._lead = lead = task.lead
         self.is_outdated = lead.call_number > 0
         self._config, self._buffers = lead.record.config, lead.held(ReplayBuffer)
         self._own_env = not all(envs.is_named for envs in lead.held(EnvBatch))
+        if lead.call_number:
+            self._keep_end_of_call(lead.call_number - 1)
 
     def save_latest(self, ctx: Any) -> None:
         """Save the whole run. A large replay is written in the background."""
         self._saves.finish()
-        self._keep_end_of_earlier_call()
         self.is_outdated = False
         state = {
             **self._about,
@@ -124,13 +124,14 @@ class Checkpoints:
             state["record"]["eval_return"] = None
             state["context"] |= {"last_eval_iter": -1, "last_eval_value": -math.inf}
         self.is_outdated = bool(differences(latest["config"], self._config))
+        if self._lead.folder.checkpoint(f"end-of-call-{state['call']}").exists():  # the script had gone on from there
+            state["concluded"] = False
         state["finish"] &= not self.is_outdated
         return state
 
     def _load_learner(self, ctx: Any, saved: dict[str, Any]) -> None:
         self._policy.learn_mode.load_state_dict(saved)
         ctx.weights = saved.get("published", self._policy.learn_mode.snapshot())
-        self._latest_call = saved["task"]["call"]
 
     def _restore_past_call(self, ctx: Any, latest: dict[str, Any]) -> dict[str, Any]:
         """Give the script what this call of `task.run()` ended with, for its code before the next call."""
@@ -138,10 +139,10 @@ class Checkpoints:
         self._load_learner(ctx, saved)
         return {**saved["task"], "summary": self._policy.learn_mode.facts()}
 
-    def _keep_end_of_earlier_call(self) -> None:
-        earlier, self._latest_call, folder = self._latest_call, self._lead.call_number, self._lead.folder
-        if earlier not in (None, self._latest_call) and folder.checkpoint("latest").exists():
-            write_atomically(folder.checkpoint(f"end-of-call-{earlier}"), folder.checkpoint("latest").read_bytes())
+    def _keep_end_of_call(self, number: int) -> None:
+        latest, kept = (self._lead.folder.checkpoint(name) for name in ("latest", f"end-of-call-{number}"))
+        if latest.exists() and not kept.exists():
+            write_atomically(kept, latest.read_bytes())
 
     def _scored_differently(self, saved: dict[str, Any]) -> bool:
         """Whether the checkpoint was evaluated on another task, or with another kind of score."""

@@ -75,7 +75,7 @@ class interaction_evaluator(EnvUser):
 
     def on_run_resume(self, ctx: Any) -> None:
         self._is_due(ctx.env_step)
-        if ctx.train_iter in [
+        if task.lead.ctx.train_iter in [
             ctx.last_eval_iter,
             *(it.get("train_iter") for it in task.lead.open_tickets(self)),
         ]:

@@ -97,7 +97,7 @@ class Supervisor:
         self._since_loss = 0
         """The first generation that was started for the last loss."""
         self._profiles: dict[int, str] = {}
-        self._resumable, self._ended = True, False
+        self._resumable, self._is_first_call, self._ended = True, True, False
         self._stalls = Stalls(run.launch.heartbeat_timeout)
         self._verdict: tuple[Deadline, _Node, NodeError] | None = None
         """A node that has lost a link. It counts as lost at the deadline, unless another cause is reported first."""
@@ -214,8 +214,8 @@ class Supervisor:
                     self._run.guests.follow(
                         LeadInfo(node.id, node.address, self._id, value.all_roles, self._run.options, is_local)
                     )
-            case "resumable":
-                self._resumable = value
+            case "running":
+                (self._resumable, self._is_first_call), self._ended = value, False
             case "ended":
                 self._ended = True
                 for other in self._nodes.values():
@@ -304,7 +304,12 @@ class Supervisor:
             logger.warning("%s\nThe run had already ended.", error)
         elif vanished and not node.group.renewable:
             raise NodeError(f"{error}\n--auto-recover cannot start a launcher. Start them all again, with --resume.")
-        elif spare and self._verdict is None and all((it.joined or it.generation) and not it.end for it in others):
+        elif (
+            spare
+            and self._is_first_call
+            and self._verdict is None
+            and all((it.joined or it.generation) and not it.end for it in others)
+        ):
             # A lost host, or a lack of memory, takes many nodes at once, and that is one loss.
             is_sequel = node.generation < self._since_loss and any(other.is_arriving for other in others)
             self._since_loss = self._since_loss if is_sequel else self._generation
@@ -318,7 +323,7 @@ class Supervisor:
             run.losses.count(node.id, error, "The run goes on from its last checkpoint")
             self._restart()
         else:
-            raise NodeError(f"{error}\nWithout a CkptSaver there is no checkpoint for --auto-recover to go on from.")
+            raise NodeError(f"{error}\n--auto-recover cannot resume a run without a CkptSaver, nor a second task.")
 
     def _end(self) -> None:
         for group in self._remote:

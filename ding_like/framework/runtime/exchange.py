@@ -64,7 +64,7 @@ class Exchange:
         self._interrupts, self._deliver, self._admit = interrupts, deliver, admit
         self._lag, self._awaited = section.lag, f"the {section.role}'s reply"
         self._set_nodes(section.nodes)
-        self.has_states = False
+        self.has_replied = False
         self._deals = 0
         self._behind: set[int] = set()
         """The nodes that have yet to confirm the latest deal. Their replies until then are for the one before."""
@@ -98,6 +98,10 @@ class Exchange:
                 self._issue(before, [due])
         self.unfinished = None
 
+    def fetch_states(self, ctx: Context) -> None:
+        self._issue(ctx, [[]])
+        self._take_down_to(0, ctx)
+
     def finish_visit(self, ctx: Context) -> None:
         """After a resume, do the rest of the visit that an interrupt cut short."""
         if not self._issued:
@@ -119,8 +123,8 @@ class Exchange:
     def conclude(self, ctx: Context, due: Sequence[int]) -> None:
         """After the last iteration, close the open tickets and then run the middleware in `due`."""
         if self._ahead:  # its tickets are for iterations that will not run, unless the run is resumed
-            for ticket in self._open:
-                self._await_answers(ticket)
+            if self._open:
+                self._await_answers(self._open[-1])
             if not due:
                 return
             while self._open:
@@ -133,6 +137,7 @@ class Exchange:
     def progress(self) -> dict[str, Any]:
         """What a checkpoint holds beside `states`."""
         return {
+            "has_replied": self.has_replied,
             "steps": [step.name for step in self.section.steps],
             "open": [[ticket.due, ticket.fields, ticket.clock] for ticket in self._open],
             "finished": self._finished,
@@ -142,6 +147,7 @@ class Exchange:
 
     def restore(self, saved: Sequence[States], progress: dict[str, Any] | None) -> None:
         """Deal the saved states out to the nodes, and open the saved tickets. `send_open` sends those."""
+        self.has_replied = progress is None or progress["has_replied"]
         self._hand_out(Stateful(self.section.steps).deal(saved, len(self.nodes), self.section.role))
         if progress and progress["steps"] == [step.name for step in self.section.steps]:
             self._finished, self.unfinished, self._issued = (
@@ -203,7 +209,7 @@ class Exchange:
         self._send(node, self._restore_message(node, states))
 
     def _restore_message(self, node: int, states: States) -> Message:
-        message = {"role": self.section.role, "restore": states}
+        message = {"role": self.section.role, "restore": states, "has_replied": self.has_replied}
         if not self._deals:
             return message
         limits = running_scope.get().node_limits
@@ -277,7 +283,7 @@ class Exchange:
             self._deliver(Delivery(ticket.fields, written, clock, logged, self._finished))
 
     def _keep_states(self, ticket: Ticket) -> None:
-        self.has_states = True
+        self.has_replied = True
         for node, answer in ticket.answers.items():
             self.states[node] = updated(self.states[node], answer["states"])
 
@@ -292,7 +298,7 @@ class Exchange:
                 self._admit(node)
                 continue
             if node not in self._behind:
-                ticket.answers[node] = reply
+                next(it for it in self._open if node not in it.answers).answers[node] = reply
             elif reply.get("deal") == self._deals:
                 self._behind.remove(node)
 

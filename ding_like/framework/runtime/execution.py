@@ -8,13 +8,13 @@ from typing import Any
 
 from ding_like.errors import UsageError
 from ding_like.framework.context import Context, Field, clock_of
-from ding_like.framework.parallel.launch.control_pipe import Joined, tell_launcher
+from ding_like.framework.parallel.launch.control_pipe import Joined, Running, tell_launcher
 from ding_like.framework.parallel.launch.exit_reports import name_node
 from ding_like.framework.parallel.roles import Role
 from ding_like.framework.parallel.transport.router import Router, current_router
 from ding_like.framework.plan import Plan
 from ding_like.framework.runtime.follower import dismiss_followers, follow
-from ding_like.framework.runtime.guests import Guests
+from ding_like.framework.runtime.guests import GuestAdmission
 from ding_like.framework.runtime.lead import Lead
 from ding_like.framework.runtime.plan_check import PlanCheck
 from ding_like.framework.runtime.replacements import Replacements
@@ -65,7 +65,9 @@ class Execution:
             raise UsageError(
                 "--elastic adds collectors, but this pipeline lacks the role collector, or a learner to lead it"
             )
-        tell_launcher("resumable", self.plan.saves)
+        # A script that starts again resumes its first task, so a later task cannot be recovered.
+        tell_launcher("running", Running(self.plan.saves and options.calls == call_number, not options.calls))
+        options.calls += 1
         with self._interrupts.deferring(), ExitStack() as cleanup:
             cleanup.callback(self._scope.release)
             cleanup.callback(running_scope.reset, running_scope.set(self._scope))
@@ -117,7 +119,7 @@ class Execution:
                 record.folder.write_nodes(plan_check.nodes)
 
         replacements = Replacements(peers, plan_check, write_nodes) if peers and peers.replaceable else None
-        guests = Guests(peers, plan_check, write_nodes) if peers and options.elastic else None
+        guests = GuestAdmission(peers, plan_check, write_nodes) if peers and options.elastic else None
         self._lead = lead = Lead(
             plan,
             self._ctx,

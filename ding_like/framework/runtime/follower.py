@@ -27,6 +27,7 @@ def follow(
     with interrupts.abandonable():
         if router.replaces and not _await_welcome(plan, router, scope):
             return
+        router.replaces = current_options().party_size > 0  # a replacement is a member like any other from now on
         joined()
         workers = {role: SectionWorker(plan, section, router.node_id, ctx) for role, section in sections.items()}
         for worker in workers.values():

@@ -16,16 +16,16 @@ _GATHERING_S = 5.0
 """Each deal rebuilds the envs, so a guest waits this long for the other nodes of its launcher."""
 
 
-class Guests:
+class GuestAdmission:
     def __init__(self, router: Router, plan_check: PlanCheck, on_change: Callable[[], Any]) -> None:
         self._router, self._plan_check, self._on_change = router, plan_check, on_change
         self._gathering: Deadline | None = None
 
     def admit_waiting(self, exchange: Exchange) -> None:
-        if not (exchange.has_states and (asking := self._router.guests_asking)):
+        if not (exchange.has_replied and (asking := self._router.guests_asking)):
             return
         self._gathering = self._gathering or Deadline(_GATHERING_S)
-        if len(asking) < max(hello["guests"] for hello in asking.values()) and not self._gathering.passed:
+        if len(asking) < max(hello["party_size"] for hello in asking.values()) and not self._gathering.passed:
             return
         self._gathering = None
         if admitted := [node for node, hello in sorted(asking.items()) if self._admit(node, hello, exchange)]:

@@ -3,9 +3,9 @@
 import copy
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from ding_like.errors import PayloadError, UsageError
 from ding_like.framework.call_chain import call
@@ -15,8 +15,10 @@ from ding_like.framework.parallel.roles import Role
 from ding_like.framework.parallel.transport.router import Router
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.runtime.exchange import Delivery, Exchange
-from ding_like.framework.runtime.guests import Guests
+from ding_like.framework.runtime.guests import GuestAdmission
+from ding_like.framework.runtime.position import Beginning, Position
 from ding_like.framework.runtime.replacements import Replacements
+from ding_like.framework.runtime.saved_fields import savable_fields
 from ding_like.framework.runtime.section import SectionWorker
 from ding_like.framework.scope import Measurements, Scope
 from ding_like.framework.states import Stateful
@@ -26,17 +28,9 @@ from ding_like.run.options import current_options
 from ding_like.run.record import Record
 from ding_like.system.activity import board
 from ding_like.system.interrupts import Interrupted, Interrupts
-from ding_like.values.packing import Snapshot, clone, pack
+from ding_like.values.packing import clone, pack
 
 logger = logging.getLogger("ding_like")
-
-
-class _Beginning(NamedTuple):
-    """What it takes to undo an iteration that was interrupted in its first section."""
-
-    ctx: Context
-    states: dict[str, Any]
-    rows: int
 
 
 class Lead:
@@ -50,7 +44,7 @@ class Lead:
         router: Router | None,
         interrupts: Interrupts,
         replacements: Replacements | None,
-        guests: Guests | None,
+        guests: GuestAdmission | None,
         call_number: int,
     ) -> None:
         """`call_number` counts the task's earlier calls of `run`."""
@@ -66,12 +60,10 @@ class Lead:
         early = itertools.takewhile(lambda stage: isinstance(stage, Step), plan.stages if plan.saves else ())
         self._early = Stateful(plan.lead_steps[: len(list(early))])
         """The stateful middleware before the first section, which have already run if that section is interrupted."""
-        self._undone: _Beginning | None = None
-        self._cut: dict[str, Any] | None = None
-        """The clock at which an iteration began that was interrupted in a section, and which a resume completes."""
-        self.call_number, self._renews = call_number, call_number > 0
-        self._iterations, self._first_step = 0, ctx.total_step + self._renews
-        self._over = self._is_settling = self._is_concluded = self._had_yielded = False
+        self.call_number = call_number
+        self._renews = call_number > 0
+        """False while `ctx` is that of the next iteration, and not of the last."""
+        self._is_over = self._is_concluded = self._is_resumed = self._had_yielded = False
         self.is_past = False
         """True in a resumed script's calls of `task.run()` that had ended before the checkpoint."""
         self._unsaved: set[str] = set()
@@ -90,6 +82,7 @@ class Lead:
             )
             for section in plan.sections
         }
+        self._position = Position(plan, self._exchanges.values(), ctx.total_step + self._renews)
 
     def set_up(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(self._scope.lifetimes)
@@ -120,17 +113,16 @@ class Lead:
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds of the task. It may share memory with the middleware."""
         states = {role: list(exchange.states.values()) for role, exchange in self._exchanges.items()}
-        ctx, early, rows = self._undone or (self.ctx, {}, self.record.rows)
+        position = self._position
+        ctx, early, rows = position.to_repeat or (self.ctx, {}, self.record.rows)
         return {
+            **position.state_dict(),
             "call": self.call_number,
-            "iterations": self._iterations,
-            "first_step": self._first_step,
             "finish": self._scope.finish,
             "concluded": self._is_concluded,
-            "settling": self._is_settling,
             "pipeline": [step.name for step in self.plan.steps],
-            "context": self._savable(ctx, ctx._kept),
-            "cut": self._cut and {"clock": self._cut, "fields": self._savable(ctx, self._still_needed())},
+            "context": savable_fields(ctx, ctx._kept, self._unsaved),
+            "cut_fields": savable_fields(ctx, position.fields_still_needed(ctx), self._unsaved),
             "middleware": {self.plan.lead_role: [self._stateful.dump() | early], **states},
             "sections": {role: exchange.progress() for role, exchange in self._exchanges.items()},
             "record": self.record.state_dict(),
@@ -140,23 +132,20 @@ class Lead:
     def resume(self) -> None:
         """Restore the checkpointed result of `state`. Call this after `set_up`."""
         saver = next(step for step in self.plan.lead_steps if step.hook("restore_run"))
-        saved = call(saver, saver.fn.restore_run, self.ctx)  # type: ignore[attr-defined]
-        if saved is None:
-            self.record.rows = 0
-        else:
+        if (saved := call(saver, saver.fn.restore_run, self.ctx)) is not None:  # type: ignore[attr-defined]
             self._restore(saved)
         if self.is_past:
             return
         self.record.mark_resume(clock_of(self.ctx))
-        now, still_to_run = clock_of(self.ctx), _steps_in(self._stages_after_cut())
+        finish = self._scope.finish
         for step in self.plan.steps:
-            if hook := step.hook("on_run_resume"):  # each sees the clock as it was when the step last ran
-                vars(self.ctx).update(self._cut if self._cut and step in still_to_run else now)
-                hook(self.ctx)
-        vars(self.ctx).update(now)
-        self._over = self._scope.finish
-        if self._cut:  # the hooks' verdict is for after this iteration
-            self._scope.finish = saved["finish"]
+            if hook := step.hook("on_run_resume"):
+                ctx = copy.copy(self.ctx) if (clock := self._position.clock_seen_by(step)) else self.ctx
+                vars(ctx).update(clock)
+                hook(ctx)
+        self._is_over = self._scope.finish
+        if self._position.cut_at:  # the hooks' verdict is for after this iteration
+            self._scope.finish = finish
 
     def run(self, max_step: float) -> None:
         """Iterate until the run ends, and set `summary` however it ends."""
@@ -165,8 +154,12 @@ class Lead:
             self.record.open(hooks(self.plan.lead_steps, "on_metrics_row"))
             board.start_timing(current_options().profile)
             try:
-                self._catch_up()
-                while self._iterations < max_step and not self._over:
+                if self._is_resumed:
+                    self._catch_up()
+                elif self.call_number:  # the first save must have what the sections keep from the last call
+                    for exchange in self._exchanges.values():
+                        self._fatal(exchange.fetch_states, self.ctx)
+                while self._position.iterations < max_step and not self._is_over:
                     self._iterate()
                 self._interrupts.check()
                 self._run_chain(self.plan.stages, self._conclude, _due_at_end)
@@ -186,52 +179,52 @@ class Lead:
 
     def settle(self) -> None:
         """Take every reply that nothing reads, as a save must."""
-        self._is_settling = True
+        self._position.is_settling = True
         for exchange in self._exchanges.values():
             self._fatal(exchange.settle, self.ctx)
-        self._is_settling = False
+        self._position.is_settling = False
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        self._iterations, self._first_step, self._cut = saved["iterations"], saved["first_step"], saved["cut"]
-        next_step = self._first_step + self._iterations
-        self._renews = next_step > 0 and not self._cut
-        vars(self.ctx).update(saved["context"], total_step=next_step - self._renews)
+        self._is_resumed, self.is_past = True, "summary" in saved or saved["call"] > self.call_number
+        vars(self.ctx).update(saved["context"])
         self.ctx.keep(*saved["context"])
-        self.record.load_state_dict(saved["record"])
-        self.is_past = "summary" in saved or saved["call"] > self.call_number
+        self.record.load_state_dict(saved["record"], saved["rows"])
         # A finished run trains on when it is resumed, unless a middleware says otherwise.
         self._scope.finish = saved["finish"] and (self.is_past or not saved["concluded"])
         if self.is_past:
             self.summary = self.record.summary("finished", clock_of(self.ctx), saved.get("summary", {}))
-            return
+        else:
+            self._restore_middleware(saved)
+        (position := self._position).load_state_dict(saved)
+        self._renews = position.next_step > 0 and not position.cut_at
+        vars(self.ctx).update(saved["cut_fields"], total_step=position.next_step - self._renews)
+
+    def _restore_middleware(self, saved: dict[str, Any]) -> None:
         if gone := ", ".join(sorted(set(saved["pipeline"]) - {step.name for step in self.plan.steps})):
             if current_options().stock:
                 raise UsageError(f"the run has a pipeline of its own, with {gone}. Resume it with its --main.")
             logger.warning("The run goes on without %s, which its pipeline had.", gone)
-        self.earlier_config, self.record.rows, self._is_settling = saved.get("config"), saved["rows"], saved["settling"]
-        role = self.plan.lead_role
+        self.earlier_config, role = saved.get("config"), self.plan.lead_role
         self._stateful.load(self._stateful.deal(saved["middleware"].get(role, []), 1, role)[0])
         for role, exchange in self._exchanges.items():
             exchange.restore(saved["middleware"].get(role, []), saved["sections"].get(role))
-        if cut := saved["cut"]:
-            vars(self.ctx).update(cut["fields"])
-            self._cut = cut["clock"] if self._unfinished() else None
 
     def _catch_up(self) -> None:
         """After a resume, send the open tickets again, and complete what an interrupt cut short."""
-        if self._over and self._cut == clock_of(self.ctx) and (unfinished := self._unfinished()):
-            unfinished.undo_visit()  # nothing had come of that iteration, and the run is over
-            self._cut = None
+        position = self._position
+        if self._is_over and position.cut_at == clock_of(self.ctx) and position.unfinished:
+            position.unfinished.undo_visit()  # nothing had come of that iteration, and the run is over
+            position.cut_at = None
         for exchange in self._exchanges.values():
             self._fatal(exchange.send_open)
-        if self._is_settling:
+        if position.is_settling:
             self.settle()
-            self._over |= self._scope.finish
-        if self._cut and (unfinished := self._unfinished()):
-            rest = self._stages_after_cut()
+            self._is_over |= self._scope.finish
+        if unfinished := position.unfinished:
+            rest = position.stages_left()
             self._fatal(unfinished.finish_visit, self.ctx)
             self._complete(rest, None)
-        self._scope.finish |= self._over
+        self._scope.finish |= self._is_over
 
     def _iterate(self) -> None:
         self._interrupts.check()
@@ -242,50 +235,26 @@ class Lead:
         last = self.ctx if self._renews else copy.copy(self.ctx)
         if self._renews:
             self.ctx = renewed(self.ctx, self._declared)
-        self._complete(
-            self.plan.stages, (last, clone(self._early.dump()) if self._early.steps else {}, self.record.rows)
-        )
+        early = clone(self._early.dump()) if self._early.steps else {}
+        self._complete(self.plan.stages, Beginning(last, early, self.record.rows))
 
-    def _complete(self, stages: Sequence[Step | Section], beginning: tuple[Any, ...] | None) -> None:
+    def _complete(self, stages: Sequence[Step | Section], beginning: Beginning | None) -> None:
+        position = self._position
         try:
-            self._run_chain(stages, self._visit, _due)
+            self._run_chain(stages, self._visit, self._is_due)
         except Interrupted:
-            self._note_interrupt(None if beginning is None else _Beginning(*beginning))
+            position.note_interrupt(self.ctx, beginning, self._had_yielded)
             raise
-        self._iterations, self._renews, self._cut = self._iterations + 1, True, None
+        position.iterations, position.cut_at, self._renews = position.iterations + 1, None, True
         for step, hook in self._on_iteration_end:
             call(step, hook, self.ctx)
-        self._over |= self._scope.finish
+        self._is_over |= self._scope.finish
 
-    def _note_interrupt(self, beginning: _Beginning | None) -> None:
-        """Decide what a resume does with this iteration: complete it, repeat it, or take it as done."""
-        unfinished, began_at = self._unfinished(), clock_of(beginning.ctx) if beginning else self._cut
-        is_first = unfinished is None or (unfinished.section is self.plan.sections[0] and unfinished.section.awaited)
-        can_undo = beginning is not None and is_first and clock_of(self.ctx) == began_at
-        # A checkpoint can hold neither a middleware that waits at its `yield` nor every kind of field.
-        is_whole = not self._had_yielded and all(_is_savable(getattr(self.ctx, it)) for it in self._still_needed())
-        if unfinished is not None and (is_whole or not can_undo):
-            self._cut = began_at
-        elif can_undo:
-            self._undone = beginning
-            if unfinished is not None:
-                unfinished.undo_visit()
-        else:
-            self._iterations, self._cut = self._iterations + 1, None
-
-    def _unfinished(self) -> Exchange | None:
-        return next((exchange for exchange in self._exchanges.values() if exchange.unfinished), None)
-
-    def _stages_after_cut(self) -> list[Step | Section]:
-        unfinished = self._unfinished()
-        return self.plan.stages[self.plan.stages.index(unfinished.section) + 1 :] if unfinished else []
-
-    def _still_needed(self) -> set[str]:
-        """The fields of this iteration that the interrupted section, or a middleware after it, may read."""
-        unfinished = self._unfinished()
-        steps = _steps_in([unfinished.section, *self._stages_after_cut()] if unfinished else [])
-        names = {name for name in vars(self.ctx) if name[0] != "_"} - self.ctx._kept
-        return {name for name in names if any(step.role is None or name in step.reads for step in steps)}
+    def _is_due(self, step: Step, ctx: Any) -> Any:
+        if step.due is None:
+            return True
+        self._position.asked_at[step] = clock_of(self.ctx)
+        return call(step, step.due, ctx)
 
     def _admit(self, node: int) -> None:
         if self._guests is not None and node not in self.plan.nodes:
@@ -294,20 +263,6 @@ class Lead:
         assert self._replacements is not None
         with self._interrupts.abandonable():
             self._replacements.admit(node, self._exchanges.values())
-
-    def _savable(self, ctx: Context, names: Iterable[str]) -> dict[str, Any]:
-        fields = {name: vars(ctx)[name] for name in sorted((vars(ctx).keys() & names) - {"total_step"})}
-        if type(fields.get("weights")) is Snapshot:  # the saver restores that with the model
-            del fields["weights"]
-        for name, value in list(fields.items()):
-            try:
-                pack(value)
-            except PayloadError as error:
-                del fields[name]
-                if name not in self._unsaved:
-                    self._unsaved.add(name)
-                    logger.warning("Checkpoints leave out ctx.%s, so a resume starts it afresh: %s", name, error)
-        return fields
 
     def _log(self, values: Measurements) -> None:
         self.record.add(clock_of(self.ctx), [values])
@@ -359,22 +314,6 @@ class Lead:
             if hook := step.hook("on_run_end"):
                 facts |= call(step, hook, self.ctx)
         return facts
-
-
-def _steps_in(stages: Iterable[Step | Section]) -> list[Step]:
-    return [step for stage in stages for step in (stage.steps if isinstance(stage, Section) else [stage])]
-
-
-def _is_savable(value: Any) -> bool:
-    try:
-        pack(value)
-    except PayloadError:
-        return False
-    return True
-
-
-def _due(step: Step, ctx: Any) -> Any:
-    return step.due is None or call(step, step.due, ctx)
 
 
 def _due_at_end(step: Step, ctx: Any) -> bool:

@@ -41,7 +41,7 @@ class PlanCheck:
             "layout": plan.describe().splitlines(),
             "claimed": list(claimed),
             "call": call_number,
-            "guests": current_options().guests,
+            "party_size": current_options().party_size,
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "restarts": current_options().restarts,

@@ -33,7 +33,7 @@ class SectionWorker:
         self._snapshots: dict[str, Snapshot] = {}
         self._logged: list[Measurements] = []
         options = current_options()
-        self._is_guest = options.guests > 0
+        self._is_guest = options.party_size > 0
         self._stateful = Stateful(section.steps if plan.saves or options.retries or options.elastic else ())
 
     def set_up(self, cleanup: ExitStack) -> None:
@@ -49,6 +49,7 @@ class SectionWorker:
             scope.seat, scope.role_limits, scope.idle = Seat(*message["seat"]), message["limits"], False
             scope.is_reseated = True
             self._set_up()
+        if message["has_replied"]:  # then the lead has what `setup` logs
             self._logged = []
         self._in_scope(self._stateful.load, message["restore"])
 

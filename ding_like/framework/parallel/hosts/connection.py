@@ -1,6 +1,6 @@
 """The connection between two launchers. It carries `(kind, value)` pairs, and a heartbeat in both directions.
 
-It is a plain socket, because it shares its port with a node's: see `meeting.py`.
+It does not use nng, because it shares its port with a node's: see `meeting.py`.
 """
 
 import math

@@ -113,7 +113,7 @@ class Guests:
         if (lead := self._lead) is None or party.has_left or party.running:
             return
         group, roles = party.group, [lead.roles, [Role.COLLECTOR.value]]
-        options = replace(lead.options, guests=len(group.ids), roles=roles, nodes=2, speaks=False, profile=False)
+        options = replace(lead.options, party_size=len(group.ids), roles=roles, nodes=2, speaks=False, profile=False)
         party.running = set(group.ids)
         for node in group.ids:
             # To a guest the run is a mesh of itself and the lead, which it enters as a replacement would.

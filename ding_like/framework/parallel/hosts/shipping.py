@@ -19,12 +19,11 @@ def pack_package(package: Path) -> bytes:
     if package.is_file():
         return package.read_bytes()
     if (files := _within_limits(_files_in(package, only_code=False))) is None:
-        logger.warning(
-            "%s holds more than %s files or %d MiB, so hosts that join get only its Python modules. "
-            "--package names another folder.",
-            *(package, f"{MOST_FILES:,}", MOST_BYTES // 2**20),
-        )
         files = _within_limits(_files_in(package, only_code=True)) or []
+        logger.warning(
+            "%s holds more than %s files or %d MiB, so hosts that join get %s. --package names another folder.",
+            *(package, f"{MOST_FILES:,}", MOST_BYTES // 2**20, "only its Python modules" if files else "none of it"),
+        )
     with zipfile.ZipFile(content := io.BytesIO(), "w", strict_timestamps=False) as archive:
         for file in files:
             with suppress(OSError):  # the run could not read it either
@@ -48,7 +47,7 @@ def _files_in(package: Path, only_code: bool) -> Iterator[Path]:
         has = [name for name in (*_MARKS_OF_OTHER_FOLDERS, "__init__.py") if os.path.exists(folder / name)]  # noqa: PTH110
         return has == ["__init__.py"] or not (has or only_code)
 
-    for top, folders, names in os.walk(package):
+    for top, folders, names in os.walk(package, followlinks=True):
         folders[:] = [name for name in folders if is_wanted(Path(top, name))]
         files = (Path(top, name) for name in names if name[0] != "." and (name.endswith(".py") or not only_code))
         yield from filter(os.path.isfile, files)

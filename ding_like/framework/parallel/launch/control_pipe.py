@@ -1,6 +1,6 @@
 """The pipe between a node and its launcher. It carries `(kind, value)` pairs, and closes if the launcher dies.
 
-The node sends "listening", "attached", "resumable", "joined", "folder", "call", "ended", "profile" and "signal", and
+The node sends "listening", "attached", "running", "joined", "folder", "call", "ended", "profile" and "signal", and
 finally "returned", "interrupted" or "failed". A `LogForwarder` sends "log", "status", "stdout" and "stderr".
 The launcher sends "folder", "answer", "left", "interrupt" and "exit".
 """
@@ -25,8 +25,15 @@ from ding_like.system.interrupts import raise_interrupted
 from ding_like.system.signals import STOP_SIGNALS, take_signals
 from ding_like.system.threads import in_thread
 
-ANSWERED = ("resumable", "joined", "ended", "profile", "folder")
+ANSWERED = ("running", "joined", "ended", "profile", "folder")
 """The messages that `tell_launcher` sends."""
+
+
+class Running(NamedTuple):
+    """What a node reports to its launcher when it calls `task.run()`."""
+
+    can_resume: bool
+    is_first_call: bool
 
 
 class Joined(NamedTuple):

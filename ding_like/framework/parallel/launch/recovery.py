@@ -51,7 +51,7 @@ def run_with_retries(main: Callable[[], Any]) -> Any:
             ):
                 raise
             logger.warning("main runs again, for retry %d, after %s", attempt + 1, explain(error))
-        options.restarts += 1
+        options.restarts, options.calls = options.restarts + 1, 0
         router_events().off("*")
         # A back-off, so that a main which always fails does not spin and flood the log.
         time.sleep(min(0.01 * 2 ** min(attempt, 10), _MAX_PAUSE_S))

@@ -52,7 +52,7 @@ def continue_in_child(options: RunOptions) -> str | None:
             child = _Child(pid, ours)
             code = child.wait()
         is_env = child.was_killed or is_envs_doing(code, board.activity)
-        if not is_env or child.signals or not child.told.get("resumable", True) or restarts == MOST_RESTARTS:
+        if not is_env or child.signals or not child.told.get("running", (True,))[0] or restarts == MOST_RESTARTS:
             if child.was_killed:
                 with suppress(OSError):
                     os.write(2, b"ditask: the run was killed, since an env did not return from a call.\n")

@@ -72,7 +72,7 @@ class Router:
         self.start_timeout = start_timeout
         self.attached = self.takes_guests = False
         self.replaces = generation_of(connections.launch) > 0
-        """Whether this node takes a lost one's place."""
+        """Whether this node must ask the lead to join, since it takes a lost one's place or is a guest."""
         self.replaceable: frozenset[int] = frozenset()
         """The members that the launcher replaces if they are lost. Messages to a lost one are dropped meanwhile."""
         self._join_requests = Mailbox()

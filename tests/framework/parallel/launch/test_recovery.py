@@ -92,7 +92,7 @@ def test_a_busy_launcher_hears_that_a_replacement_has_joined_before_it_hears_of_
 @pytest.mark.usefixtures("light_nodes")
 @pytest.mark.parametrize(
     ("failing", "message"),
-    [("helper", r"recovered 2 time\(s\), all that --max-retries"), ("lead", "Without a CkptSaver")],
+    [("helper", r"recovered 2 time\(s\), all that --max-retries"), ("lead", "without a CkptSaver")],
 )
 def test_a_loss_that_cannot_be_made_good_ends_the_run(failing, message):
     def main():
