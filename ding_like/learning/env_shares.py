@@ -21,8 +21,8 @@ _TRIALS = 3
 def collector_envs(actor: Actor, envs: EnvBatch, seat: Seat) -> range:
     """The indices of the envs of the collector at `seat`, which may be none."""
     cfg = actor.policy.cfg
-    total, shards = cfg.env.num, shard_ranges(cfg, envs.spaces)
     sizes.check_collecting(cfg, envs.spaces, seat.size)
+    total, shards = cfg.env.num, shard_ranges(cfg, envs.spaces)
     if envs.function_count > total:
         raise ConfigError(
             f"make_envs got {envs.function_count} functions, but env.num is {total}, so some would never be "

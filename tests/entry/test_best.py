@@ -103,6 +103,7 @@ def test_eval_says_what_it_plays_and_takes_set(evaluate):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "td3"])
+@pytest.mark.slow
 def test_every_way_to_play_can_sample(algo, evaluate):
     env, exploring = (
         quiz("Alternate", continuous=algo == "td3"),

@@ -104,6 +104,7 @@ def test_plan_shows_who_runs_what_and_runs_nothing():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_flags_win_over_the_file_and_the_stored_config_repeats_the_run():
     config = write_config(short("dqn", seed=1, env={"id": "Acrobot-v1"}))
     flags = ["--env", "tests.toys:Echo", "--seed", 2, "--set", "max_env_step=2.56e2", "--run-dir", "a"]
@@ -143,6 +144,7 @@ def test_a_signal_ends_the_run_and_leaves_nothing(workers, target, signum, code,
         assert re.search(rf"node {target} \(\w+\) was killed by {signum.name}", stderr)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 120, 0, 0))

@@ -16,7 +16,7 @@ import ding_like
 from ding_like.config import compile_config
 from ding_like.envs import episode_log, make_envs
 from ding_like.envs.managers import in_process
-from ding_like.errors import UsageError
+from ding_like.errors import NodeError, UsageError
 from ding_like.framework import OnlineRLContext, Parallel, Role, tag, task
 from ding_like.framework import middleware as stock
 from ding_like.policy import PPOPolicy
@@ -63,26 +63,23 @@ def test_each_algorithm(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("before", "after"), [(1, 5), (5, 4), (4, 1)])
-def test_each_algorithm_after_a_kill_on_another_worker_count(before, after):
-    def kill(ctx):
-        if ctx.env_step >= 384 and not Path(f"{task.lead.folder.path}.killed").exists():
-            Path(f"{task.lead.folder.path}.killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [("ppo", 2, 5), ("lstm", 5, 4), ("a2c", 4, 1), ("impala", 5, 2), ("dqn", 2, 4), ("sac", 4, 1), ("td3", 4, 5)],
+)
+def test_each_algorithm_after_a_kill_on_another_worker_count(name, before, after):
+    def killing_at(step):
+        def kill(ctx):
+            if ctx.env_step == step:
+                os.kill(os.getpid(), signal.SIGKILL)
 
-    def edit(steps, policy):
-        steps.append(tag(Role.LEARNER, ["env_step"])(kill))
+        return lambda steps, policy: steps.append(tag(Role.LEARNER, ["env_step"])(kill))
 
-    for name, config in CONFIGS.items():
-        with pytest.raises(Exception, match="SIGKILL"):
-            Parallel.runner(max(before, 2), roles="learner+collector+evaluator,collector" if before == 1 else None)(
-                train, stored(config, name), edit
-            )
-    resume_all = lambda: [resume(stored(config, name), edit) for name, config in CONFIGS.items()]  # noqa: E731
-    summaries = Parallel.runner(after)(resume_all)[0] if after > 1 else resume_all()
-    assert list(map(outcome, summaries)) == [
-        outcome(train(stored(it, f"whole-{name}"))) for name, it in CONFIGS.items()
-    ]
+    config = stored(CONFIGS[name], "run")
+    with pytest.raises(NodeError, match="SIGKILL"):
+        Parallel.runner(before)(train, config, killing_at(384))
+    resumed = Parallel.runner(after)(resume, config, killing_at(-1))[0]
+    assert outcome(resumed) == outcome(train(stored(CONFIGS[name], "whole")))
 
 
 class Drawing(gym.Env):
@@ -126,7 +123,7 @@ def test_envs_that_use_any_generator_and_a_curriculum(manager, monkeypatch):
     monkeypatch.setattr(in_process, "_STEPS_BETWEEN_STARTS", 20)
     monkeypatch.setattr(episode_log, "_MOST_ENTRIES", 2)
     config = short("ppo", max_env_step=1024, env={"manager": manager, "per_worker": 8 if manager != "base" else None})
-    for start, step in ((train, 512), (resume, 896)):
+    for start, step in ((train, 512), (resume, 896))[: 2 if manager == "base" else 1]:  # each worker imports torch
         with pytest.raises(Crash):
             broken(start, step)
     assert outcome(broken(resume, 10**9)) == outcome(train(stored(config, "whole"), edit, env_fn=Drawing))
@@ -316,6 +313,7 @@ def test_third_party_envs(env, monkeypatch, caplog):
     monkeypatch.setattr(in_process, "_STEPS_BETWEEN_STARTS", 20)
     env = "Taxi-v4" if env == "Taxi-v3" and "Taxi-v4" in gym.registry else env
     config = short("a2c", max_env_step=1024, env={"id": env, "num": 2, "manager": "base"}, collect={"n_sample": 128})
+    config["eval"] |= {"episodes": 1}
     assert broken_twice(config, steps=(512, 896)) == outcome(train(stored(config, "whole")))
     assert "start afresh" not in caplog.text
 

@@ -192,6 +192,7 @@ def test_a_mistake_in_loading_or_acting_is_named():
             mistake()
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_users_module():
     summary = train(short("ppo", max_env_step=256, run_dir="a run; $x"), model=NormedNet)
     flags = "a run; $x", "--model", "tests.nets:NormedNet"

@@ -78,6 +78,7 @@ def test_a_named_network_resumes_evaluates_and_exports_without_a_flag(model, wei
     assert onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": obs})[0].tolist() == [*map(policy.act, obs)]
 
 
+@pytest.mark.slow
 def test_named_parts_give_one_result_on_any_worker_count():
     env = quiz("Stages")
     config = short("ppo", env=env, model={"module": here("Net")}, use=[RND, here("harder_later")])

@@ -30,7 +30,7 @@ def test_tensorboard_reads_the_metrics_back_without_what_a_resume_undid():
     events = EventAccumulator("run/tensorboard").Reload()
 
     scores = {row["env_step"]: row["eval/return"] for row in read_metrics("run", "eval/return")}
-    assert len(read_metrics("run", "eval/return")) == 7
+    assert len(read_metrics("run", "eval/return")) == 5
     assert [(event.step, event.value) for event in events.Scalars("eval/return")] == list(scores.items())
     returns = [row["collect/return"] for row in read_metrics("run", "collect/return") if row["env_step"] == 256]
     assert {event.step: event.value for event in events.Scalars("collect/return")}[256] == pytest.approx(

@@ -104,7 +104,7 @@ def test_every_way_to_a_global_generator_is_seen_before_it_is_taken(function):
 def test_an_env_that_cannot_reach_them_is_spared_the_swap():
     own = [lambda: np.random.default_rng(0).random(), random.Random(0).random, lambda: np.tanh(math.pi)]
     assert not any(map(can_reach_global_generators, [gym.make("CartPole-v1"), Guess(), *map(calling, own)]))
-    with opened(env_fn=Guess) as envs:
+    with opened(env_fn=Guess, manager="base") as envs:
         assert not envs._manager._may_draw
         envs.set_attr("draw", through_a_helper)
         assert envs._manager._may_draw
@@ -183,6 +183,7 @@ def test_evaluations_do_not_reseed_the_training_envs():
     assert len(set(shown)) == len(shown) == 640
 
 
+@pytest.mark.slow
 def test_a_late_draw_gives_one_hash_whatever_the_timing_and_the_workers():
     quick, slow = (short("ppo", env=quiz("Global", begins=19, pause=pause)) for pause in (0, 2e-4))
     runs = [ding_like.train(quick), ding_like.train(slow), ding_like.train(quick, workers=4)]

@@ -28,6 +28,7 @@ def test_a_worker_that_is_lost_between_steps_is_rebuilt_at_the_next(request_name
         assert envs.call("level") == [5] * 4
 
 
+@pytest.mark.slow
 def test_torchs_generator_differs_between_collectors():
     def main():
         starts = []

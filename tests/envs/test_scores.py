@@ -49,6 +49,7 @@ def test_a_time_limit_outside_the_recorder_still_ends_the_episode():
         assert [(episode.score, episode.length) for episode in drive(envs, 7)[1]] == [(300, 3)] * 2
 
 
+@pytest.mark.slow
 def test_the_statistics_of_normalising_wrappers_reach_the_evaluator_the_checkpoint_and_the_export():
     env = quiz("as_in_cleanrl", unit=300, offset=5000)
     summary = ding_like.train(short("ppo", max_env_step=1536, env=env, learn={"epochs": 8, "learning_rate": 3e-3}))

@@ -104,10 +104,9 @@ def training_batches(policy):
                 push(ctx)
             trainer = OffPolicyLearner(cfg, mode, buffer)
             if cfg.replay.prioritized:
-                drawn = trainer._priorities.draw(
-                    ring_of(buffer), cfg.learn.batch_size, cfg.learn.updates, 1, trainer.rng
-                )
-                return list(trainer._sampler.weighted(*drawn))
+                sampler, learn = trainer._sampler, cfg.learn
+                drawn = sampler._priorities.draw(ring_of(buffer), learn.batch_size, learn.updates, 1, trainer.rng)
+                return list(sampler._weighted(*drawn, mode.device))
             return list(trainer.batches(ctx))
         gae_estimator(cfg, mode)(ctx)
         return list(multistep_trainer(cfg, mode).batches(ctx))
@@ -163,7 +162,7 @@ def test_nothing_in_a_step_stands_in_the_way_of_a_graph(case, meta_graphs, caplo
     assert policy.learn_mode._steps[0].take.replays >= 4
 
 
-@pytest.mark.parametrize(("on_device", "transfers"), [(True, 2), (False, 3)])
+@pytest.mark.parametrize(("on_device", "transfers"), [(True, 3), (False, 2)])
 def test_prioritised_minibatches_reach_the_device_with_their_weights(on_device, transfers, meta_graphs):
     policy = build_policy(short("sac", replay={"prioritized": True, "on_device": on_device}, learn={"compile": True}))
     prepare = training_batches(policy)

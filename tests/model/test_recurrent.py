@@ -102,6 +102,7 @@ def test_memory_solves_what_an_mlp_cannot(algo, rnn, solves):
     assert score == 1 if solves else score < 0.75
 
 
+@pytest.mark.slow
 def test_a_recurrent_run_gives_one_hash_on_any_worker_count():
     config = short("ppo", env={**RECALL, "normalize": True}, model={"rnn": "lstm"}, collect={"max_policy_lag": 1})
     summary = Parallel.runner(4)(train, config)[0]

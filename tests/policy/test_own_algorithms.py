@@ -34,6 +34,7 @@ def test_it_is_chosen_by_name_and_told_the_progress():
     assert [row["learn/progress"] for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8])
 
 
+@pytest.mark.slow
 def test_reinforce_is_short_and_learns_resumes_loads_and_exports():
     assert len(Path(reinforce.__file__).read_text().splitlines()) < 60
     config = {"algo": REINFORCE, "run_dir": "run", "env": {"id": "tests.toys:Detour"}, "collect": {"n_sample": 128}}

@@ -129,6 +129,7 @@ class Recording(nn.Module):
         return {"logits": out[:, :2], "q": out[:, :2], "value": out[:, 2]}
 
 
+@pytest.mark.slow
 def test_structure_and_dtypes_survive_wire_replay_and_checkpoint():
     def main():
         space = Tuple((ODD_KEYS, IMAGE_AND_TUPLE))

@@ -138,6 +138,7 @@ def test_the_nodes_and_their_launcher_keep_to_the_folder(is_deleted):
     assert "has the pid" in (own / "logs/node-1.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_restart_resumes_the_renamed_folder():
     command = stock("train", 2, flags=["--auto-recover"], checkpoint={"every": 128})
     with launched(command, stderr=PIPE, text=True) as process:

@@ -60,8 +60,7 @@ class Sampler:
         ring, rounds = ring_of(self._buffer), []
         for some in in_rounds(count, size):
             places, importance = self._priorities.draw(ring, size, some, beta, rng)
-            pairs = zip(self._gather(ring, places, device), _moved(importance, device), strict=True)
-            rounds.append(measured := train(as_tree(rows) | {"importance": weights} for rows, weights in pairs))
+            rounds.append(measured := train(self._weighted(places, importance, device)))
             if (errors := measured.pop("td_error", None)) is None or errors.shape != places.shape:
                 raise ConfigError(
                     "replay.prioritized needs each row's error, but the algorithm gives none. Have its loss weight the "
@@ -98,6 +97,10 @@ class Sampler:
         size = places.shape[1]
         parts = np.split(places, np.cumsum(in_rounds(len(places), size, _ROWS_A_TRANSFER))[:-1])
         return (rows for part in parts for rows in slices(to_device(as_tree(ring.batch(part.ravel())), device), size))
+
+    def _weighted(self, places: NDArray[np.intp], importance: NDArray[Any], device: torch.device) -> Iterator[Batch]:
+        pairs = zip(self._gather(ring_of(self._buffer), places, device), _moved(importance, device), strict=True)
+        return (as_tree(rows) | {"importance": weights} for rows, weights in pairs)
 
     def _copy_on(self, device: torch.device, ring: Ring) -> DeviceCopy | None:
         if self._on_device:

@@ -59,10 +59,10 @@ def reporting_hangs(doing: str | None = None) -> Iterator[None]:
 def _watch(main: int, ended: threading.Event) -> None:
     stalls = Stalls()
     period_s = stalls.next_s / _LOOKS
-    moves, cpu_s, still, idle = -1, time.process_time(), Stopwatch(), Stopwatch()
+    moves, cpu_s, still, idle = -1, _others_cpu_s(), Stopwatch(), Stopwatch()
     while not ended.wait(period_s):
         board.beat()
-        activity, before_s, cpu_s = board.activity, cpu_s, time.process_time()
+        activity, before_s, cpu_s = board.activity, cpu_s, _others_cpu_s()
         if cpu_s - before_s > _BUSY_SHARE * period_s:
             idle.restart()
         if activity.moves != moves:
@@ -78,6 +78,10 @@ def _watch(main: int, ended: threading.Event) -> None:
             in_env = any(module.startswith("ding_like.envs.") for module in modules)
             vitals = Vitals(activity, still.elapsed_s, math.inf if in_env else idle.elapsed_s)
             stalls.report({0: vitals}, partial(_describe, stacks))
+
+
+def _others_cpu_s() -> float:
+    return time.process_time() - time.thread_time()
 
 
 def _stacks(main: int) -> list[list[_Line]]:

@@ -67,6 +67,7 @@ def test_a_trainer_of_ones_own_resumes_through_ones_own_saver_on_two_learners():
 def test_the_example_collector_resumes_on_another_worker_count_with_the_result_of_one_process():
     eps = {"start": 0.5, "end": 0.5}
     config = short("dqn", env={"id": "MountainCar-v0"}, eval={"every": None, "episodes": 1}, collect={"eps": eps})
+    config["learn"]["learning_rate"] = 1e-3  # no schedule, since the first part has a lower max_env_step
     flags = "--main", "ding_like.example.repeating.main", "--config", write_config(config)
     ditask(*flags, "--run-dir=whole")
     ditask(*flags, "--run-dir=run", "--parallel-workers=4", "--set=max_env_step=320")

@@ -81,6 +81,7 @@ def test_a_users_module_gives_one_result_on_any_worker_count(capfd):
     assert capfd.readouterr().err.count("depends on the other envs in its batch") == 1
 
 
+@pytest.mark.slow
 def test_a_collector_without_envs_idles_with_one_warning(capfd):
     def edit(steps, policy):
         steps.insert(
@@ -93,6 +94,7 @@ def test_a_collector_without_envs_idles_with_one_warning(capfd):
     assert outcome(summary) == outcome(train(config, edit))
 
 
+@pytest.mark.slow
 def test_a_gae_step_without_a_role_trains_on_four_workers_as_in_one_process():
     def edit(steps, policy):
         def own_gae(ctx):

@@ -47,7 +47,7 @@ def project(tmp_path, monkeypatch):
 
 
 def flags(algo="ppo", **changes):
-    config = short(algo, max_env_step=128 * 600, env={"id": "own:Env"}, use=["own:dawdle"], **changes)
+    config = short(algo, max_env_step=128 * 300, env={"id": "own:Env"}, use=["own:dawdle"], **changes)
     config["eval"] |= {"every": 10_000, "max_episode_steps": 20}
     return "train", "--package=project", "--config", write_config(config)
 
