@@ -27,16 +27,21 @@ Part = dict[str, Any]
 
 
 class EpisodeLog:
-    def __init__(self, first: Part) -> None:
+    def __init__(self, first: Part, like: NDArray[Any]) -> None:
+        """`like` has the shape and the dtype of one step's actions."""
         self._journal = Journal([Snapshot(0, first)])
-        self.actions: list[NDArray[Any]] = []
+        self._like = like
+        self.actions: list[bytes] = []
         self.changes: list[list[Any]] = []
 
     def add(self, step: int, now: list[NDArray[Any]], starts: dict[int, Any], at_once: bool = False) -> Journal:
         """Add the actions and changes since the last call. The journal is folded when it is long, or `at_once`."""
         journal, entry = self._journal, {"step": step, "now": now}
         if self.actions:
-            entry["actions"], self.actions = np.array(self.actions), []
+            entry["actions"] = np.ndarray(
+                (len(self.actions), *self._like.shape), self._like.dtype, b"".join(self.actions)
+            )
+            self.actions.clear()
         if starts:
             entry["starts"] = starts
         if self.changes:

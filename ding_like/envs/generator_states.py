@@ -4,17 +4,20 @@ import gc
 import random
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from numpy.random import mtrand
 
 from ding_like.envs.attributes import layers
 
 _DEPTH, _LONGEST, _MOST_ATTRIBUTES, _MOST_OBJECTS = 4, 64, 400, 1000
 """How far the search for generators goes: in attributes of attributes, in one container or object, and in all."""
-_LEAVES = (int, float, str, bytes, type(None), np.ndarray, np.generic, type, ModuleType, FunctionType)
+_LEAVES = (int, float, str, bytes, type(None), np.ndarray, np.generic, type, ModuleType, FunctionType, EnvSpec)
+_HOLDER = "holder"
 _BY_NAME = {("torch._C", "Generator"): "torch", ("ale_py._ale_py", "ALEInterface"): "ale"}
 """Recognised by name, since an env worker may never import them. An Atari emulator holds a generator of its own."""
 
@@ -53,9 +56,10 @@ def _find(env: Any) -> list[tuple[str, Any]]:
     for _ in range(_DEPTH):
         owners, level = level, []
         for it in (it for owner in owners for it in _held_by(owner)):
-            if not issubclass(type(it), _LEAVES) and id(it) not in seen and len(seen) < _MOST_OBJECTS:
+            its_class: Any = type(it)
+            if (kind := _kind_of(its_class)) and id(it) not in seen and len(seen) < _MOST_OBJECTS:
                 seen.add(id(it))
-                found.append((kind, it)) if (kind := _kind_of(type(it))) else level.append(it)
+                level.append(it) if kind is _HOLDER else found.append((kind, it))
     return found
 
 
@@ -68,14 +72,18 @@ def _held_by(owner: Any) -> Iterator[Any]:
         yield from it.values() if type(it) is dict and len(it) <= _MOST_ATTRIBUTES else [it]
 
 
-def _kind_of(kind: type) -> str | None:
+@lru_cache(1024)
+def _kind_of(kind: Any) -> str | None:
+    """The kind of generator, or `_HOLDER` if the object may hold one."""
+    if issubclass(kind, _LEAVES):
+        return None
     if issubclass(kind, np.random.Generator):
         return "numpy"
     if issubclass(kind, np.random.RandomState):
         return "legacy numpy"
     if issubclass(kind, random.Random) and kind is not random.SystemRandom:
         return "python"
-    return _BY_NAME.get((getattr(kind, "__module__", ""), kind.__name__))
+    return _BY_NAME.get((getattr(kind, "__module__", ""), kind.__name__), _HOLDER)
 
 
 def _dump(kind: str, generator: Any) -> Any:

@@ -23,15 +23,16 @@ _MOST_PENDING_STEPS = 4096
 class OpenEpisodes:
     def __init__(self, manager: Any, job: Job, lifecycle: Lifecycle, first: Part) -> None:
         """The envs have just been reset, or restored to `first`."""
-        self._manager, self._job, self._lifecycle, self._log = manager, job, lifecycle, EpisodeLog(first)
+        self._manager, self._job, self._lifecycle, self._buffers = manager, job, lifecycle, manager.buffers
+        self._log = EpisodeLog(first, self._buffers.action)
+        self._actions = self._log.actions if job.reports_starts else None
         self._offers_state = job.reports_starts and any(manager.read(offers_state))
         self._has_warned = False
 
     def note_step(self, step: int) -> None:
         """Call this after each step, with its number."""
-        if self._job.reports_starts:
-            actions = self._log.actions
-            actions.append(self._manager.buffers.action.copy())
+        if (actions := self._actions) is not None:
+            actions.append(self._buffers.action.tobytes())
             if len(actions) >= _MOST_PENDING_STEPS:  # as in a run that saves nothing
                 self.journal(step)
 
@@ -47,7 +48,7 @@ class OpenEpisodes:
         starts, lifecycle.starts = lifecycle.starts, {}
         if self._offers_state:
             starts |= self._own_states(step)
-        return self._log.add(step, fingerprint(self._manager.buffers.now), starts, self._offers_state)
+        return self._log.add(step, fingerprint(self._buffers.now), starts, self._offers_state)
 
     def restore(
         self, parts: list[Part], changes: list[list[Any]], change: Callable[..., object], timeout: float
@@ -74,7 +75,7 @@ class OpenEpisodes:
         states = {}
         for row, (env, state) in enumerate(zip(self._job.indices, self._manager.dump(), strict=True)):
             if isinstance(state, dict):
-                observation = [leaf[row, ...].copy() for leaf in self._manager.buffers.now]
+                observation = [leaf[row, ...].copy() for leaf in self._buffers.now]
                 states[env] = state | self._lifecycle.history(env) | {"step": step, "observation": observation}
             elif state and not self._has_warned:
                 self._has_warned = True

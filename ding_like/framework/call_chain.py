@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Executor, Future, wait
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from types import CoroutineType, GeneratorType
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from ding_like.framework.field_guards import UndeclaredField
 from ding_like.framework.tags import Step, held_by
 from ding_like.system.activity import board
 
+_NO_LOCK = nullcontext()
 _ORIGIN = "Raised in the middleware "
 
 _Paused = tuple[Step, Generator[Any, None, Any]]
@@ -103,17 +104,24 @@ class CallChain:
 
 
 def _begin(step: Step, ctx: Any) -> _Paused | None:
+    if step.lock is None:
+        return call(step, _run_to_yield, step, ctx)  # type: ignore[no-any-return]
     with step.lock:
-        result = call(step, step.run, ctx)
-        if type(result) is CoroutineType:
-            result.close()
-            raise PipelineError(f"{step.name} returned a coroutine, and nothing would await it. Use plain `def`.")
-        return (step, result) if type(result) is GeneratorType and call(step, _advance, result, None) else None
+        return call(step, _run_to_yield, step, ctx)  # type: ignore[no-any-return]
+
+
+def _run_to_yield(step: Step, ctx: Any) -> _Paused | None:
+    if (result := step.run(ctx)) is None:
+        return None
+    if type(result) is CoroutineType:
+        result.close()
+        raise PipelineError(f"{step.name} returned a coroutine, and nothing would await it. Use plain `def`.")
+    return (step, result) if type(result) is GeneratorType and _advance(result, None) else None
 
 
 def _resume(paused: _Paused, error: BaseException | None) -> None:
     step, generator = paused
-    with step.lock:
+    with _NO_LOCK if step.lock is None else step.lock:
         if call(step, _advance, generator, error):
             generator.close()
             raise PipelineError(f"{step.name} yields twice, but a middleware resumes only once an iteration")

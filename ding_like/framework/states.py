@@ -19,11 +19,11 @@ Changes = list[States]
 """The states that are new, and the entries that journals have gained."""
 
 
-def updated(states: States, changes: Changes) -> States:
+def apply_changes(states: States, changes: Changes) -> None:
     changed, appended = changes
-    if not (changed or appended):
-        return states
-    return states | changed | {name: states[name] + entries for name, entries in appended.items()}
+    states |= changed
+    for name, entries in appended.items():
+        states[name] += entries
 
 
 def _in_place_of(step: Step, held: Any) -> Step:
@@ -58,7 +58,8 @@ class Stateful:
     def changes(self) -> Changes:
         """Return the states as `dump` does, but without the snapshots and journal entries of the previous call."""
         changed, appended = {}, {}
-        for name, state in self.dump().items():
+        for name, step in self.steps.items():
+            state = call(step, step.fn.state_dict)  # type: ignore[attr-defined]
             before, length = self._given.get(name, (None, 0))
             if type(state) is Journal:
                 if state is before:

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -65,7 +65,7 @@ class Step:
     def __init__(self, fn: Middleware, lock: Lock | None = None) -> None:
         inner = fn.func if isinstance(fn, functools.partial) else fn
         self.fn = self.run = fn
-        self.lock = nullcontext() if lock is None else lock
+        self.lock = lock
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         if inspect.isclass(fn):
             raise PipelineError(f"{self.name} is a class. Pass an instance: task.use({self.name}(...)).")

@@ -83,7 +83,7 @@ def to_tree(tensors: Tree) -> Any:
 def to_dict(tree: Any) -> Tree:
     """Return the same tensors in plain dicts, with sorted keys: a tree op's order differs between processes."""
     # Not tree.items(): a key named `items` would hide that method.
-    return _sorted(tree._detach().dump() if is_tensor_tree(tree) else tree)
+    return _sorted(tree._detach().dump() if type(tree) is not dict and is_tensor_tree(tree) else tree)
 
 
 def _sorted(tree: Mapping[str, Any]) -> Tree:

@@ -212,7 +212,9 @@ def test_a_host_that_joins_the_cluster_adds_collectors_and_may_leave(head, hosts
 
     head.put("slow.py", DAWDLE)
     head.put("short.json", short("ppo", max_env_step=51_200, use=["slow:dawdle"]))
-    with on_ray(head, "train", "--config=short.json", "--parallel-workers=2", "--elastic") as launcher:
+    with on_ray(
+        head, "train", "--config=short.json", "--parallel-workers=2", "--elastic", "--set=learn.device=cpu"
+    ) as launcher:
         head.wait_for_step(256)
         with worker(hosts[2]):
             until(lambda: placed() == ["n1", "n1", "n3", "n3"])

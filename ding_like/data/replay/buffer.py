@@ -28,6 +28,7 @@ class ReplayBuffer:
         self._first = 0
         self._shapes: list[tuple[str, tuple[int, ...]]] = []
         self._dtypes: list[np.dtype[Any]] = []
+        self._checked: list[Any] = []
 
     def __len__(self) -> int:
         return len(self.held)
@@ -67,13 +68,10 @@ class ReplayBuffer:
     def _add(self, tree: Tree) -> None:
         valid, named = tree.pop("valid", None), list(leaves(tree))
         ring = self._ring or self._allocate(tree)
-        steps, envs = lead = named[0][1].shape[:2]
-        if [(name, values.shape) for name, values in named] != [(name, lead + shape) for name, shape in self._shapes]:
-            shapes = {name: values.shape for name, values in named}
-            raise PipelineError(f"the replay holds steps of {dict(self._shapes)}, but got [T, N, ...] of {shapes}")
-        for (name, values), held in zip(named, self._dtypes, strict=True):
-            if values.dtype != held and held.kind != "f" and not np.can_cast(values.dtype, held):
-                raise PipelineError(f"the replay holds {name} as {held}, as first pushed, but got {values.dtype}")
+        if (layout := [(name, values.shape, values.dtype) for name, values in named]) != self._checked:
+            self._check(named)
+            self._checked = layout
+        steps, envs = layout[0][1][:2]
         if valid is not None and np.count_nonzero(valid) < steps * envs:
             columns = [values[valid.astype(bool, copy=False)] for _, values in named]
         else:
@@ -82,6 +80,15 @@ class ReplayBuffer:
             wait(ring.held.stop + len(columns[0]) - self.size)
         if len(columns[0]):
             ring.append(columns)
+
+    def _check(self, named: list[tuple[str, Any]]) -> None:
+        lead = named[0][1].shape[:2]
+        if [(name, values.shape) for name, values in named] != [(name, lead + shape) for name, shape in self._shapes]:
+            shapes = {name: values.shape for name, values in named}
+            raise PipelineError(f"the replay holds steps of {dict(self._shapes)}, but got [T, N, ...] of {shapes}")
+        for (name, values), held in zip(named, self._dtypes, strict=True):
+            if values.dtype != held and held.kind != "f" and not np.can_cast(values.dtype, held):
+                raise PipelineError(f"the replay holds {name} as {held}, as first pushed, but got {values.dtype}")
 
     def _allocate(self, tree: Tree) -> Ring:
         try:

@@ -42,9 +42,12 @@ class Sampler:
         if self._has_own_sample():
             drawn = (self._buffer.sample(some * size, rng) for some in in_rounds(count, size, _ROWS_A_TRANSFER))
             return itertools.chain.from_iterable(slices(to_device(rows, device), size) for rows in drawn)
-        ring = ring_of(self._buffer)
-        rounds = (ring.draw(some * size, rng).reshape(some, size) for some in in_rounds(count, size))
-        return itertools.chain.from_iterable(self._gather(ring, places, device) for places in rounds)
+        ring, rounds = ring_of(self._buffer), in_rounds(count, size)
+
+        def gather(some: int) -> Iterator[Batch]:
+            return self._gather(ring, ring.draw(some * size, rng).reshape(some, size), device)
+
+        return gather(count) if len(rounds) == 1 else itertools.chain.from_iterable(map(gather, rounds))
 
     def train_by_priority(
         self,

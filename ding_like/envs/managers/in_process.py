@@ -27,8 +27,8 @@ from ding_like.envs.spaces import MASK
 from ding_like.errors import DingLikeError, RunError
 
 _NUMBER = (float, int)
-_STEPS_BETWEEN_STARTS, _SECONDS_BETWEEN_STARTS = 1024, 0.05
-"""A `Start` costs about ten steps of CartPole, so an env reports one only after so many steps, or seconds an env."""
+_STEPS_BETWEEN_STARTS, _SECONDS_BETWEEN_STARTS = 4096, 0.1
+"""A `Start` costs some twenty steps of CartPole, so an env reports one only after so many steps, or seconds an env."""
 
 
 class _Ending(NamedTuple):
@@ -199,11 +199,11 @@ class InProcessManager:
                 obs, reward, terminated, truncated, info = result
                 if type(terminated) is not bool or type(truncated) is not bool:
                     terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
-                if type(obs) is np.ndarray and obs.shape == shape and obs.dtype == dtype and MASK not in info:
+                if type(obs) is np.ndarray and obs.shape == shape and obs.dtype is dtype and MASK not in info:
                     first[row] = obs
                 else:
                     self._write(buffers.next, row, obs, info, terminated, truncated)
-                if not isinstance(reward, _NUMBER):
+                if type(reward) is not float and not isinstance(reward, _NUMBER):
                     reward = contract.number(reward, "reward")
                 rewards[row] = reward
                 scores[row] += reward

@@ -16,7 +16,7 @@ from ding_like.framework.parallel.transport.router import Away, Router
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.runtime.section import Message, SectionWorker, read_fields
 from ding_like.framework.scope import running_scope
-from ding_like.framework.states import Stateful, States, updated
+from ding_like.framework.states import Stateful, States, apply_changes
 from ding_like.system.interrupts import Interrupts
 from ding_like.values.packing import Snapshot, clone
 
@@ -179,9 +179,10 @@ class Exchange:
     def reissue(self, node: int) -> None:
         """Send a replacement node the lost node's last state and its unanswered tickets."""
         if node in self._remote:
-            states = self.states[node]
+            states = clone(self.states[node])
             for ticket in self._open:
-                states = updated(states, ticket.answers[node]["states"]) if node in ticket.answers else states
+                if node in ticket.answers:
+                    apply_changes(states, clone(ticket.answers[node]["states"]))
             self._send_states(node, states)
             for ticket in self._open:
                 if node not in ticket.answers:
@@ -267,13 +268,15 @@ class Exchange:
         while len(self._open) > count:
             self._await_answers(self._open[0])
             ticket = self._open.popleft()
-            answers = [ticket.answers[node] for node in self.nodes]
-            written = {}
-            for name in sorted({name for answer in answers for name in answer["ctx"]}):
-                values = [answer["ctx"][name] for answer in answers if name in answer["ctx"]]
-                written[name] = self._plan.fields[name].merged(
-                    values, ticket.fields.get(name), getattr(ctx, name, None)
-                )
+            answers, fields = [ticket.answers[node] for node in self.nodes], self._plan.fields
+            by_name: dict[str, list[Any]] = {}
+            for answer in answers:
+                for name, value in answer["ctx"].items():
+                    by_name.setdefault(name, []).append(value)
+            written = {
+                name: fields[name].merged(values, ticket.fields.get(name), getattr(ctx, name, None))
+                for name, values in sorted(by_name.items())
+            }
             vars(ctx).update(written)
             self._keep_states(ticket)
             self._finished = any(answer["finish"] for answer in answers)
@@ -285,7 +288,7 @@ class Exchange:
     def _keep_states(self, ticket: Ticket) -> None:
         self.has_replied = True
         for node, answer in ticket.answers.items():
-            self.states[node] = updated(self.states[node], answer["states"])
+            apply_changes(self.states[node], answer["states"])
 
     def _await_answers(self, ticket: Ticket) -> None:
         while len(ticket.answers) < len(self.nodes):  # a guest that leaves meanwhile changes both
