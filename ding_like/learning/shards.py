@@ -13,7 +13,7 @@ from ding_like.config.seeds import generator
 from ding_like.envs.spaces import Spaces
 from ding_like.framework.parallel.roles import Seat
 
-_BYTES_A_PASS, _FEWEST_ROWS, _MOST_ROWS = 2**17, 4, 128
+_BYTES_A_PASS, _FEWEST_ROWS, _MOST_ROWS = 2**17, 8, 128
 """A small pass wastes little on padding, and a large one little on overhead, which matters less for a large input."""
 
 

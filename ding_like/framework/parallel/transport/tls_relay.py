@@ -10,7 +10,7 @@ from ding_like.system.activity import GRACE_S
 from ding_like.system.clock import Deadline
 from ding_like.system.threads import in_thread
 
-_CHUNK, _READ_BYTES = 2**20, 2**16
+_CHUNK, _READ_BYTES, _RECORD_BYTES = 2**20, 2**16, 2**14
 _MUST_WAIT = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _Selector = selectors.PollSelector if hasattr(select, "poll") else selectors.SelectSelector
 
@@ -43,22 +43,22 @@ class _Direction:
                 return
 
     def _read(self) -> tuple[memoryview, bool]:
-        """Return what has arrived, and whether there may be more. TLS gives one record of 16 KiB a call."""
-        parts, size = [], 0
+        """Return what has arrived, and whether there may be more. TLS gives one record a call."""
+        parts, size, is_more = [], 0, True
         try:
-            while size < _CHUNK and not self.has_ended:
-                parts.append(self.source.recv(_READ_BYTES))
-                size, self.has_ended = size + len(parts[-1]), not parts[-1]
+            while is_more and size < _CHUNK:
+                parts.append(part := self.source.recv(_READ_BYTES))
+                size, self.has_ended, is_more = size + len(part), not part, len(part) >= _RECORD_BYTES
         except _MUST_WAIT:
-            return memoryview(b"".join(parts)), False
+            is_more = False
         except OSError:  # what came before the error is still delivered
             self.has_ended = True
-        return memoryview(b"".join(parts)), True
+        return memoryview(b"".join(parts)), is_more
 
 
 def _relay(connection: ssl.SSLSocket, plain: socket.socket) -> None:
     out, back = _Direction(plain, connection), _Direction(connection, plain)
-    with connection, plain, suppress(OSError):
+    with connection, plain, _Selector() as selector, suppress(OSError):
         connection.setblocking(False)
         plain.setblocking(False)
         closing: Deadline | None = None
@@ -75,18 +75,20 @@ def _relay(connection: ssl.SSLSocket, plain: socket.socket) -> None:
                 closing = Deadline(GRACE_S)
                 with suppress(OSError):
                     socket.socket.shutdown(connection, socket.SHUT_WR)  # TLS's own would stop the reading too
-            ready = _wait([out, back], closing.left_s if closing else None)
+            ready = _wait(selector, [out, back], closing.left_s if closing else None)
 
 
-def _wait(directions: list[_Direction], timeout: float | None) -> set[socket.socket]:
+def _wait(selector: selectors.BaseSelector, directions: list[_Direction], timeout: float | None) -> set[socket.socket]:
     """Wait until a direction can move, and return the sources that are worth reading."""
     wanted: dict[socket.socket, int] = {}
     for it in directions:
         if it.pending or not it.has_ended:
             end, event = (it.sink, selectors.EVENT_WRITE) if it.pending else (it.source, selectors.EVENT_READ)
             wanted[end] = wanted.get(end, 0) | event
-    with _Selector() as selector:
+    if wanted != {key.data: key.events for key in selector.get_map().values()}:
+        for key in list(selector.get_map().values()):
+            selector.unregister(key.fd)
         for end, events in wanted.items():
             selector.register(end, events, end)
-        ready = {key.data for key, _ in selector.select(timeout)}
+    ready = {key.data for key, _ in selector.select(timeout)}
     return ready | {it.source for it in directions if it.pending}
