@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 import psutil
 import pytest
@@ -102,6 +103,21 @@ def test_one_signal_is_one_whether_it_goes_to_ditask_or_to_its_group(to_group):
         run.communicate(timeout=60)
     assert (run.returncode, read_json("run/summary.json")["status"]) == (130, "interrupted")
     assert ding_like.load_policy("run", which="latest").env_step == read_json("run/summary.json")["env_step"]
+
+
+@pytest.mark.slow
+def test_a_paused_run_in_one_process_goes_on():
+    with started(DITASK, "train", "--config", config(), "--set=max_env_step=1e9", "--run-dir=run") as run:
+        assert any("steps" in line for line in run.stderr)
+        for _ in range(6):
+            run.send_signal(signal.SIGSTOP)
+            time.sleep(0.3)  # longer than the parent waits at a time
+            run.send_signal(signal.SIGCONT)
+            with pytest.raises(TimeoutExpired):
+                run.wait(0.05)
+        run.send_signal(signal.SIGINT)
+        run.communicate(timeout=60)
+    assert (run.returncode, read_json("run/summary.json")["status"]) == (130, "interrupted")
 
 
 def test_a_quick_env_that_hangs_once_is_rebuilt_in_a_users_process(monkeypatch, caplog):

@@ -27,7 +27,7 @@ from ding_like.system.signals import STOP_SIGNALS
 
 _PR_SET_PDEATHSIG = 1
 _LOOK_S = 0.25
-_AWAITED = {*STOP_SIGNALS, signal.SIGCHLD}
+_AWAITED = {*STOP_SIGNALS, signal.SIGCHLD, signal.SIGALRM}
 
 
 def continue_in_child(options: RunOptions) -> str | None:
@@ -50,14 +50,17 @@ def continue_in_child(options: RunOptions) -> str | None:
         theirs.close()
         with ours:
             child = _Child(pid, ours)
+            # A timer, since Python's `sigtimedwait` returns uninitialised memory after a pause that outlasts its limit.
+            signal.setitimer(signal.ITIMER_REAL, _LOOK_S, _LOOK_S)
             code = child.wait()
+            signal.setitimer(signal.ITIMER_REAL, 0)
         is_env = child.was_killed or is_envs_doing(code, board.activity)
         if not is_env or child.signals or not child.told.get("running", (True,))[0] or restarts == MOST_RESTARTS:
             if child.was_killed:
                 with suppress(OSError):
                     os.write(2, b"ditask: the run was killed, since an env did not return from a call.\n")
-            while signal.sigtimedwait(_AWAITED, 0):  # they came too late to change the outcome
-                pass
+            while _AWAITED & signal.sigpending():  # they came too late to change the outcome
+                signal.sigwait(_AWAITED)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             _end_as(1 if child.was_killed else code)
         how = "did not return from a call." if child.was_killed else explain_death(code, board.activity, "")
@@ -76,20 +79,16 @@ class _Child:
 
     def wait(self) -> int:
         while True:
-            received = signal.sigtimedwait(_AWAITED, _LOOK_S)
+            received = signal.sigwait(_AWAITED)
             self._hear()
             if (status := os.waitpid(self._pid, os.WNOHANG))[0]:
                 self._hear()
                 return os.waitstatus_to_exitcode(status[1])
-            if (
-                received
-                and received.si_signo != signal.SIGCHLD
-                and signal.getsignal(received.si_signo) != signal.SIG_IGN
-            ):
+            if received in STOP_SIGNALS and signal.getsignal(received) != signal.SIG_IGN:
                 self.signals += 1
                 # A signal to the whole group has reached the child too, and must not count there as a second one.
                 if board.activity.signals < self.signals:
-                    os.kill(self._pid, received.si_signo)
+                    os.kill(self._pid, received)
             if (
                 self._timer.overdue_s(board.activity) > KILL_AFTER_S
                 and "stop" not in psutil.Process(self._pid).status()
