@@ -35,16 +35,11 @@ def train(config, edit=None, model=None, env_fn=None, sinks=()):
     with task.start(ctx=OnlineRLContext()):
         collector_env, evaluator_env = make_envs(cfg, env_fn)
         policy = policy_class(cfg.algo)(cfg, collector_env.spaces, model=model and model())
-        steps = [stock.StepCollector(cfg, policy.collect_mode, collector_env)]
+        steps = [stock.eps_greedy_handler(cfg)] * policy.needs_eps
+        steps += [stock.StepCollector(cfg, policy.collect_mode, collector_env)]
         if policy.off_policy:
             buffer = ReplayBuffer(cfg.replay.size)
-            learner = stock.OffPolicyLearner(cfg, policy.learn_mode, buffer)
-            steps = [
-                *[stock.eps_greedy_handler(cfg)] * policy.needs_eps,
-                *steps,
-                stock.data_pusher(cfg, buffer),
-                learner,
-            ]
+            steps += [stock.data_pusher(cfg, buffer), stock.OffPolicyLearner(cfg, policy.learn_mode, buffer)]
         else:
             steps += [stock.gae_estimator(cfg, policy.learn_mode), stock.multistep_trainer(cfg, policy.learn_mode)]
         steps += [

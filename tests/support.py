@@ -33,6 +33,9 @@ _SHORT["sac"] = _SHORT["td3"] = {
     "learn": {"updates": 3, "batch_size": 64},
     "replay": {"size": 10_000, "warmup": 100},
 }
+_SHORT["pqn"], _SHORT["qrdqn"], _SHORT["tqc"] = _SHORT["ppo"], _SHORT["dqn"], _SHORT["sac"]
+_SHORT["rainbow"] = {**_SHORT["dqn"], "model": {"hidden": [32], "actor_hidden": [], "critic_hidden": [], "atoms": 11}}
+_SHORT["crossq"] = {**_SHORT["sac"], "model": {"hidden": [32, 32], "critic_width": 32}}
 
 
 def short(algo, **changes):

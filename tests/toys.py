@@ -2,7 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 
 class Counting(gym.Env):
@@ -130,3 +130,46 @@ class Film(gym.Env):
     def step(self, action):
         self.frames.append(self.np_random.integers(256, size=(24, 24), dtype=np.uint8))
         return np.stack(self.frames[-4:]), float(action), len(self.frames) == 11, False, {}
+
+
+class Roaming(gym.Env):
+    """A goal env for any kind of action, which moves it along a line. It raises for an action that its mask forbids."""
+
+    observation_space = Dict(achieved_goal=Box(-9, 9, (1,)), desired_goal=Box(-9, 9, (1,)), clock=Discrete(10))
+
+    def __init__(self, actions="discrete", masked=False):
+        box, self.masked = Box(-1, 2, (2,)), masked
+        self.action_space = {
+            "discrete": Discrete(3),
+            "components": MultiDiscrete([3, 2]),
+            "box": box,
+            "boxes": Dict(a=box, b=Box(5, 6, ())),
+            "mixed": Dict(amount=box, choice=Tuple([Discrete(3, start=1), MultiBinary(2)])),
+        }[actions]
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.abs(achieved - desired)[..., 0] < 0.5
+
+    def compute_reward(self, achieved, desired, info):
+        return self.compute_terminated(achieved, desired, info) - 1.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal, self.clock = np.zeros(1, np.float32), np.float32(self.np_random.uniform(-4, 4, 1)), 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        flat = gym.spaces.flatten(self.action_space, action)
+        assert not (self.masked and flat[self.forbidden + 2 * isinstance(action, dict)]), action
+        self.place = np.float32(self.place + np.sin(flat @ np.arange(1, len(flat) + 1) * 2.0))
+        self.clock += 1
+        (obs, info), goals = self.observe(), (self.place, self.goal, {})
+        return obs, self.compute_reward(*goals), bool(self.compute_terminated(*goals)), self.clock == 9, info
+
+    def observe(self):
+        self.forbidden = self.np_random.integers(3)
+        mask = np.arange(5 if isinstance(self.action_space, MultiDiscrete) else 3) != self.forbidden
+        mask = {"choice": (mask, None)} if isinstance(self.action_space, Dict) else mask
+        obs = {"achieved_goal": self.place, "desired_goal": self.goal, "clock": self.clock}
+        return obs, {"action_mask": mask} if self.masked else {}

@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn.modules import module as torch_modules
 
 import ding_like
-from ding_like.model.networks import HOOKS
+from ding_like.model.kinds import HOOKS
 
 _OUR_FOLDER = str(Path(ding_like.__file__).parent)
 _LIBRARIES = ("abc", "builtins", "torch", "typing")

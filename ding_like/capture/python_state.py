@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ding_like.model.networks import HOOKS
+from ding_like.model.kinds import HOOKS
 
 _DEPTH = 4
 _PLAIN = frozenset({type(None), bool, int, float, str})

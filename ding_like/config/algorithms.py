@@ -20,14 +20,23 @@ from ding_like.run.plain_config import plain
 from ding_like.system.import_by_name import find_callable
 from ding_like.values.tree import nested
 
-STOCK = ("ppo", "a2c", "impala", "dqn", "sac", "td3")
+STOCK = {
+    "ppo": "PPOPolicy",
+    "a2c": "A2CPolicy",
+    "impala": "IMPALAPolicy",
+    "pqn": "PQNPolicy",
+    "dqn": "DQNPolicy",
+    "qrdqn": "QRDQNPolicy",
+    "rainbow": "RainbowPolicy",
+    "sac": "SACPolicy",
+    "tqc": "TQCPolicy",
+    "crossq": "CrossQPolicy",
+    "td3": "TD3Policy",
+}
 SECTIONS_BY_SPACES = ("env", "model", "collect", "learn", "replay")
-_KINDS_OF_SPACES = ("continuous actions", "small observations", "large images")
+_KINDS_OF_SPACES = ("continuous actions", "discrete actions", "small observations", "large images", "memory")
 _SECTIONS_WITH_OWN_KEYS = ("model", "collect", "learn", "replay")
-_ONLY_ON_POLICY = (
-    *("learn.epochs", "learn.gae_lambda", "learn.recompute_advantage", "learn.sequence_length", "learn.train_mode"),
-    "model.log_std",
-)
+_ONLY_ON_POLICY = ("learn.epochs", "learn.gae_lambda", "learn.recompute_advantage", "learn.train_mode", "model.log_std")
 _ONLY_FROM_REPLAY = ("learn.updates", "replay")
 
 
@@ -53,7 +62,7 @@ def spelled(algo: Any) -> Any:
 def class_named(algo: str) -> Any:
     module, _, name = algo.rpartition(":")
     if not module:  # found by name, as a user's class is, since the algorithms import this package
-        return getattr(import_module("ding_like.policy"), f"{spelled(name).upper()}Policy")
+        return getattr(import_module("ding_like.policy"), STOCK[spelled(name)])
     return find_callable("__main__" if _is_the_script(module) else module, name, f"algo {algo!r}")
 
 

@@ -42,6 +42,7 @@ def fill_open(cfg: Any, defaults: Mapping[str, Any], reason: str) -> None:
         for name in [name for name in values if name in _open_in(cfg[section])]:
             value = merged({name: cfg[section][name]}, {name: values[name]})[name]
             cfg[section][name] = vars(cfg).get(AS_COMPILED, cfg)[section][name] = value
+            _open_in(cfg[section]).add(name)  # a default is no assignment
             added.append(f"{section}.{name} = {values[name]!r}")
     if added and current_options().speaks:
         logger.info("Defaults for %s: %s", reason, ", ".join(added))

@@ -90,7 +90,10 @@ def _refuse_unused(algo: str, layers: Sequence[Mapping[str, Any]], in_stock_pipe
     unused = unused_keys(class_if_any(algo), in_stock_pipeline)
     for key, _ in (leaf for layer in layers if not is_stored(layer) for leaf in leaves(merged(layer))):
         if any(f"{key}.".startswith(f"{name}.") for name in unused):
-            raise ConfigError(f"{algo} does not use the config key {key}, so it would change nothing. Remove it.")
+            why = " It learns from fresh rollouts, and has no replay." * (
+                key.startswith("replay") and "replay" in unused
+            )
+            raise ConfigError(f"{algo} does not use the config key {key}, so it would change nothing.{why} Remove it.")
 
 
 def _check_like_declared(values: Any, defaults: Any, key: str) -> None:

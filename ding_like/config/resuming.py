@@ -18,7 +18,7 @@ from ding_like.values.tree import leaves
 logger = logging.getLogger("ding_like")
 
 FIXED = (
-    *("algo", "seed", "use", "model", "replay.size", "replay.nstep"),
+    *("algo", "seed", "use", "model", "replay.size", "replay.nstep", "replay.hindsight"),
     *("env.id", "env.normalize", "env.take_over_wrappers", "env.step_info_keys"),
 )
 """The keys and sections that a checkpoint's state depends on."""

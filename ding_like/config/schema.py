@@ -39,6 +39,12 @@ def _switch(*words: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _switch_or_share(value: Any) -> Any:
+    if not (isinstance(value, bool) or (isinstance(value, int | float) and 0 <= value <= 1)):
+        raise ValueError("Input should be true, false or a share from 0 to 1")
+    return value if isinstance(value, bool) else float(value)
+
+
 Integer = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**63)]
 Number = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
 Count = Annotated[Integer, Field(ge=1)]
@@ -190,6 +196,8 @@ class Replay(_Section):
     alpha: Share = 0.6
     beta: Scheduled = Field(default_factory=lambda: Schedule(start=0.4, end=1.0))
     on_device: bool = True
+    burn_in: Annotated[CountOrZero, Field(le=1000)] = 8
+    hindsight: Annotated[bool | float, BeforeValidator(_switch_or_share)] = False
 
 
 class Eval(_Section):

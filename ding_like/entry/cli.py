@@ -174,7 +174,9 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
 @_flags(_SHARED)
 @click.pass_context
 def train(context: click.Context, /, algo: str | None, env: str | None, **flags: Any) -> None:
-    """Train ALGO (ppo, a2c, impala, dqn, sac, td3 or module:Class) with its stock pipeline.
+    """Train ALGO with its stock pipeline.
+
+    ALGO is ppo, a2c, impala, pqn, dqn, qrdqn, rainbow, sac, tqc, crossq, td3 or module:Class.
 
     With --resume or --config, ALGO and --env may be left out.
     """

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ding_like.envs.batch import EnvBatch, make_envs
+    from ding_like.envs.goals import GoalEnv
     from ding_like.envs.scores import Episode
     from ding_like.envs.spaces import Spaces
 
-__all__ = ["EnvBatch", "Episode", "Spaces", "make_envs"]
-_HOMES = {"EnvBatch": "batch", "Episode": "scores", "Spaces": "spaces", "make_envs": "batch"}
+__all__ = ["EnvBatch", "Episode", "GoalEnv", "Spaces", "make_envs"]
+_HOMES = {"EnvBatch": "batch", "Episode": "scores", "GoalEnv": "goals", "Spaces": "spaces", "make_envs": "batch"}
 
 
 def __getattr__(name: str) -> Any:

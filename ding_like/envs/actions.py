@@ -1,6 +1,7 @@
 """Converts a policy's actions to an env's.
 
 A policy's actions are flat. Discrete actions count from 0, and -1 to 1 spans each bounded component of a Box.
+The action of a Dict or Tuple has all its discrete components first, and then the continuous ones.
 """
 
 import math
@@ -8,16 +9,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from numpy.typing import NDArray
 
-from ding_like.envs.spaces import first_values
+from ding_like.envs.spaces import Leaf, action_leaves, first_values, nest
 
 
 def action_layout(space: Any) -> tuple[tuple[int, ...], type]:
     """Return the shape and dtype of one policy action."""
-    shape = () if isinstance(space, Discrete) else (math.prod(space.shape),)
-    return shape, np.float32 if isinstance(space, Box) else np.int64
+    columns = action_columns(space)
+    shape = () if isinstance(space, Discrete) else (max(own.stop for _, own in columns),)
+    return shape, np.float32 if any(isinstance(leaf.space, Box) for leaf, _ in columns) else np.int64
+
+
+def action_columns(space: Any) -> list[tuple[Leaf, slice]]:
+    """Each leaf of the space, with the columns that it has in a policy's action."""
+    leaves, columns, start = action_leaves(space), {}, 0
+    for leaf in sorted(leaves, key=lambda leaf: isinstance(leaf.space, Box)):
+        columns[leaf.path] = slice(start, start := start + math.prod(leaf.space.shape))
+    return [(leaf, columns[leaf.path]) for leaf in leaves]
 
 
 def bounded_components(space: Box) -> NDArray[np.bool_]:
@@ -36,8 +46,11 @@ def scale_of(space: Box) -> tuple[NDArray[np.float64], ...]:
     return (first + last) / 2, (last - first) / 2, low, high
 
 
-def batch_adapter(space: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """Return a function that converts policy actions to a new `[N, ...]` array of the space's legal actions."""
+def batch_adapter(space: Any) -> Callable[[NDArray[Any]], Any]:
+    """Return a function that converts policy actions to new `[N, ...]` arrays of the space's legal actions."""
+    if isinstance(space, Dict | Tuple):
+        parts = [(batch_adapter(leaf.space), own) for leaf, own in action_columns(space)]
+        return lambda actions: nest(space, (adapt(actions[:, own]) for adapt, own in parts))
     if not isinstance(space, Box):
         start = first_values(space)
         return lambda actions: (actions + start).astype(space.dtype).reshape(-1, *space.shape)
@@ -56,10 +69,22 @@ def action_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:
     if isinstance(space, Discrete):
         start = int(space.start)
         return lambda actions: (actions + start if start else actions).tolist()
+    if isinstance(space, Dict | Tuple):
+        return _nesting_adapter(space)
     adapt = batch_adapter(space)
 
     def each(actions: NDArray[Any]) -> list[Any]:
         adapted = adapt(actions)
         return [adapted[row, ...] for row in range(len(adapted))]  # the ellipsis keeps a 0-d action an array
+
+    return each
+
+
+def _nesting_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:
+    parts = [(action_adapter(leaf.space), own, action_layout(leaf.space)) for leaf, own in action_columns(space)]
+
+    def each(actions: NDArray[Any]) -> list[Any]:
+        by_leaf = [adapt(actions[:, own].reshape(-1, *shape).astype(dtype)) for adapt, own, (shape, dtype) in parts]
+        return [nest(space, iter(values)) for values in zip(*by_leaf, strict=True)]
 
     return each

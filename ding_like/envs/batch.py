@@ -17,7 +17,7 @@ from ding_like.envs.changes import Calls, digest_of
 from ding_like.envs.contract import find_illegal
 from ding_like.envs.episode_log import empty_part, parts_in
 from ding_like.envs.factory import InTurn, Recipe
-from ding_like.envs.global_generators import seed_globals
+from ding_like.envs.global_generators import same_in_every_process, seed_globals
 from ding_like.envs.lifecycle import Lifecycle
 from ding_like.envs.managers.choice import asking_for_workers, build_manager, choose, timeouts_of
 from ding_like.envs.managers.probe import Findings, probe
@@ -123,6 +123,15 @@ class EnvBatch:
             "digest": digest,
             "recorded": recorded,
         }
+
+    @runs_env_code
+    def make_one(self) -> Any:
+        """Build and reset one more env in this process, on any node. The caller closes it."""
+        with same_in_every_process():
+            recipe = self._recipe.for_env(0)
+            env = recipe.make_vector(1) if recipe.takes_count() else recipe.make_any()
+            env.reset(seed=int(generator(self._seed, "one more env").integers(2**31)))
+        return env
 
     @runs_env_code
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:

@@ -1,14 +1,14 @@
 """Checks what an env returns against its spaces, and writes it into arrays."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from numpy.typing import NDArray
 
-from ding_like.envs.spaces import MASK, Leaf, Spaces
+from ding_like.envs.spaces import MASK, Leaf, Spaces, choices_of, parts_of
 from ding_like.errors import ConfigError
 
 _AS_IN = ", as in Gymnasium"
@@ -93,8 +93,38 @@ def find_mask(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> Any:
 
 
 def write_mask(target: NDArray[np.bool_], mask: Any, spaces: Spaces) -> None:
-    """A mask is flat, or has a part for each of the action's components."""
+    """A mask is flat, has a part for each of the action's components, or is nested as the action is."""
     name = f"action mask, {_SOURCES[spaces.mask or 'info']},"
+    if not _is_nested_like(spaces.action, mask):
+        _write_flat_mask(target, mask, name)
+        return
+    start = 0
+    for part, width in mask_parts(spaces.action, mask):
+        own = target[..., start : (start := start + width)]
+        own.fill(True) if part is None else _write_flat_mask(own, part, name)
+
+
+def mask_parts(space: Any, mask: Any) -> Iterator[tuple[Any, int]]:
+    """Yield each part of a mask, and how many values it is for. None stands for a part that the env leaves out."""
+    if _is_nested_like(space, mask):
+        given, parts = mask if isinstance(mask, Mapping) else dict(enumerate(mask)), parts_of(space)
+        if unknown := [key for key in given if key not in parts]:
+            raise Breach(f"its action mask has the key {unknown[0]!r}, but the action has only {list(parts)}")
+        for key, part in parts.items():
+            yield from mask_parts(part, given.get(key))
+    elif width := sum(choices_of(space)):
+        yield mask, width
+    elif mask is not None:
+        raise Breach(f"its action mask has a part for {space}, but only discrete actions can be masked. Give None.")
+
+
+def _is_nested_like(space: Any, mask: Any) -> bool:
+    if isinstance(space, Tuple) and isinstance(mask, tuple | list):
+        return len(mask) == len(space) and not any(map(np.isscalar, mask))
+    return isinstance(mask, Mapping) and isinstance(space, Dict)
+
+
+def _write_flat_mask(target: NDArray[np.bool_], mask: Any, name: str) -> None:
     if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) and target.ndim == 1:
         mask = np.concatenate([_numeric(part, name).ravel() for part in mask])
     array = _numeric(mask, name)

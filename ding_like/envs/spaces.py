@@ -4,6 +4,7 @@ An env and a model see it *nested*, in dicts and tuples. A rollout holds it *sto
 is all that a treetensor tree takes. In between it is a list with an array for each leaf.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -21,6 +22,11 @@ MASK = "action_mask"
 MAX_DEPTH = 16
 _LEAVES = (Box, Discrete, MultiDiscrete, MultiBinary)
 _KINDS = "Box, Discrete, MultiDiscrete or MultiBinary"
+_REMEDIES = {
+    "observation": "gymnasium.wrappers.FlattenObservation turns a Text or OneOf into a Box, and FilterObservation "
+    "leaves a key out.",
+    "action": "A gymnasium.ActionWrapper can present it as one of these.",
+}
 
 MaskSource = Literal["obs", "info", "method"] | None
 
@@ -28,10 +34,11 @@ MaskSource = Literal["obs", "info", "method"] | None
 class Leaf(NamedTuple):
     path: tuple[Any, ...]
     space: Any
+    whole: str = "observation"
 
     @property
     def name(self) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+        return self.whole + "".join(f"[{key!r}]" for key in self.path)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -55,25 +62,32 @@ class Spaces:
     def __post_init__(self) -> None:
         if not self.leaves:
             raise ConfigError(f"the observation space {self.observation} holds nothing")
-        if not isinstance(self.action, _LEAVES):
-            raise ConfigError(
-                f"the action space {self.action} is not supported: no algorithm acts in any but a {_KINDS}. "
-                "A gymnasium.ActionWrapper can present it as one of these."
-            )
+        if not action_leaves(self.action):
+            raise ConfigError(f"the action space {self.action} holds nothing")
 
     @cached_property
     def leaves(self) -> tuple[Leaf, ...]:
-        return tuple(_leaves(self.observation, ()))
+        return tuple(_leaves(Leaf((), self.observation)))
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
-        """How many values each component of a discrete action has. For a Box it is empty."""
+        """How many values each discrete component of an action has."""
         return tuple(choices_of(self.action))
+
+    @cached_property
+    def continuous(self) -> int:
+        """How many continuous components an action has."""
+        return sum(math.prod(it.space.shape) for it in action_leaves(self.action) if isinstance(it.space, Box))
 
     @cached_property
     def mask_starts(self) -> NDArray[np.intp]:
         """Where each of those components begins in a mask."""
         return np.cumsum([0, *self.choices[:-1]])
+
+    def is_mask(self, leaf: Leaf) -> bool:
+        """Whether a leaf of the observation is the action mask, or a part of one that is nested as the action is."""
+        depth = 1 if isinstance(self.action, Dict | Tuple) else None
+        return self.mask == "obs" and leaf.path[:depth] == (MASK,)
 
     def empty_observations(self, *lead: int) -> Any:
         """Return placeholder observations in stored form: zeros, or the first class of a discrete space."""
@@ -93,7 +107,7 @@ class Spaces:
         return [reduce(getitem, map(str, leaf.path), stored) for leaf in self.leaves]
 
     def nested(self, values: Sequence[Any]) -> Any:
-        return _nest(self.observation, iter(values))
+        return nest(self.observation, iter(values))
 
     def fits(self, other: "Spaces") -> bool:
         """Whether a policy for these spaces can act in `other`. The bounds of observations may differ."""
@@ -107,7 +121,17 @@ class Spaces:
         return f"observations {self.observation} and actions {self.action}"
 
 
+def action_leaves(space: Any) -> list[Leaf]:
+    return list(_leaves(Leaf((), space, "action")))
+
+
+def parts_of(space: Any) -> dict[Any, Any]:
+    return dict(space.spaces) if isinstance(space, Dict) else dict(enumerate(space.spaces))
+
+
 def choices_of(space: Any) -> list[int]:
+    if isinstance(space, Dict | Tuple):
+        return [count for part in parts_of(space).values() for count in choices_of(part)]
     if isinstance(space, Discrete):
         return [int(space.n)]
     if isinstance(space, MultiBinary):
@@ -120,29 +144,29 @@ def first_values(space: Any) -> NDArray[np.int64]:
     return np.broadcast_to(getattr(space, "start", 0), space.shape).astype(np.int64).ravel()
 
 
-def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[Leaf]:
+def _leaves(node: Leaf) -> Iterator[Leaf]:
+    path, space, whole = node
     if isinstance(space, _LEAVES):
-        yield Leaf(path, space)
+        yield node
         return
-    name = Leaf(path, space).name
     if not isinstance(space, Dict | Tuple):
         raise ConfigError(
-            f"the space of the {name}, {space!r:.80}, is not supported: it must be a {_KINDS}, or a Dict or Tuple of "
-            "them. gymnasium.wrappers.FlattenObservation turns a Text or OneOf into a Box, and FilterObservation "
-            "leaves a key out."
+            f"the space of the {node.name}, {space!r:.80}, is not supported: it must be a {_KINDS}, or a Dict or Tuple "
+            f"of them. {_REMEDIES[whole]}"
         )
     if len(path) == MAX_DEPTH:
-        raise ConfigError(f"the observation space is nested more than {MAX_DEPTH} levels deep")
-    parts = dict(space.spaces) if isinstance(space, Dict) else dict(enumerate(space.spaces))
+        raise ConfigError(f"the {whole} space is nested more than {MAX_DEPTH} levels deep")
+    parts = parts_of(space)
     if len(set(map(str, parts))) < len(parts):
-        raise ConfigError(f"two of the keys of the {name}, {list(parts)}, are the same as text. Rename one.")
+        raise ConfigError(f"two of the keys of the {node.name}, {list(parts)}, are the same as text. Rename one.")
     for key, part in parts.items():
-        yield from _leaves(part, (*path, key))
+        yield from _leaves(Leaf((*path, key), part, whole))
 
 
-def _nest(space: Any, values: Iterator[Any]) -> Any:
+def nest(space: Any, values: Iterator[Any]) -> Any:
+    """Arrange a value for each leaf in the dicts and tuples of `space`."""
     if isinstance(space, _LEAVES):
         return next(values)
     if isinstance(space, Dict):
-        return {key: _nest(part, values) for key, part in space.spaces.items()}
-    return tuple([_nest(part, values) for part in space.spaces])
+        return {key: nest(part, values) for key, part in space.spaces.items()}
+    return tuple([nest(part, values) for part in space.spaces])

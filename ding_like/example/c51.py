@@ -45,7 +45,8 @@ class C51(DQNPolicy):
         return Net(*self.encoder_with_size(encoder), self.outputs["q"][0], atoms)
 
     def loss(self, batch: dict[str, Any], progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        atoms, rows = self.model.get_buffer("atoms"), torch.arange(len(batch["action"]), device=progress.device)
+        atoms: Any = self.model.atoms
+        rows = torch.arange(len(batch["action"]), device=progress.device)
         with torch.no_grad():
             following = self.forward(batch, "next_", self.stock_target.model)
             chooser = self.forward(batch, "next_") if self.cfg.learn.double_q else following

@@ -4,27 +4,46 @@ from ding_like.learning.actor import Actor
 from ding_like.learning.advantages import training_rows
 from ding_like.learning.distributions import distribution_for, squashed_sample
 from ding_like.learning.env_shares import collector_envs
+from ding_like.learning.epsilon_greedy import EpsilonGreedy
 from ding_like.learning.evaluation import evaluate, evaluator_envs, summarize
 from ding_like.learning.learner import Learner
-from ding_like.learning.losses import Measured, actor_critic_loss, advantages_in, q_loss
+from ding_like.learning.losses import (
+    Measured,
+    actor_critic_loss,
+    advantages_in,
+    mean_by_importance,
+    of_action,
+    projected,
+    q_loss,
+    quantile_huber,
+)
+from ding_like.learning.modes import evaluating
 from ding_like.learning.q_critic import count_actions, critic_then_actor, normal_and_uniform, q_values, squash
 from ding_like.learning.returns import by_step, gae, vtrace
 from ding_like.learning.rollout_loop import RolloutLoop
+from ding_like.learning.soft_actor import SoftActor
 from ding_like.learning.stock_networks import actor_with_q, actor_with_value
 from ding_like.learning.target import Target
 from ding_like.learning.weights import FlatWeights
-from ding_like.model.layers import Array
-from ding_like.model.networks import QNetwork
+from ding_like.model.layers import Array, BatchRenorm, Noisy, RenormMlp
+from ding_like.model.q_networks import NoisyCategoricalNetwork, QNetwork, QuantileNetwork, with_layer_norm
 from ding_like.values.tree import Tree
 
 __all__ = [
     "Actor",
     "Array",
+    "BatchRenorm",
+    "EpsilonGreedy",
     "FlatWeights",
     "Learner",
     "Measured",
+    "Noisy",
+    "NoisyCategoricalNetwork",
     "QNetwork",
+    "QuantileNetwork",
+    "RenormMlp",
     "RolloutLoop",
+    "SoftActor",
     "Target",
     "Tree",
     "actor_critic_loss",
@@ -37,14 +56,20 @@ __all__ = [
     "critic_then_actor",
     "distribution_for",
     "evaluate",
+    "evaluating",
     "evaluator_envs",
     "gae",
+    "mean_by_importance",
     "normal_and_uniform",
+    "of_action",
+    "projected",
     "q_loss",
     "q_values",
+    "quantile_huber",
     "squash",
     "squashed_sample",
     "summarize",
     "training_rows",
     "vtrace",
+    "with_layer_norm",
 ]

@@ -14,8 +14,8 @@ from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.normalizer import Normalizer
 from ding_like.learning.shards import Shard
 from ding_like.learning.weights import FlatWeights
+from ding_like.model.kinds import has_twin
 from ding_like.model.layers import Array
-from ding_like.model.networks import has_twin
 from ding_like.system.threads import torch_threads
 from ding_like.values.packing import Snapshot
 from ding_like.values.tree import Tree, map_leaves

@@ -20,8 +20,9 @@ def training_rows(learner: Learner, rollout: Tree) -> Tree:
     rows = cut.flatten().nonzero().squeeze(1)
 
     data = flatten_steps(rollout)
-    data.pop("next_action_mask", None)
     staged = {"data": data, "rows": rows, "final_obs": take_rows(data.pop("next_obs"), rows)}
+    if f"next_{MASK}" in data:
+        staged["final_mask"] = take_rows(data.pop(f"next_{MASK}"), rows)
     if (valid := data.pop("valid", None)) is not None and not valid.all():
         staged["kept"] = valid.nonzero().squeeze(1)
     moved = to_device(staged, learner.device)
@@ -40,12 +41,22 @@ def training_rows(learner: Learner, rollout: Tree) -> Tree:
 
 def _assessed(learner: Learner, moved: Tree, envs: int) -> Tree:
     """`value` and `next_value`, which are 0 without a critic, and any other outputs that the algorithm needs."""
-    policy, data, rows = learner.policy, moved["data"], moved["rows"]
-    names = tuple(name for name in policy.outputs if policy.rescores_actions or name == "value")
+    policy, data, rows, name = learner.policy, moved["data"], moved["rows"], learner.policy.value_output
+    names = tuple(it for it in policy.outputs if policy.rescores_actions or it == name)
     out, state = learner.assess(data, names) if names else ({}, {})
     out = policy.only_legal(out, data[MASK], torch.where) if MASK in data else out
-    if "value" not in out:
+    if name not in out:
         return out | dict.fromkeys(["value", "next_value"], torch.zeros_like(data["reward"]))
     goes_on = torch.zeros_like(rows, dtype=torch.bool)
-    final, _ = learner.value_and_state({"obs": moved["final_obs"], "state": take_rows(state, rows), "first": goes_on})
-    return {**out, "next_value": out["value"].roll(-envs).index_copy_(0, rows, final)}
+    final, _ = learner.assess({"obs": moved["final_obs"], "state": take_rows(state, rows), "first": goes_on}, (name,))
+    final = policy.only_legal(final, moved["final_mask"], torch.where) if "final_mask" in moved else final
+    value = _of_best_action(out[name])
+    return {**out, "value": value, "next_value": value.roll(-envs).index_copy_(0, rows, _of_best_action(final[name]))}
+
+
+def _of_best_action(values: torch.Tensor) -> torch.Tensor:
+    """A state's value from `[B]`, or from `[B, A]`. Without a legal action it is 0."""
+    if values.dim() == 1:
+        return values
+    best = values.amax(-1)
+    return best.masked_fill(best == -torch.inf, 0)

@@ -15,7 +15,7 @@ from ding_like.errors import ConfigError, PipelineError
 from ding_like.learning.distributions import distribution_for
 from ding_like.learning.loss_batch import LossBatch, has_no_next_value
 from ding_like.learning.objective import Objective
-from ding_like.learning.recurrent_state import Memory
+from ding_like.learning.recurrent_state import Memory, at_steps
 from ding_like.learning.returns import aligned_with, by_step, gae, nstep_target, td_target
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array
@@ -43,7 +43,7 @@ class Algorithm(ABC):
     config_presets: ClassVar[Mapping[str, Any]] = {}
     """Further values for the env ids that match each regular expression."""
     config_by_spaces: ClassVar[Mapping[str, Any]] = {}
-    """For an env without a preset, further values for "continuous actions", "small observations" or "large images"."""
+    """For an env without a preset, further values for kinds of spaces. Those for "memory" go over a preset too."""
     off_policy: ClassVar[bool] = False
     """Whether it learns from replay. `ditask train` chooses the pipeline by it."""
     needs_eps: ClassVar[bool] = False
@@ -52,6 +52,10 @@ class Algorithm(ABC):
     """Whether `explore` takes `at_random`, which is true for the first `replay.warmup` env steps."""
     has_q_critic: ClassVar[bool] = False
     """Whether its model must have a `critic(obs, action)`."""
+    critic_shape: tuple[int, ...] = ()
+    """The shape of one critic's values for one row."""
+    value_output: ClassVar[str] = "value"
+    """The output from which advantages are estimated. If it has a value for each action, the best legal one counts."""
     rescores_actions: ClassVar[bool] = False
     """Whether `estimate_advantages` needs all the outputs of the learner's model, and not only `value`."""
     masked_outputs: ClassVar[tuple[str, ...]] = ("logits", "q")
@@ -99,7 +103,7 @@ class Algorithm(ABC):
     def estimate_advantages(self, steps: Tree, envs: int) -> tuple[Tensor, Tensor]:
         """Flat `adv` and `ret` for a rollout of `[T * envs, ...]` leaves, with `value` and `next_value` among them."""
         # Without a critic there is no value to bootstrap from, so the sum is the plain discounted return.
-        gae_lambda = self.cfg.learn.gae_lambda if "value" in self.outputs else 1.0
+        gae_lambda = self.cfg.learn.gae_lambda if self.value_output in self.outputs else 1.0
         adv = gae(**by_step(steps, envs), discount=self.cfg.learn.discount, gae_lambda=gae_lambda).flatten()
         return adv, adv + steps["value"]
 
@@ -122,13 +126,31 @@ class Algorithm(ABC):
         if self.memory is None:
             out: dict[str, Tensor] = model(batch[f"{prefix}obs"])
         else:
-            out, _ = self.memory.unroll(model, batch["obs"], batch["state"], batch["first"])
+            out = self._remembered(self.memory, batch, prefix, model)
         if self.cfg.learn.precision == "bf16":  # bf16 is for the model only, and too coarse for a loss
             out = {**out, **{name: out[name].float() for name in self.outputs}}
         out = self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
         if is_present and isinstance(batch, LossBatch):
             batch.outputs = out
         return out
+
+    def critic_input(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> Any:
+        """What the `critic` of `model` takes for the observations: these, or what a recurrent model made of them."""
+        if self.memory is None:
+            return batch[f"{prefix}obs"]
+        return self._remembered(self.memory, batch, prefix, self.model if model is None else model)["critic_input"]
+
+    def _remembered(self, memory: Memory, batch: Tree, prefix: str, model: nn.Module) -> dict[str, Any]:
+        if "sequence" not in batch:
+            if prefix or batch["first"].dim() != 2:
+                raise PipelineError("a recurrent model learns from replay in sequences, which an EpisodeSampler gives")
+            return memory.unroll(model, batch["obs"], batch["state"], batch["first"])[0]
+        replayed = batch.replayed if isinstance(batch, LossBatch) else {}
+        if model not in replayed:
+            # One pass serves the observations and the next ones, which a loss asks for without a gradient.
+            with torch.set_grad_enabled(model is self.model):
+                replayed[model] = memory.replay(model, batch["sequence"])
+        return at_steps(replayed[model], batch["sequence"][f"{prefix}at"])
 
     def bootstrapped(self, batch: Tree, next_value: Tensor) -> Tensor:
         """The targets of a minibatch from replay, over `replay.nstep` steps. `next_value [B, ...]` is `next_obs`'s."""

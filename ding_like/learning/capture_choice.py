@@ -7,7 +7,7 @@ import torch
 from ding_like.capture.captured import Plan
 from ding_like.capture.code_watch import runs_only_our_code
 from ding_like.learning.algorithm import Algorithm
-from ding_like.model.networks import is_stock, is_worth_capturing
+from ding_like.model.kinds import is_stock, is_worth_capturing
 
 WORTH_RECORDING = 50
 """The fewest gradient steps for which capturing pays. A recording costs about what ten replays save."""

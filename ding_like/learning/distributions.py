@@ -6,6 +6,7 @@ Actions are sampled in numpy, and scored in torch. `draw` samples in torch, for 
 import math
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,13 +21,15 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _row_numbers = lru_cache(maxsize=8)(np.arange)
 
 
-def distribution_for(spaces: Spaces) -> "Gaussian | Categorical | Components":
+def distribution_for(spaces: Spaces) -> "Gaussian | Categorical | Components | Hybrid":
     """The action distribution, with `outputs`, `size`, `noise`, `sample`, `mode` and `score`."""
     if isinstance(spaces.action, Discrete):
         return Categorical(*spaces.choices)
+    if spaces.choices and spaces.continuous:
+        return Hybrid(spaces.choices, spaces.continuous)
     if spaces.choices:
         return Components(spaces.choices, binary=isinstance(spaces.action, MultiBinary))
-    return Gaussian(math.prod(spaces.action.shape))
+    return Gaussian(spaces.continuous)
 
 
 class Gaussian:
@@ -139,3 +142,41 @@ class Components:
         else:
             padded[:, self._real] = logits
         return {"logits": padded.reshape(-1, self._each.size)}
+
+
+class Hybrid:
+    """Discrete components and continuous ones, all independent. An action has them in that order, as floats."""
+
+    def __init__(self, choices: tuple[int, ...], continuous: int) -> None:
+        self._discrete, self._gaussian = Components(choices, binary=False), Gaussian(continuous)
+        self.size = self._discrete.size + continuous
+        self.outputs: dict[str, tuple[int, ...]] = self._discrete.outputs | self._gaussian.outputs
+        self._split = -continuous
+
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        parts = self._discrete.noise(rng, steps).reshape(steps, -1), self._gaussian.noise(rng, steps)
+        return np.concatenate(parts, 1, dtype=np.float32)
+
+    def sample(self, out: Mapping[str, Array], noise: Array) -> tuple[Array, Array]:
+        choices, logp = self._discrete.sample(out, noise[:, : self._split])
+        amounts, further = self._gaussian.sample(out, noise[:, self._split :])
+        return _side_by_side(choices, amounts), logp + further
+
+    def mode(self, out: Mapping[str, Array]) -> Array:
+        action: Array = _side_by_side(self._discrete.mode(out), self._gaussian.mode(out))
+        return action
+
+    def draw(self, out: Mapping[str, Tensor]) -> Tensor:
+        action: Tensor = _side_by_side(self._discrete.draw(out), self._gaussian.draw(out))
+        return action
+
+    def score(self, out: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        logp, entropy = self._discrete.score(out, action[:, : self._split].long())
+        further = self._gaussian.score(out, action[:, self._split :])
+        return logp + further[0], entropy + further[1]
+
+
+def _side_by_side(choices: Any, amounts: Any) -> Any:
+    if isinstance(amounts, Tensor):
+        return torch.cat([choices.to(amounts.dtype), amounts], 1)
+    return np.concatenate([choices, amounts], 1, dtype=np.float32)

@@ -2,8 +2,10 @@
 
 import io
 import logging
+import math
 import os
 import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,12 @@ import torch
 from gymnasium.spaces import Box
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ding_like.config.seeds import generator
-from ding_like.envs.actions import batch_adapter, scale_of
-from ding_like.envs.spaces import MASK, Leaf, choices_of, first_values
+from ding_like.envs.actions import action_columns, batch_adapter, scale_of
+from ding_like.envs.contract import mask_parts
+from ding_like.envs.spaces import MASK, Leaf, Spaces, action_leaves, choices_of, first_values
 from ding_like.errors import RunError
 from ding_like.learning.actor import Actor
 from ding_like.learning.normalizer import Normalizer
@@ -78,19 +82,10 @@ class _Graph(nn.Module):
         self._normalizer.load(actor.normalizer.dump())
         self._states = list(actor.blank_memory(1).get("state", ()))
         self._own_mask = spaces.mask in ("info", "method")
-        names = [".".join(["obs", *map(str, leaf.path)]) for leaf in spaces.leaves]
-        self.inputs = [
-            name + f"#{place}" * (names.count(name) > 1) for place, name in enumerate(names)
-        ]  # keys with dots
-        self.inputs += [MASK] * self._own_mask
+        self._actions = [_EnvAction(leaf.space, own) for leaf, own in action_columns(spaces.action)]
+        self.inputs = _names("obs", spaces.leaves) + [MASK] * self._own_mask
         self.inputs += [f"state.{name}" for name in self._states] + ["first"] * bool(self._states)
-        self.outputs = ["action", *(f"next_state.{name}" for name in self._states)]
-        self._dtype = torch.from_numpy(np.zeros(0, spaces.action.dtype)).dtype
-        if isinstance(spaces.action, Box):
-            precision = torch.float32 if self._dtype is torch.float32 else torch.float64
-            self._scale = [torch.from_numpy(part).to(precision) for part in scale_of(spaces.action)]
-        else:
-            self._start = torch.from_numpy(first_values(spaces.action))
+        self.outputs = _names("action", action_leaves(spaces.action)) + [f"next_state.{it}" for it in self._states]
 
     def flat(self, inputs: Tree) -> list[Any]:
         """From an actor's inputs to the graph's."""
@@ -107,22 +102,55 @@ class _Graph(nn.Module):
             state = dict(zip(self._states, given[-1 - len(self._states) : -1], strict=True))
             out, after = policy.memory.unroll(self.model, obs, state, given[-1][None])
         if spaces.mask:
-            parts = [it for it, leaf in zip(given, spaces.leaves, strict=False) if leaf.path[:1] == (MASK,)]
-            mask = (
-                given[len(spaces.leaves)]
-                if self._own_mask
-                else torch.cat([it.reshape(rows, -1).bool() for it in parts], 1)
-            )
+            mask = given[len(spaces.leaves)] if self._own_mask else _mask_in(spaces, given)
             out = policy.only_legal(out, mask, torch.where)
         chosen: Any = policy.draw(out) if self.samples else policy.exploit(out)
-        action = chosen.reshape(rows, -1)
-        if isinstance(spaces.action, Box):
+        return *(adapt(chosen.reshape(rows, -1)) for adapt in self._actions), *after.values()
+
+
+class _EnvAction:
+    """`batch_adapter` in torch, for one leaf of the action space."""
+
+    def __init__(self, space: Any, columns: slice) -> None:
+        self._space, self._columns, self._dtype = space, columns, torch.from_numpy(np.zeros(0, space.dtype)).dtype
+        if isinstance(space, Box):
+            precision = torch.float32 if self._dtype is torch.float32 else torch.float64
+            self._scale = [torch.from_numpy(part).to(precision) for part in scale_of(space)]
+        else:
+            self._start = torch.from_numpy(first_values(space))
+
+    def __call__(self, flat: Tensor) -> Tensor:
+        action = flat[:, self._columns]
+        if isinstance(self._space, Box):
             middle, radius, low, high = self._scale
             action = torch.minimum(torch.maximum(middle + radius * action, low), high)
             action = action if self._dtype.is_floating_point else action.round()
         else:
-            action = action + self._start
-        return action.to(self._dtype).reshape(rows, *spaces.action.shape), *after.values()
+            action = action.long() + self._start
+        return action.to(self._dtype).reshape(flat.shape[0], *self._space.shape)
+
+
+def _names(top: str, leaves: Sequence[Leaf]) -> list[str]:
+    names = [".".join([top, *map(str, leaf.path)]) for leaf in leaves]
+    return [name + f"#{place}" * (names.count(name) > 1) for place, name in enumerate(names)]  # keys may hold dots
+
+
+def _mask_leaves(spaces: Spaces, obs: Sequence[Any]) -> Iterator[tuple[Any, slice]]:
+    """Yield the observation's `[B, ...]` leaves that make up the mask, each with its columns in the flat mask."""
+    start = 0
+    for part, width in mask_parts(spaces.action, spaces.nested(obs)[MASK]):
+        at, start = start, start + width
+        for leaf in () if part is None else tree_leaves(part):
+            yield leaf, slice(at, at := at + math.prod(leaf.shape[1:]))
+
+
+def _mask_in(spaces: Spaces, obs: Sequence[Tensor]) -> Tensor:
+    rows, parts, done = obs[0].shape[0], [], 0
+    for leaf, own in _mask_leaves(spaces, obs):
+        parts += [torch.ones(rows, own.start - done, dtype=torch.bool), leaf.reshape(rows, -1).bool()]
+        done = own.stop
+    parts.append(torch.ones(rows, sum(spaces.choices) - done, dtype=torch.bool))
+    return torch.cat([part for part in parts if part.shape[1]], 1)
 
 
 def _sample(actor: Actor, rows: int) -> Tree:
@@ -133,11 +161,10 @@ def _sample(actor: Actor, rows: int) -> Tree:
         inputs[MASK] = np.concatenate(
             [rng.permuted(np.tile(np.arange(n) <= n // 3, (rows, 1)), axis=1) for n in spaces.choices], 1
         )
-        taken = 0
-        for array, leaf in zip(arrays, spaces.leaves, strict=True):
-            if spaces.mask == "obs" and leaf.path[:1] == (MASK,):
-                array[...] = inputs[MASK][:, taken : taken + array[0].size].reshape(array.shape)
-                taken += array[0].size
+    if spaces.mask == "obs":
+        drawn, inputs[MASK] = inputs[MASK], np.ones_like(inputs[MASK])
+        for array, own in _mask_leaves(spaces, arrays):
+            array[...], inputs[MASK][:, own] = drawn[:, own].reshape(array.shape), drawn[:, own]
     return inputs
 
 
@@ -163,21 +190,21 @@ def _run(graph: _Graph, session: Any, inputs: Tree) -> list[Any]:
     return list(session.run(None, fed))
 
 
-def _act(actor: Actor, inputs: Tree, noise: Any = None) -> NDArray[Any]:
+def _act(actor: Actor, inputs: Tree, noise: Any = None) -> list[NDArray[Any]]:
+    """The env's actions, with an array for each leaf of their space."""
     action = actor.choose(actor.forward(inputs, [Shard(slice(None), generator(0, "evaluating"))]), noise)
-    return batch_adapter(actor.policy.spaces.action)(action.reshape(len(action), -1))
+    flat = action.reshape(len(action), -1)
+    return [batch_adapter(leaf.space)(flat[:, own]) for leaf, own in action_columns(actor.policy.spaces.action)]
 
 
 def _check_sampling(actor: Actor, graph: _Graph, session: Any) -> None:
     """For one observation, each component's actions must have the same distribution (Kolmogorov and Smirnov's test)."""
     inputs = map_leaves(lambda leaf: leaf.repeat(_SAMPLED_ROWS, 0), _sample(actor, 1))
-    got = _run(graph, session, inputs)[0].reshape(_SAMPLED_ROWS, -1).astype(np.float64)
-    wanted = _act(actor, inputs, actor.policy.noise(generator(0, "sampling"), _SAMPLED_ROWS)).reshape(got.shape)
-    for ours, theirs in zip(np.sort(got.T), np.sort(wanted.T.astype(np.float64)), strict=True):
-        slack, ranks = (
-            1e-4 * (1 + np.abs(ours) * (actor.policy.spaces.action.dtype.kind == "f")),
-            np.arange(_SAMPLED_ROWS),
-        )
+    got = _run(graph, session, inputs)
+    wanted = _act(actor, inputs, actor.policy.noise(generator(0, "sampling"), _SAMPLED_ROWS))
+    ranks = np.arange(_SAMPLED_ROWS)
+    for ours, theirs in zip(_sorted_components(got[: len(wanted)]), _sorted_components(wanted), strict=True):
+        slack = 1e-4 * (1 + np.abs(ours) * (ours.dtype.kind == "f"))
         gap = np.maximum(theirs.searchsorted(ours - slack) - ranks, ranks - theirs.searchsorted(ours + slack, "right"))
         if gap.max() > 5 * _SAMPLED_ROWS**0.5:  # by chance, once in 1e10 times
             raise RunError(
@@ -186,13 +213,18 @@ def _check_sampling(actor: Actor, graph: _Graph, session: Any) -> None:
             )
 
 
+def _sorted_components(actions: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    return [component for leaf in actions for component in np.sort(leaf.reshape(len(leaf), -1).T)]
+
+
 def _check(actor: Actor, graph: _Graph, session: Any, rows: int) -> None:
     inputs = _sample(actor, rows)
     if any(isinstance(end.shape[0], int) for end in session.get_inputs()):
         raise RunError("the model's export takes one batch size only. Write x.shape[0] where it has len(x).")
     for _ in range(2):  # the second step starts from a state
-        got, wanted = _run(graph, session, inputs), [_act(actor, inputs), *inputs.get("state", {}).values()]
-        pairs = list(zip(got, wanted, strict=True))[graph.samples :]
+        got, actions = _run(graph, session, inputs), _act(actor, inputs)
+        wanted = [*actions, *inputs.get("state", {}).values()]
+        pairs = list(zip(got, wanted, strict=True))[len(actions) * graph.samples :]
         # Where two actions are all but equally good, rounding may choose the other.
         wrong = sum(~np.isclose(a, b, 1e-3, 1e-3).reshape(rows, -1).all(1) for a, b in pairs)
         if np.count_nonzero(wrong) > max(rows // 8, 1):

@@ -35,7 +35,7 @@ from ding_like.learning.rollout_forward import RolloutForward, inputs_in
 from ding_like.learning.update import Scalar, UpdateStep
 from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
-from ding_like.model.networks import is_stock
+from ding_like.model.kinds import is_stock
 from ding_like.model.scaler import Scaler
 from ding_like.run.plain_config import plain
 from ding_like.system.threads import torch_threads

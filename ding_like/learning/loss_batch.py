@@ -21,6 +21,8 @@ class LossBatch(dict[str, Any]):
         super().__init__(rows)
         self._discount, self._read = discount, set[str]()
         self.outputs: dict[str, Tensor] | None = None
+        self.replayed: dict[object, dict[str, Any]] = {}
+        """What each recurrent model gave for the batch's sequences."""
 
     def __getitem__(self, key: str) -> Any:
         self._read.add(key)

@@ -47,3 +47,39 @@ def q_loss(
         losses = [(distance(q, target, reduction="none") * importance).mean() for q in qs]
         measured["td_error"] = (torch.stack(list(qs)).detach() - target).abs().mean(0)
     return sum(losses[1:], losses[0]), measured
+
+
+def of_action(values: Tensor, action: Tensor) -> Tensor:
+    """From `values [B, A, ...]`, those of each row's discrete `action [B]`."""
+    index = action.view(-1, *[1] * (values.dim() - 1)).expand(-1, 1, *values.shape[2:])
+    return values.gather(1, index).squeeze(1)
+
+
+def mean_by_importance(errors: Tensor, batch: Tree) -> Measured:
+    """The mean of the rows' losses `[B]`. Under `replay.prioritized` they are weighted, and set the priorities."""
+    if "importance" not in batch:
+        return errors.mean(), {}
+    return (errors * batch["importance"]).mean(), {"td_error": errors.detach()}
+
+
+def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """Each row's mean quantile Huber loss (Dabney et al., 2018), for `[B, critics, N]` against samples `[B, M]`."""
+    count = quantiles.shape[-1]
+    levels = ((torch.arange(count, device=quantiles.device) + 0.5) / count).repeat(quantiles.shape[1])[:, None]
+    predicted = quantiles.flatten(1).T.contiguous()
+    # The slope is known, so autograd need not keep and revisit every pair. Rows come last, which sums fastest.
+    with torch.no_grad():
+        gap = targets.T.contiguous()[:, None] - predicted
+        near = gap.clamp(-1, 1)
+        pull = torch.where(gap < 0, 1 - levels, levels) * near
+        slope, value = -pull.sum(0), (pull * gap.add_(near, alpha=-0.5)).sum(0)
+    return (value + slope * (predicted - predicted.detach())).mean(0) / targets.shape[1]
+
+
+def projected(p: Tensor, returns: Tensor, lowest: float, highest: float) -> Tensor:
+    """Share out the probabilities `p [B, N]` of `returns [B, N]` to the two nearest of N evenly spaced atoms."""
+    last = p.shape[-1] - 1
+    place = ((returns - lowest) * (last / (highest - lowest))).clamp(0, last)
+    below = place.floor().clamp(max=last - 1)
+    upper, index = p * (place - below), below.long()
+    return torch.zeros_like(p).scatter_add(1, index, p - upper).scatter_add(1, index + 1, upper)

@@ -27,6 +27,8 @@ class Share(NamedTuple):
 
 def share_of(batch: Tree, seat: Seat, is_recurrent: bool) -> Share:
     """Return this learner's share of a minibatch. A recurrent model's minibatch is split into whole sequences."""
+    if "sequence" in batch:
+        return _share_of_replayed(batch, seat)
     steps, total = batch["first"].shape if is_recurrent else (1, len(next(leaves(batch))[1]))
     if total < seat.size or steps * total < 2 * seat.size:  # batch norm cannot train on one row
         return Share(batch, range(total), total, seat.size)
@@ -44,3 +46,14 @@ def share_of(batch: Tree, seat: Seat, is_recurrent: bool) -> Share:
     share = map_leaves(cut, {name: it for name, it in batch.items() if name not in apart}) | apart
     whole = {name: it for name, it in batch.items() if isinstance(it, Tensor) and it.dim() == 1 and name not in apart}
     return Share(share | {"whole": whole}, rows, total, 1)
+
+
+def _share_of_replayed(batch: Tree, seat: Seat) -> Share:
+    """In sequences from replay, each leaf has one sequence's part after the other's."""
+    count, length = batch["sequence"]["at"].shape
+    if count < seat.size or count * length < 2 * seat.size:
+        return Share(batch, range(count * length), count * length, seat.size)
+    own = seat.share(count)
+    share = map_leaves(lambda leaf: leaf.unflatten(0, (count, -1))[own.start : own.stop].flatten(0, 1), batch)
+    whole = {name: it for name, it in batch.items() if isinstance(it, Tensor) and it.dim() == 1}
+    return Share(share | {"whole": whole}, range(own.start * length, own.stop * length), count * length, 1)

@@ -1,6 +1,5 @@
 """Tries a model or encoder once when the policy is built, so that a misfit is named before the first step."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -33,14 +32,23 @@ def check_model(model: nn.Module, spaces: Spaces, outputs: Shapes, policy: str) 
     _check_shapes(out, outputs, {"B": _ROWS}, policy)
 
 
-def check_critic(model: Any, spaces: Spaces, policy: str) -> None:
-    need = f"{policy} needs a model with a module `critic`, for which critic(obs, action) gives a list of [B] tensors"
+def check_critic(model: Any, memory: Memory | None, spaces: Spaces, shape: tuple[int, ...], policy: str) -> None:
+    actions = [] if spaces.choices else [torch.zeros(_ROWS, spaces.continuous)]
+    call, expected = f"critic(obs{', action' * len(actions)})", f"[{', '.join(map(str, ['B', *shape]))}]"
+    need = f"{policy} needs a model with a module `critic`, for which {call} gives a list of {expected} tensors"
     if not isinstance(getattr(model, "critic", None), nn.Module):
         raise ConfigError(f"{need}, but it has none")
     with _trying(model, spaces, _ROWS) as obs:
-        qs = model.critic(obs, torch.zeros(_ROWS, math.prod(spaces.action.shape)))
+        if memory:
+            out, _ = memory.unroll(model, obs, memory.initial(model, _ROWS), torch.ones(1, _ROWS, dtype=torch.bool))
+            if (obs := out.get("critic_input")) is None:
+                raise ConfigError(
+                    f"{policy} needs a recurrent model to return `critic_input` [T, B, ...] with its outputs. "
+                    "The critic gets that in place of the observation, so that it has a memory too."
+                )
+        qs = model.critic(obs, *actions)
     given = qs if isinstance(qs, list | tuple) else None
-    if not given or not all(isinstance(q, Tensor) and q.shape == (_ROWS,) for q in given):
+    if not given or not all(isinstance(q, Tensor) and q.shape == (_ROWS, *shape) for q in given):
         shown = f"no list, but {shapes_of([qs])}" if given is None else shapes_of(given)
         raise ConfigError(f"{need}, but for B = {_ROWS} it gave {shown}")
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from ding_like.model.networks import is_stock
+from ding_like.model.kinds import is_stock
 
 
 @contextmanager

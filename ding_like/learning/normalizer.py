@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from ding_like.envs.spaces import MASK, Spaces
+from ding_like.envs.spaces import Spaces
 from ding_like.model.layers import Array
 from ding_like.model.scaler import SMALLEST_VARIANCE, joined_moments
 from ding_like.values.tree import Tree
@@ -75,6 +75,7 @@ class Normalizer:
             "next_obs": self.observation,
             "reward": self.reward,
             "nstep_reward": self.reward,
+            "sequence": self.batch,
         }
         return batch | {name: step(batch[name]) for name, step in steps.items() if name in batch}
 
@@ -130,5 +131,5 @@ def _normalized_places(cfg: Any, spaces: Spaces) -> list[int]:
     return [
         place
         for place, leaf in enumerate(spaces.leaves if "obs" in _wanted(cfg, spaces) else ())
-        if leaf.dtype.kind == "f" and not (spaces.mask == "obs" and leaf.path == (MASK,))
+        if leaf.dtype.kind == "f" and not spaces.is_mask(leaf)
     ]

@@ -8,7 +8,7 @@ from torch import nn
 from ding_like.config.algorithms import STOCK, class_if_any, declared, defaults_by_spaces, schema_of
 from ding_like.config.open_keys import fill_open
 from ding_like.config.schema import known_keys
-from ding_like.envs.spaces import MASK, Spaces
+from ding_like.envs.spaces import Spaces
 from ding_like.errors import ConfigError
 from ding_like.learning import model_checks, sizes
 from ding_like.learning.actor import Actor
@@ -17,12 +17,15 @@ from ding_like.learning.learner import Learner
 from ding_like.learning.normalizer import paths_to_scale
 from ding_like.learning.recurrent_state import Memory
 from ding_like.model.encoders import Encoder, is_large_image
+from ding_like.model.memory import RecurrentEncoder, WithMemory
 from ding_like.system.import_by_name import call_by_name
 from ding_like.system.threads import torch_threads
 
 
 class Policy(Algorithm):
     """An algorithm. `model` replaces its whole network, and `encoder` the part before the stock heads."""
+
+    _adds_memory = False
 
     def __init__(
         self, cfg: Any, spaces: Spaces, model: nn.Module | None = None, encoder: nn.Module | None = None
@@ -34,7 +37,10 @@ class Policy(Algorithm):
                 raise ConfigError(f"a model or encoder must be an instance of nn.Module, not {given!r}")
         self._check_config(cfg.algo)
         has_images = any(is_large_image(leaf.space) for leaf in spaces.leaves)
-        kinds = ["large images" if has_images else "small observations", *["continuous actions"] * (not spaces.choices)]
+        kinds = [
+            "large images" if has_images else "small observations",
+            "continuous actions" if spaces.continuous else "discrete actions",
+        ]
         fill_open(cfg, defaults_by_spaces(type(self), cfg.env.id, kinds), " and ".join(kinds))
         self.cfg, self.spaces = cfg, spaces
         self.own = "model" if model is not None else "encoder" if encoder is not None else None
@@ -45,8 +51,10 @@ class Policy(Algorithm):
         if model is None:
             sizes.check_model(cfg, spaces)
         with torch_threads(1):
-            self.model = (self.build_model(encoder) if model is None else model).cpu()
+            self.model = (self._built(encoder) if model is None else model).cpu()
         self.memory = Memory(self.model) if hasattr(self.model, "initial_state") else None
+        if self.memory:
+            fill_open(cfg, defaults_by_spaces(type(self), None, ["memory"]), "memory")
         self._check_model()
         self.collect_mode, self.eval_mode, self.learn_mode = Actor(self), Actor(self), Learner(self)
 
@@ -54,10 +62,28 @@ class Policy(Algorithm):
         self, encoder: nn.Module | None, gain: float | None = None, hidden: Sequence[int] | None = None
     ) -> tuple[nn.Module, int]:
         """`encoder`, or the stock one, and how many features it gives. `hidden` takes the place of `model.hidden`."""
+        built, features = self._plain_encoder(encoder, gain, hidden)
+        if not self._adds_memory:
+            return built, features
+        recurrent = RecurrentEncoder(built, features, self.cfg.model)
+        return recurrent, recurrent.features
+
+    def _built(self, encoder: nn.Module | None) -> nn.Module:
+        """The algorithm's network. Under `model.rnn`, one without a memory is built again, over encoders with one."""
+        network = self.build_model(encoder)
+        if not self.cfg.model.rnn or hasattr(network, "initial_state"):
+            return network
+        self._adds_memory = True
+        network = self.build_model(encoder)
+        return WithMemory(network) if any(isinstance(it, RecurrentEncoder) for it in network.modules()) else network
+
+    def _plain_encoder(
+        self, encoder: nn.Module | None, gain: float | None, hidden: Sequence[int] | None
+    ) -> tuple[nn.Module, int]:
         if encoder is not None:
             return encoder, model_checks.count_features(encoder.cpu(), self.spaces)
         # Without the mask, so that the result is the same wherever the env gives it.
-        leaves = [leaf for leaf in self.spaces.leaves if not (self.spaces.mask == "obs" and leaf.path == (MASK,))]
+        leaves = [leaf for leaf in self.spaces.leaves if not self.spaces.is_mask(leaf)]
         hidden, scaled = self.cfg.model.hidden if hidden is None else hidden, paths_to_scale(self.cfg, self.spaces)
         stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain, hidden, scaled)
         return stock, stock.features
@@ -92,11 +118,6 @@ class Policy(Algorithm):
 
     def _check_model(self) -> None:
         name = type(self).__name__
-        if self.off_policy and (self.memory or self.cfg.model.rnn):
-            raise ConfigError(
-                f"{name} learns from single transitions, so it cannot train a recurrent model. "
-                "Use PPO, or stack observations with gymnasium.wrappers.FrameStackObservation."
-            )
         if self.off_policy and self.cfg.learn.batch_size is None:
             raise ConfigError(f"{name} draws its minibatches from replay, so learn.batch_size must be a number")
         if self.cfg.model.rnn and self.memory is None:
@@ -108,7 +129,7 @@ class Policy(Algorithm):
             )
         if self.memory is None:
             model_checks.check_model(self.model, self.spaces, self.outputs, name)
-            if self.has_q_critic:
-                model_checks.check_critic(self.model, self.spaces, name)
         else:
             model_checks.check_recurrent_model(self.model, self.memory, self.spaces, self.outputs, name)
+        if self.has_q_critic:
+            model_checks.check_critic(self.model, self.memory, self.spaces, self.critic_shape, name)

@@ -1,4 +1,4 @@
-"""What SAC and TD3 share: actions between -1 and 1, and a `critic` that values them."""
+"""What TD3 and the soft actor-critics share: actions between -1 and 1, and a `critic` that values them."""
 
 import math
 from collections.abc import Callable
@@ -9,21 +9,26 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from ding_like.envs.actions import bounded_components
+from ding_like.envs.spaces import action_leaves
 from ding_like.errors import ConfigError
 from ding_like.learning.objective import Loss, Objective
 from ding_like.model.layers import Array
 
 
 def count_actions(space: Any, algorithm: str) -> int:
-    """The size of a Box of actions with finite bounds. Any other space is refused."""
-    if not isinstance(space, Box):
-        raise ConfigError(f"{algorithm} needs a Box of actions, but the env has {space}. Use PPO for these.")
-    if not bounded_components(space).all():
+    """The size of a Box of actions with finite bounds, or of a Dict or Tuple of those. Any other space is refused."""
+    boxes = [leaf.space for leaf in action_leaves(space)]
+    if not all(isinstance(box, Box) for box in boxes):
         raise ConfigError(
-            f"{algorithm} needs finite bounds on its actions, but the env has {space}. "
+            f"{algorithm} needs a Box of actions, since its actor follows the critic's slope in each component, "
+            f"but the env has {space}. Use PPO for these."
+        )
+    if not all(bounded_components(box).all() for box in boxes):
+        raise ConfigError(
+            f"{algorithm} needs finite bounds on its actions, into which a tanh fits them, but the env has {space}. "
             "Give the space bounds, or use PPO."
         )
-    return math.prod(space.shape)
+    return sum(math.prod(box.shape) for box in boxes)
 
 
 def squash(x: Any) -> Any:
@@ -37,9 +42,9 @@ def normal_and_uniform(rng: np.random.Generator, steps: int, actions: int) -> Ar
     return np.stack(drawn, 1, dtype=np.float32)
 
 
-def q_values(model: Any, obs: Any, action: Tensor) -> list[Tensor]:
-    """Return each critic's Q-values as `[B]`."""
-    return [q.float() for q in model.critic(obs, action)]
+def q_values(model: Any, obs: Any, *action: Tensor) -> list[Tensor]:
+    """Return each critic's values `[B, ...]`. `obs` is what the policy's `critic_input` gives."""
+    return [q.float() for q in model.critic(obs, *action)]
 
 
 def critic_then_actor(

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from ding_like.errors import ConfigError
+from ding_like.learning.returns import aligned_with
 from ding_like.values.tensors import shapes_of
 from ding_like.values.tree import Tree, map_leaves
 
@@ -48,11 +49,36 @@ class Memory:
             raise ConfigError(f"the model was given a state of {shapes_of(given)}, but returned {shapes_of(after)}")
         flat = {}
         for name, value in out.items():
-            if isinstance(value, Tensor) and value.shape[:2] == first.shape:
-                flat[name] = value.flatten(0, 1)
+            if all(isinstance(leaf, Tensor) and leaf.shape[:2] == first.shape for leaf in tree_leaves(value)):
+                flat[name] = tree_map(lambda leaf: leaf.flatten(0, 1), value)
             elif name == "log_std":  # one may serve the whole batch
                 flat[name] = value
         return flat, self._stored(after)
 
+    def replay(self, model: Any, sequence: Tree) -> dict[str, Any]:
+        """The outputs `[T * B, ...]` for the `sequence` of a minibatch from replay, after its burn-in."""
+        obs, state, first = sequence["obs"], sequence["state"], sequence["first"].T
+        if burn_in := len(first) - 1:
+            with torch.no_grad():
+                _, warm = self.unroll(model, map_leaves(lambda it: _by_time(it[:, :-1]), obs), state, first[:-1])
+                usable = sequence["has_burn_in"]
+                state = {key: torch.where(aligned_with(it, usable), warm[key], it) for key, it in state.items()}
+        seen = tree_map(lambda now, later: _by_time(torch.cat([now[:, burn_in:], later], 1)), obs, sequence["next_obs"])
+        goes_on = first.new_zeros(tree_leaves(sequence["next_obs"])[0].shape[1], first.shape[1])
+        return self.unroll(model, seen, state, torch.cat([first[-1:], goes_on]))[0]
+
     def _stored(self, leaves: Sequence[Tensor]) -> Tree:
         return {str(place): leaves[place].movedim(dim, 0) for place, dim in enumerate(self._batch_dims)}
+
+
+def at_steps(out: dict[str, Any], steps: Tensor) -> dict[str, Any]:
+    """From what `Memory.replay` gave, the rows `[B * L, ...]` that lie `steps [B, L]` into their sequences."""
+    rows = (steps * len(steps) + torch.arange(len(steps), device=steps.device)[:, None]).flatten()
+    return {
+        name: value if name == "log_std" and value.dim() == 1 else tree_map(lambda it: it.index_select(0, rows), value)
+        for name, value in out.items()
+    }
+
+
+def _by_time(leaf: Tensor) -> Tensor:
+    return leaf.transpose(0, 1).flatten(0, 1)

@@ -28,7 +28,7 @@ def check_model(cfg: Any, spaces: Spaces) -> None:
     flat = sum(sum(choices_of(leaf.space)) for leaf in spaces.leaves) + sum(
         leaf.space.shape[0] for leaf in spaces.leaves if isinstance(leaf.space, Box) and len(leaf.space.shape) == 1
     )
-    trunk, actions = [max(flat, 1), *model.hidden], sum(spaces.choices) or math.prod(spaces.action.shape)
+    trunk, actions = [max(flat, 1), *model.hidden], sum(spaces.choices) + spaces.continuous
     counts = {
         f"model.hidden {model.hidden}, over {trunk[0]:,} inputs and {actions:,} outputs,": _weights([*trunk, actions]),
         f"model.actor_hidden {model.actor_hidden}": _weights([trunk[-1], *model.actor_hidden]),
@@ -88,7 +88,7 @@ def _weights(widths: list[int]) -> int:
 
 def _step_bytes(spaces: Spaces, shares_frames: bool = False) -> int:
     """A transition: both observations, the action, the reward and the flags."""
-    total = 4 * math.prod(spaces.action.shape) + 6
+    total = 4 * (len(spaces.choices) + spaces.continuous) + 6
     for leaf in spaces.leaves:
         shape = leaf.space.shape
         size = math.prod(shape) * leaf.dtype.itemsize

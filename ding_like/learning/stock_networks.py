@@ -2,36 +2,46 @@
 
 import copy
 import math
+from collections.abc import Sequence
 
 from torch import nn
 
 from ding_like.learning.policy import Policy
 from ding_like.model.layers import Mlp, layers_of
-from ding_like.model.networks import ActorCritic, ActorWithQ, RecurrentActorCritic, TwinCritic
+from ding_like.model.networks import ActorCritic, ActorWithQ, Critics, RecurrentActorCritic
 from ding_like.model.scaler import Scaler
 
 
 def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
-    """The stock actor-critic, whose actor gives `actions` logits or means."""
+    """The stock actor-critic, whose actor gives `actions` logits and means."""
     model = policy.cfg.model
     for_actor, features = policy.encoder_with_size(encoder, gain=math.sqrt(2))
     for_critic = None if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]
     kind = RecurrentActorCritic if model.rnn else ActorCritic
-    network = kind(for_actor, for_critic, features, actions, not policy.spaces.choices, model)
+    network = kind(for_actor, for_critic, features, actions, policy.spaces.continuous, model)
     if any(isinstance(module, Scaler) for module in for_actor.modules()):
         # The scalers get their statistics between the first rollout and its update, which must not change the policy.
         nn.init.zeros_(layers_of(network.actor)[-1].dense.weight)
     return network
 
 
-def actor_with_q(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
-    """Build the stock actor with twin Q-critics.
+def actor_with_q(
+    policy: Policy,
+    encoder: nn.Module | None,
+    actions: int,
+    critics: int = 2,
+    mlp: type[Mlp] = Mlp,
+    critic_hidden: Sequence[int] | None = None,
+) -> nn.Module:
+    """Build the stock actor with Q-critics that each give `policy.critic_shape`.
 
-    The hidden layers are in the heads, since a critic's need the action.
+    The hidden layers are in the heads, since a critic's need the action. `critic_hidden` replaces `model.hidden` there.
     """
-    model, names = policy.cfg.model, list(policy.outputs)
+    model, names, shape = policy.cfg.model, list(policy.outputs), policy.critic_shape
     for_actor, features = policy.encoder_with_size(encoder, hidden=())
     for_critic = for_actor if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), hidden=())[0]
-    actor = Mlp([features, *model.hidden, *model.actor_hidden, actions * len(names)], model.activation)
-    critic = TwinCritic(for_critic, features + actions, [*model.hidden, *model.critic_hidden], model.activation)
-    return ActorWithQ(for_actor, actor, names, critic)
+    actor = mlp([features, *model.hidden, *model.actor_hidden, actions * len(names)], model.activation)
+    hidden = [*(model.hidden if critic_hidden is None else critic_hidden), *model.critic_hidden]
+    sizes = [features + policy.spaces.continuous, *hidden, math.prod(shape)]
+    heads = [mlp(sizes, model.activation) for _ in range(critics)]
+    return ActorWithQ(for_actor, actor, names, Critics(for_critic, heads, shape))

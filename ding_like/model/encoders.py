@@ -24,25 +24,25 @@ _NATURE_SIDE = 36
 class Encoder(nn.Module):
     def __init__(
         self,
-        leaves: Sequence[tuple[tuple[Any, ...], Any]],
+        leaves: Sequence[Any],
         settings: Any,
         gain: float | None,
         hidden: Sequence[int],
         scaled: Container[tuple[Any, ...]] = (),
     ) -> None:
-        """`leaves` has each leaf's path and space, and `settings` is the config's `model`.
+        """`leaves` each have a `path` and a `space`, and `settings` is the config's `model`.
 
         The leaves whose paths are in `scaled` get a `Scaler`.
         """
         super().__init__()
-        self._paths, self._activation = [path for path, _ in leaves], settings.activation
-        parts: list[Any] = [_part(space, settings, gain, path in scaled) for path, space in leaves]
+        self._paths, self._activation = [leaf.path for leaf in leaves], settings.activation
+        parts: list[Any] = [_part(leaf.space, settings, gain, leaf.path in scaled) for leaf in leaves]
         self.parts: Any = nn.ModuleList(parts)
         wanted = {"cnn": (Image, "of two to four dimensions"), "lstm": (Rows, "of shape (time, features)")}
         if settings.encoder in wanted and not any(type(part) is wanted[settings.encoder][0] for part in self.parts):
             raise ConfigError(
                 f"model.encoder {settings.encoder} needs a Box {wanted[settings.encoder][1]}, but the observation has "
-                f"{', '.join(str(space) for _, space in leaves)}. For a memory over env steps, set model.rnn."
+                f"{', '.join(str(leaf.space) for leaf in leaves)}. For a memory over env steps, set model.rnn."
             )
         sizes = [sum(part.features for part in parts), *hidden]
         self.features = sizes[-1]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 Array = NDArray[Any]
 Twin = Callable[[Any], Array]
@@ -98,3 +99,73 @@ class Core(nn.Module):
             parts = self.cell(x, kept) if len(kept) == 2 else (self.cell(x, kept[0]),)
             outputs.append(parts[0])
         return torch.stack(outputs), torch.cat(parts, -1)
+
+
+class Noisy(nn.Module):
+    """A dense layer whose weights have learned, factorised noise (Fortunato et al., 2018).
+
+    In training mode a batch shares one draw. In eval mode, in which envs act, each row has its own.
+    """
+
+    def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
+        super().__init__()
+        self.mean = Dense(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma / math.sqrt(inputs)))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma / math.sqrt(inputs)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        sizes = [self.mean.in_features, self.mean.out_features]
+        normal = torch.randn(*(() if self.training else x.shape[:1]), sum(sizes), device=x.device)
+        root = normal.abs().sqrt()
+        of_inputs, of_outputs = torch.where(normal < 0, -root, root).split(sizes, -1)
+        if not self.training:
+            noisy: Tensor = self.mean(x) + F.linear(x * of_inputs, self.weight_sigma, self.bias_sigma) * of_outputs
+            return noisy
+        weight = self.mean.weight + self.weight_sigma * (of_outputs[:, None] * of_inputs)
+        return F.linear(x, weight, self.mean.bias + self.bias_sigma * of_outputs)
+
+
+class BatchRenorm(nn.Module):
+    """Batch renormalisation (Ioffe, 2017) of `[B, F]`. For its first `warmup` batches it is plain batch norm."""
+
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+
+    def __init__(self, features: int, momentum: float = 0.01, eps: float = 1e-3, warmup: int = 100_000) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(features)), nn.Parameter(torch.zeros(features))
+        self._momentum, self._eps, self._warmup = momentum, eps, warmup
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("variance", torch.ones(features))
+        self.register_buffer("batches", torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        usual_std = (self.variance + self._eps).sqrt()
+        if not self.training:
+            return (x - self.mean) * (self.weight / usual_std) + self.bias
+        mean = x.mean(0)
+        centred = x - mean
+        variance = centred.square().mean(0)
+        std = (variance + self._eps).sqrt()
+        with torch.no_grad():
+            is_warm = self.batches >= self._warmup
+            scale = torch.where(is_warm, (std / usual_std).clamp(1 / 3, 3), 1)
+            shift = torch.where(is_warm, ((mean - self.mean) / usual_std).clamp(-5, 5), 0)
+            self.mean.lerp_(mean.float(), self._momentum)
+            self.variance.lerp_(variance.float(), self._momentum)
+            self.batches.add_(1)
+        return centred * (self.weight * scale / std) + (self.bias + self.weight * shift)
+
+
+class RenormMlp(Mlp):
+    """An MLP with batch renormalisation before each layer."""
+
+    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+        super().__init__(sizes, activation)
+        self.norms = nn.ModuleList(map(BatchRenorm, sizes[:-1]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for norm, layer, activation in zip(self.norms, self.layers, self.activations, strict=True):
+            x = ACTIVATIONS[activation][0](layer(norm(x))) if activation else layer(norm(x))
+        return x

@@ -3,10 +3,29 @@
 from ding_like.learning.objective import Objective
 from ding_like.learning.policy import Policy
 from ding_like.policy.a2c import A2CPolicy
+from ding_like.policy.crossq import CrossQPolicy
 from ding_like.policy.dqn import DQNPolicy
 from ding_like.policy.impala import IMPALAPolicy
 from ding_like.policy.ppo import PPOPolicy
+from ding_like.policy.pqn import PQNPolicy
+from ding_like.policy.qrdqn import QRDQNPolicy
+from ding_like.policy.rainbow import RainbowPolicy
 from ding_like.policy.sac import SACPolicy
 from ding_like.policy.td3 import TD3Policy
+from ding_like.policy.tqc import TQCPolicy
 
-__all__ = ["A2CPolicy", "DQNPolicy", "IMPALAPolicy", "Objective", "PPOPolicy", "Policy", "SACPolicy", "TD3Policy"]
+__all__ = [
+    "A2CPolicy",
+    "CrossQPolicy",
+    "DQNPolicy",
+    "IMPALAPolicy",
+    "Objective",
+    "PPOPolicy",
+    "PQNPolicy",
+    "Policy",
+    "QRDQNPolicy",
+    "RainbowPolicy",
+    "SACPolicy",
+    "TD3Policy",
+    "TQCPolicy",
+]

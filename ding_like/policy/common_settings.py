@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ding_like.config import Key, NonNegative, Scheduled, Share
+from ding_like.config import Count, Key, NonNegative, Scheduled, Share
 
 ATARI = r"ALE/\w+-v5|\w+NoFrameskip-v4"
 MUJOCO = r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer|Walker2d)-v[45]"
@@ -24,8 +24,11 @@ ACTOR_CRITIC_KEYS = {
     "learn.value_weight": Key(0.5, NonNegative),
 }
 TARGET_KEYS = {"learn.tau": Key(1.0, Annotated[Share, Field(gt=0)])}
-Q_CRITIC_KEYS = {**TARGET_KEYS, "learn.actor_learning_rate": Key(None, Scheduled | None)}
-Q_CRITIC_DEFAULTS = {
+DUELING_KEYS = {"model.dueling": Key(True)}
+QUANTILE_KEYS = {"model.quantiles": Key(25, Annotated[Count, Field(le=1000)])}
+ACTOR_RATE_KEYS = {"learn.actor_learning_rate": Key(None, Scheduled | None)}
+DELAY_KEYS = {"learn.policy_delay": Key(2, Count)}
+Q_CRITIC_DEFAULTS: dict[str, Any] = {
     "env": {"num": 4},
     "model": {"hidden": [256, 256], "activation": "relu"},
     "collect": {"n_sample": 4},
@@ -34,8 +37,20 @@ Q_CRITIC_DEFAULTS = {
     "eval": {"every": 5000},
     "checkpoint": {"every": 20_000},
 }
-Q_CRITIC_BY_SPACES = {
-    "large images": {"model": {"shared": True}, "learn": {"batch_size": 64, "updates": 2}, "replay": {"size": 100_000}}
+SEQUENCES_FROM_REPLAY = {"learn": {"batch_size": 256, "sequence_length": 16}}
+Q_CRITIC_BY_SPACES: dict[str, Any] = {
+    "large images": {"model": {"shared": True}, "learn": {"batch_size": 64, "updates": 2}, "replay": {"size": 100_000}},
+    "memory": SEQUENCES_FROM_REPLAY,
+}
+SOFT_ACTOR_BY_SPACES = {**Q_CRITIC_BY_SPACES, "discrete actions": {"learn": {"temperature": 0.1}}}
+ATARI_FROM_REPLAY: dict[str, Any] = {
+    "max_env_step": 10_000_000,
+    "env": {"clip_reward": 1.0},
+    "model": {"hidden": []},
+    "collect": {"n_sample": 8, "eps": {"end": 0.01}},
+    "learn": {"batch_size": 32, "updates": 2, "learning_rate": 1e-4},
+    "replay": {"warmup": 20_000},
+    "eval": {"every": 250_000, "episodes": 5},
 }
 
 

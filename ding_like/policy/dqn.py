@@ -2,17 +2,21 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ding_like.config import Count, Every, Key
-from ding_like.errors import ConfigError
-from ding_like.learning import Array, FlatWeights, Measured, QNetwork, Target, Tree, q_loss
-from ding_like.learning.policy import Policy
-from ding_like.policy.common_settings import ATARI, TARGET_KEYS, falling, without_input_scaling
+from ding_like.learning import EpsilonGreedy, FlatWeights, Measured, QNetwork, Target, Tree, of_action, q_loss
+from ding_like.policy.common_settings import (
+    ATARI,
+    ATARI_FROM_REPLAY,
+    DUELING_KEYS,
+    SEQUENCES_FROM_REPLAY,
+    TARGET_KEYS,
+    falling,
+    without_input_scaling,
+)
 
 _PRESETS: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
@@ -37,27 +41,18 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {"batch_size": 128, "learning_rate": falling(1e-3), "double_q": False, "target_update": 600},
         "replay": {"size": 50_000, "nstep": 5},
     },
-    ATARI: {
-        "max_env_step": 10_000_000,
-        "env": {"clip_reward": 1.0},
-        "model": {"hidden": []},
-        "collect": {"n_sample": 8, "eps": {"end": 0.01}},
-        "learn": {"batch_size": 32, "updates": 2, "learning_rate": 1e-4},
-        "replay": {"warmup": 20_000},
-        "eval": {"every": 250_000, "episodes": 5},
-    },
+    ATARI: ATARI_FROM_REPLAY,
 }
 
 
-class DQNPolicy(Policy):
+class DQNPolicy(EpsilonGreedy):
     """Epsilon-greedy over Discrete actions, with the Huber loss and a target network."""
 
     name = config_from = "dqn"
     off_policy = True
-    needs_eps = True
     config_keys: ClassVar = {
         **TARGET_KEYS,
-        "model.dueling": Key(True),
+        **DUELING_KEYS,
         "learn.double_q": Key(True),
         "learn.target_update": Key(1000, Count),
     }
@@ -69,31 +64,12 @@ class DQNPolicy(Policy):
     config_by_spaces: ClassVar = {
         "small observations": {"learn": {"learning_rate": falling(1e-3), "target_update": 250}},
         "large images": {"learn": {"batch_size": 32, "learning_rate": 1e-4}},
+        "memory": SEQUENCES_FROM_REPLAY,
     }
     config_presets: ClassVar = without_input_scaling(_PRESETS)
 
-    def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        if not isinstance(self.spaces.action, Discrete):
-            raise ConfigError(f"DQN needs Discrete actions, but the env has {self.spaces.action}. Use PPO for these.")
-        return {"q": (int(self.spaces.action.n),)}
-
     def build_model(self, encoder: nn.Module | None) -> nn.Module:
         return QNetwork(*self.encoder_with_size(encoder), self.outputs["q"][0], self.cfg.model)
-
-    def noise(self, rng: np.random.Generator, steps: int) -> Array:
-        return rng.random((steps, 2))
-
-    def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
-        if self.spaces.mask:
-            legal_so_far = (out["q"] > -np.inf).cumsum(-1)
-            at_random = (legal_so_far > noise[:, 1:] * legal_so_far[:, -1:]).argmax(-1)
-        else:
-            at_random = (noise[:, 1] * out["q"].shape[-1]).astype(np.int64)
-        return {"action": np.where(noise[:, 0] < kwargs["eps"], at_random, self.exploit(out))}
-
-    def exploit(self, out: dict[str, Array]) -> Array:
-        action: Array = out["q"].argmax(-1)
-        return action
 
     def start_learning(self, weights: FlatWeights) -> None:
         self.stock_target, self._target_is_due = Target(weights), Every(self.cfg.learn.target_update)
@@ -107,7 +83,7 @@ class DQNPolicy(Policy):
             next_q = self.forward(batch, "next_", self.stock_target.model)["q"]
             chooser = self.forward(batch, "next_")["q"] if self.cfg.learn.double_q else None
             target = self.bootstrapped(batch, best_value(next_q, chooser))
-        q = self.forward(batch)["q"].gather(-1, batch["action"].unsqueeze(-1)).squeeze(-1)
+        q = of_action(self.forward(batch)["q"], batch["action"])
         return q_loss(F.smooth_l1_loss, [q], target, batch.get("importance"))
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,4 +96,4 @@ class DQNPolicy(Policy):
 
 def best_value(next_q: Tensor, chooser: Tensor | None) -> Tensor:
     """`next_q [B, A]` is the target network's. In double Q-learning `chooser [B, A]` picks the action to value."""
-    return next_q.amax(-1) if chooser is None else next_q.gather(-1, chooser.argmax(-1, keepdim=True)).squeeze(-1)
+    return next_q.amax(-1) if chooser is None else of_action(next_q, chooser.argmax(-1))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ding_like.config import Count, Key, NonNegative
+from ding_like.config import Key, NonNegative
 from ding_like.learning import (
     Array,
     FlatWeights,
@@ -26,11 +26,13 @@ from ding_like.learning import (
 from ding_like.learning.objective import Objective
 from ding_like.learning.policy import Policy
 from ding_like.policy.common_settings import (
+    ACTOR_RATE_KEYS,
+    DELAY_KEYS,
     MUJOCO,
     MUJOCO_FROM_REPLAY,
     Q_CRITIC_BY_SPACES,
     Q_CRITIC_DEFAULTS,
-    Q_CRITIC_KEYS,
+    TARGET_KEYS,
     without_input_scaling,
 )
 
@@ -50,9 +52,10 @@ class TD3Policy(Policy):
     name = config_from = "td3"
     off_policy = warms_up_at_random = has_q_critic = True
     config_keys: ClassVar = {
-        **Q_CRITIC_KEYS,
+        **TARGET_KEYS,
+        **ACTOR_RATE_KEYS,
+        **DELAY_KEYS,
         "collect.noise": Key(0.1, NonNegative),
-        "learn.policy_delay": Key(2, Count),
         "learn.target_noise": Key(0.2, NonNegative),
         "learn.target_noise_clip": Key(0.5, NonNegative),
     }
@@ -93,18 +96,17 @@ class TD3Policy(Policy):
 
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         """The critics' loss. Noise on the next action keeps the actor from exploiting a narrow peak in their error."""
-        learn = self.cfg.learn
+        learn, delayed, clip = self.cfg.learn, self.stock_target.model, self.cfg.learn.target_noise_clip
         with torch.no_grad():
-            action = self.forward(batch, "next_", self.stock_target.model)["mean"].tanh()
-            noise = (learn.target_noise * torch.randn_like(action)).clamp(
-                -learn.target_noise_clip, learn.target_noise_clip
-            )
-            next_qs = q_values(self.stock_target.model, batch["next_obs"], (action + noise).clamp(-1, 1))
+            action = self.forward(batch, "next_", delayed)["mean"].tanh()
+            noise = (learn.target_noise * torch.randn_like(action)).clamp(-clip, clip)
+            next_qs = q_values(delayed, self.critic_input(batch, "next_", delayed), (action + noise).clamp(-1, 1))
             target = self.bootstrapped(batch, reduce(torch.minimum, next_qs))
-        return q_loss(F.mse_loss, q_values(self.model, batch["obs"], batch["action"]), target, batch.get("importance"))
+        qs = q_values(self.model, self.critic_input(batch), batch["action"])
+        return q_loss(F.mse_loss, qs, target, batch.get("importance"))
 
     def actor_loss(self, batch: Tree, progress: Tensor) -> Measured:
-        return -q_values(self.model, batch["obs"], self.forward(batch)["mean"].tanh())[0].mean(), {}
+        return -q_values(self.model, self.critic_input(batch), self.forward(batch)["mean"].tanh())[0].mean(), {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self.stock_target.dump()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from ding_like.data.batches import as_numpy
 from ding_like.data.lazy_batch import as_tree
+from ding_like.data.replay.order import Numbers, with_order
 from ding_like.data.replay.ring import Ring, unpacked
 from ding_like.errors import ConfigError, PipelineError
 from ding_like.values.tensors import to_dict
@@ -18,6 +19,9 @@ class ReplayBuffer:
 
     Memory is allocated at the first push, so only the node that learns pays for it.
     """
+
+    keeps_order = False
+    """Whether it holds single steps with their order, for a sampler that joins them. A `Timeline` sets this."""
 
     def __init__(self, size: int) -> None:
         if not isinstance(size, int) or size < 1:
@@ -46,6 +50,15 @@ class ReplayBuffer:
         """Return a copy of the transitions from `start` to `stop` as arrays. The numbers are those of `held`."""
         return {} if self._ring is None else unpacked(self._ring.part(start, stop))
 
+    @property
+    def layout(self) -> Tree:
+        """The stored leaves' names, nested as they are stored, with None for each."""
+        return {} if self._ring is None else map_leaves(lambda _: None, self._ring.tree)
+
+    def read(self, path: str | tuple[str, ...], numbers: Numbers) -> Any:
+        """Return what the rows with these numbers hold under a name, or under a path of names."""
+        return ring_of(self).read_leaf((path,) if isinstance(path, str) else path, numbers)
+
     def put_back(self, start: int, rows: Tree) -> None:
         """Restore transitions that `rows` returned. If they do not directly follow those held, they replace them."""
         if start != self.held.stop:
@@ -58,12 +71,13 @@ class ReplayBuffer:
 
     def push(self, trajectories: Any) -> None:
         """Add a tree of `[T, N, ...]` tensors, earlier steps first. Rows whose `valid` is false are skipped."""
-        self._add(map_leaves(as_numpy, to_dict(trajectories)))
+        steps = map_leaves(as_numpy, to_dict(trajectories))
+        self._add(with_order(steps, self._ring) if self.keeps_order else steps)
 
     def sample(self, count: int, rng: np.random.Generator) -> Tree:
         """`count` transitions as a dict of tensors, drawn uniformly with replacement."""
         ring = ring_of(self)
-        return as_tree(ring.batch(ring.draw(count, rng)))
+        return as_tree(ring.storage.batch(ring.draw(count, rng)))
 
     def _add(self, tree: Tree) -> None:
         valid, named = tree.pop("valid", None), list(leaves(tree))

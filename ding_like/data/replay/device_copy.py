@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ding_like.data.batches import to_device
-from ding_like.data.lazy_batch import Batch, Table, movable
-from ding_like.data.replay.ring import Ring, pick
+from ding_like.data.lazy_batch import Table, movable
+from ding_like.data.replay.ring import Ring, Storage
 from ding_like.values.tree import map_leaves
 
 SHARE_OF_FREE_MEMORY = 0.5
@@ -39,8 +39,9 @@ class DeviceCopy:
             self._copy(ring.places(start, min(start + _ROWS_AT_ONCE, ring.held.stop)))
         self._rows_seen, self._frames_seen = ring.held.stop, [pool.stored for pool in ring.pools]
 
-    def batch(self, places: torch.Tensor) -> Batch:
-        return pick(self._table, places, self.ring.stacks, self._frames)
+    @property
+    def storage(self) -> Storage:
+        return self.ring.stored_in(self._table, self._frames)
 
     def _copy(self, places: np.ndarray) -> None:
         columns, used = self.ring.read(places)

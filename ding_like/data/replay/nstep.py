@@ -33,7 +33,7 @@ class NStep:
             yield transitions(waiting, len(waiting["reward"]), self._n)
         elif waiting:
             if restarted is None and self._is_resumed:  # the collector does not say, but its observations do
-                restarted = _differ(waiting["next_obs"], steps["obs"])[None]
+                restarted = differ(waiting["next_obs"], steps["obs"])[None]
             if restarted is not None:
                 waiting["truncated"][-1] |= restarted[0]
             steps = _joined(waiting, steps)
@@ -49,10 +49,10 @@ class NStep:
         self._waiting, self._is_resumed = map_leaves(np.copy, state["waiting"]), True
 
 
-def _differ(earlier: Any, later: Any) -> Any:
+def differ(earlier: Any, later: Any) -> Any:
     """For each env, whether the last of the `earlier` values differs from the first of the `later`."""
     if isinstance(later, dict):
-        return np.any([_differ(earlier[name], leaf) for name, leaf in later.items()], 0)
+        return np.any([differ(earlier[name], leaf) for name, leaf in later.items()], 0)
     return (earlier[-1] != later[0]).reshape(later.shape[1], -1).any(1)
 
 
@@ -63,8 +63,7 @@ def _joined(earlier: Any, later: Any) -> Any:
 
 
 def transitions(steps: Tree, count: int, n: int) -> Tree:
-    """Build a transition from each of the first `count` steps. It spans `n` steps, or up to the end of the episode or
-    data.
+    """Build a transition from each of the first `count` steps, over `n` steps or to the end of the episode or data.
 
     `reward` is replaced by `nstep_reward [count, N, n]` and `nstep_length`. The rewards are not summed here, so that
     clipping and normalising apply to each. The `next_` leaves, `terminated` and `truncated` come from the last step,

@@ -1,14 +1,15 @@
 """A replay's storage: an array for each field, in which the newest row overwrites the oldest."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, reduce
+from operator import getitem
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ding_like.data.lazy_batch import Batch, Index, Rows, Table
+from ding_like.data.lazy_batch import Batch, Index, Rows, Table, take_rows
 from ding_like.data.replay.frames import FramePool, Stack, is_worth_sharing, stack_axis
 from ding_like.values.tree import Tree, leaves, map_leaves, with_leaves
 
@@ -34,7 +35,8 @@ class Ring:
                     self.pools.append(FramePool(tuple(frame), dtype, size + size // 8 + 64))
                 shape, dtype = (count,), np.int32
             self.arrays.append(np.empty((size, *shape), dtype))
-        self._tree = with_leaves(like, self.arrays)
+        self.tree = with_leaves(like, self.arrays)
+        self._positions = with_leaves(like, range(len(self.arrays)))
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached table, since a copy of it would not share the arrays' memory."""
@@ -42,7 +44,14 @@ class Ring:
 
     @cached_property
     def table(self) -> Table:
-        return Table(map_leaves(torch.from_numpy, self._tree))
+        return Table(map_leaves(torch.from_numpy, self.tree))
+
+    @property
+    def storage(self) -> "Storage":
+        return self.stored_in(self.table, [torch.from_numpy(pool.array) for pool in self.pools])
+
+    def stored_in(self, table: Table, frames: Sequence[torch.Tensor]) -> "Storage":
+        return Storage(table, frames, self.stacks, self._positions)
 
     @property
     def row_bytes(self) -> int:
@@ -75,8 +84,16 @@ class Ring:
         places = (rng.random(count) * len(held)).astype(np.intp)  # a third of the cost of rng.integers
         return places if not held.start or len(held) == self.size else (places + held.start) % self.size
 
-    def batch(self, places: NDArray[np.intp]) -> Batch:
-        return pick(self.table, places, self.stacks, [torch.from_numpy(pool.array) for pool in self.pools])
+    def read_leaf(self, path: Sequence[str], numbers: NDArray[np.int64]) -> Any:
+        """Return what the rows with these numbers hold at `path`, which may also lead to a dict of leaves."""
+        places = numbers % self.size
+
+        def read(position: int) -> Any:
+            if position not in self.stacks:
+                return self.arrays[position][places]
+            return self.storage.leaf_at(position, torch.from_numpy(places)).numpy()
+
+        return map_leaves(read, reduce(getitem, path, self._positions))
 
     def read(self, places: NDArray[np.intp]) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
         """Return a copy of these rows of each array, and for each pool the sorted slots that the rows use."""
@@ -93,7 +110,31 @@ class Ring:
         for leaf, stack in self.stacks.items():
             columns[leaf] = slots[stack.pool].searchsorted(columns[leaf]).astype(np.int32)
         stacks = [[leaf, *stack] for leaf, stack in self.stacks.items()]
-        return {"rows": with_leaves(self._tree, columns), "frames": frames, "stacks": stacks}
+        return {"rows": with_leaves(self.tree, columns), "frames": frames, "stacks": stacks}
+
+
+class Storage(NamedTuple):
+    """A ring's tensors, on the host or as a copy on a device."""
+
+    table: Table
+    frames: Sequence[torch.Tensor]
+    stacks: Mapping[int, Stack]
+    positions: Tree
+    """The index of each leaf among the table's columns."""
+
+    def batch(self, places: Index) -> Batch:
+        if self.stacks:
+            return _with_frames(self.table.take(places), self.stacks, self.frames)
+        return Rows(self.table, places)
+
+    def take(self, path: Sequence[str], places: torch.Tensor) -> Any:
+        return map_leaves(lambda position: self.leaf_at(position, places), reduce(getitem, path, self.positions))
+
+    def leaf_at(self, position: int, places: torch.Tensor) -> torch.Tensor:
+        taken: torch.Tensor = take_rows(self.table.columns[position], places.flatten())
+        if stack := self.stacks.get(position):
+            taken = stack.join(self.frames[stack.pool], taken)
+        return taken.view(*places.shape, *taken.shape[1:])
 
 
 def unpacked(part: Tree) -> Tree:
@@ -101,10 +142,6 @@ def unpacked(part: Tree) -> Tree:
     stacks = {leaf: Stack(pool, axis) for leaf, pool, axis in part.get("stacks", ())}
     frames = list(map(torch.from_numpy, part.get("frames", ())))
     return map_leaves(torch.Tensor.numpy, _with_frames(map_leaves(torch.from_numpy, part["rows"]), stacks, frames))
-
-
-def pick(table: Table, places: Index, stacks: Mapping[int, Stack], frames: Sequence[torch.Tensor]) -> Batch:
-    return _with_frames(table.take(places), stacks, frames) if stacks else Rows(table, places)
 
 
 def _with_frames(tree: Tree, stacks: Mapping[int, Stack], frames: Sequence[torch.Tensor]) -> Tree:

@@ -183,7 +183,7 @@ def _time_steps(env: Any, spaces: Spaces, timeouts: Timeouts, announce: Announce
         while not events and (began := time.perf_counter()) < deadline:
             if job.spaces.mask:
                 parts = np.split(buffers.now[-1][0], job.spaces.mask_starts[1:])
-                buffers.action.flat[:] = [part.argmax() for part in parts]
+                buffers.action.flat[: len(parts)] = [part.argmax() for part in parts]
                 began = time.perf_counter()
             events = group.step()
             quickest = min(quickest, time.perf_counter() - began)

@@ -192,6 +192,9 @@ class VectorManager:
             if isinstance(masks, np.ndarray) and masks.dtype != object:
                 contract.write_mask(arrays[-1], masks, spaces)
                 return
+            if isinstance(masks, Mapping) or (spaces.mask == "obs" and isinstance(masks, tuple)):  # batched by leaf
+                has_one = info.get(f"_{MASK}", [True] * len(arrays[-1]))
+                masks = [_row(masks, row) if given else None for row, given in enumerate(has_one)]
             for target, mask in zip(arrays[-1], masks, strict=True):
                 contract.write_mask(target, np.zeros_like(target) if mask is None else mask, spaces)
         else:
@@ -265,5 +268,5 @@ def _of_row(info: Mapping[str, Any], key: str, row: int) -> Any:
 
 def _row(batch: Any, row: int) -> Any:
     if isinstance(batch, Mapping):
-        return {key: _of_row(batch, key, row) for key in batch}
+        return {key: _of_row(batch, key, row) for key in batch if not (str(key)[:1] == "_" and key[1:] in batch)}
     return tuple(_row(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]

@@ -1,13 +1,19 @@
-"""CartPole that shows where the cart and the pole are, but not how fast they move. It takes a memory to solve."""
+"""Envs that show where things are, but not how fast they move. They take a memory to solve."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-_POSITIONS = np.array([1, 0, 1, 0], np.float32)
-
 
 def cartpole() -> gym.Env[Any, Any]:
-    env = gym.make("CartPole-v1")
-    return gym.wrappers.TransformObservation(env, lambda obs: obs * _POSITIONS, env.observation_space)
+    return _showing(gym.make("CartPole-v1"), [1, 0, 1, 0])
+
+
+def pendulum() -> gym.Env[Any, Any]:
+    return _showing(gym.make("Pendulum-v1"), [1, 1, 0])
+
+
+def _showing(env: gym.Env[Any, Any], shown: list[int]) -> gym.Env[Any, Any]:
+    factors = np.array(shown, np.float32)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs * factors, env.observation_space)

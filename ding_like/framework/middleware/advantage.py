@@ -19,7 +19,7 @@ class gae_estimator(BaseMiddleware):
     def __init__(self, cfg: Any, policy: Learner) -> None:
         super().__init__(cfg)
         self._learner = self.expect(policy, Learner, "policy.learn_mode")
-        if policy.policy.off_policy and "value" not in policy.policy.outputs:
+        if policy.policy.off_policy and policy.policy.value_output not in policy.policy.outputs:
             raise PipelineError(
                 f"gae_estimator is for on-policy algorithms, and {type(policy.policy).__name__} learns from replay. "
                 "Use data_pusher and OffPolicyLearner."

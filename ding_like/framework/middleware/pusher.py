@@ -21,7 +21,7 @@ class data_pusher(BaseMiddleware):
 
     def __call__(self, ctx: Any) -> None:
         rollout = self.read_tensors(ctx, "trajectories")
-        if self._nstep is None:
+        if self._nstep is None or self._buffer.keeps_order:  # its sampler joins the steps
             self._buffer.push(rollout)
             return
         for transitions in self._nstep.add(rollout):

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from ding_like.config import generator, progress_of, scheduled
-from ding_like.data import ReplayBuffer, Sampler, count_rows, epochs, sequences, to_device, valid_rows
+from ding_like.data import EpisodeSampler, ReplayBuffer, Sampler, count_rows, epochs, sequences, to_device, valid_rows
+from ding_like.envs import EnvBatch, GoalEnv
 from ding_like.errors import PipelineError
+from ding_like.framework import task
 from ding_like.framework.middleware.base_trainer import Trainer
 from ding_like.learning import Learner, Tree, training_rows
 
@@ -28,8 +30,9 @@ class multistep_trainer(Trainer):
 
     def setup(self, ctx: Any) -> None:
         super().setup(ctx)
-        if not self.learner.policy.off_policy and (self.cfg.replay.nstep > 1 or self.cfg.replay.prioritized):
-            logger.warning("replay.nstep and replay.prioritized have no effect, since this algorithm has no replay.")
+        replay = self.cfg.replay
+        if not self.learner.policy.off_policy and (replay.nstep > 1 or replay.prioritized or replay.hindsight):
+            logger.warning("The keys of `replay` have no effect, since this algorithm has no replay.")
 
     def batches(self, ctx: Any) -> Iterable[Any] | None:
         if (data := self._valid_rows(ctx)) is None:
@@ -44,7 +47,7 @@ class multistep_trainer(Trainer):
 
     def measure_data(self, ctx: Any) -> dict[str, float]:
         rows = self._valid_rows(ctx) or {}
-        if not ("value" in self.learner.policy.outputs and rows.keys() >= {"value", "ret"}):
+        if not (self.learner.policy.value_output in self.learner.policy.outputs and rows.keys() >= {"value", "ret"}):
             return {}
         value, ret = rows["value"].numpy(force=True), rows["ret"].numpy(force=True)
         return {"explained_variance": float(1 - (ret - value).var() / spread)} if (spread := ret.var()) else {}
@@ -80,13 +83,36 @@ class multistep_trainer(Trainer):
 class OffPolicyLearner(Trainer):
     """Makes `learn.updates` gradient steps an iteration, once the replay holds `replay.warmup` transitions."""
 
-    def __init__(self, cfg: Any, policy: Learner, buffer: ReplayBuffer) -> None:
+    def __init__(self, cfg: Any, policy: Learner, buffer: ReplayBuffer, sampler: Sampler | None = None) -> None:
         super().__init__(cfg, policy, [])
         self._buffer = self.expect(buffer, ReplayBuffer, "a ReplayBuffer")
         self.holds = [buffer]
         if cfg.replay.warmup > buffer.size:
             raise PipelineError(f"replay.warmup ({cfg.replay.warmup}) is above the buffer's size ({buffer.size})")
-        self._sampler = Sampler(buffer, cfg.replay.on_device, cfg.replay.prioritized)
+        algorithm = self.learner.policy
+        self._goal_env = GoalEnv(algorithm.spaces) if cfg.replay.hindsight and sampler is None else None
+        if sampler is None:
+            needs_order = algorithm.memory or self._goal_env
+            sampler = (
+                EpisodeSampler(cfg, buffer, bool(algorithm.memory), self._goal_env)
+                if needs_order
+                else Sampler(cfg, buffer)
+            )
+        elif cfg.replay.hindsight and not isinstance(sampler, EpisodeSampler):
+            raise PipelineError("replay.hindsight needs an EpisodeSampler, but OffPolicyLearner got another sampler")
+        self._sampler = self.expect(sampler, Sampler, "a Sampler")
+
+    def setup(self, ctx: Any) -> None:
+        super().setup(ctx)
+        if self._goal_env:
+            if not (envs := sorted(task.lead.held(EnvBatch), key=lambda it: it.name != "collector")):
+                raise PipelineError("replay.hindsight asks an env for rewards, but no middleware holds make_envs' envs")
+            self._goal_env.open(envs[0].make_one())
+
+    def close(self) -> None:
+        if self._goal_env:
+            self._goal_env.close()
+        super().close()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self._sampler.state_dict()
@@ -107,7 +133,7 @@ class OffPolicyLearner(Trainer):
         update = partial(self.learner.update, env_step=ctx.env_step)
         beta = scheduled(replay.beta, progress_of(self.cfg, ctx.env_step))
         return self._sampler.train_by_priority(
-            update, learn.batch_size, learn.updates, self.rng, self.learner.device, replay.alpha, beta
+            update, learn.batch_size, learn.updates, self.rng, self.learner.device, beta
         )
 
     def rows_like_batches(self, ctx: Any) -> Tree | None:
