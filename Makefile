@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 LOWEST := build/lowest
+PEERS := build/peers
+ROBOTS := build/robots
 
 .PHONY: run test test-slow test-cluster test-spawn test-lowest lint learn bench bench-gpu soak fuzz
 
@@ -36,11 +38,12 @@ lint: .venv/installed-all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-learn: .venv/installed-all
-	$(BIN)/python benchmarks/learn.py
+learn: .venv/installed-all $(ROBOTS)/installed
+	$(BIN)/python benchmarks/learn.py --robots $(ROBOTS)
 
-bench: .venv/installed-all
+bench: .venv/installed-all $(PEERS)/installed
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/peers.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/scaling.py
@@ -69,6 +72,18 @@ fuzz: .venv/installed
 
 .venv/installed-all: .venv/installed
 	$(PIP) --editable '.[all]'
+	touch $@
+
+$(PEERS)/installed: constraints.txt
+	$(PYTHON) -m venv --clear $(PEERS)
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl
+	touch $@
+
+# Gymnasium-Robotics 1.4.2 fails with MuJoCo 4.
+$(ROBOTS)/installed: .venv/installed
+	$(PYTHON) -m venv --clear $(ROBOTS)
+	$(ROBOTS)/bin/pip install --quiet --constraint constraints.txt --editable .
+	$(ROBOTS)/bin/pip install --quiet gymnasium-robotics==1.4.2 mujoco==3.11.0
 	touch $@
 
 # Box2D by its own name, since an old Gymnasium's extra would build it with swig.

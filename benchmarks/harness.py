@@ -13,9 +13,9 @@ from statistics import median
 DITASK = Path(sys.executable).with_name("ditask")
 
 
-def measure(function, **arguments):
+def measure(function, python=sys.executable, /, **arguments):
     """Call a function of a benchmark's module in a fresh process. The module ends in `serve(globals())`."""
-    command = [sys.executable, function.__code__.co_filename, "--call", function.__name__, json.dumps(arguments)]
+    command = [python, function.__code__.co_filename, "--call", function.__name__, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as scratch:  # Stable-Baselines3 leaves a folder for its logs
         environment = {**os.environ, "TMPDIR": scratch}
         done = subprocess.run(command, env=environment, cwd=scratch, capture_output=True, text=True, timeout=900)

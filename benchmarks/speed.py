@@ -48,7 +48,7 @@ def compare(name, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     flags = parser.parse_args()
     print_machine("stable-baselines3")
     print(f"Medians of {flags.rounds} interleaved rounds; each ratio is taken within one round.")

@@ -60,6 +60,10 @@ def _add(sign: int, p: Program, out: Tensor, a: Value, b: Value, alpha: float = 
         p.map("add_product", a, b, sign * alpha, out=out)
 
 
+def _addcmul(p: Program, out: Tensor, start: Tensor, a: Tensor, b: Tensor) -> None:
+    p.map("add_product", start, a, b, out=out)
+
+
 def _clamp(p: Program, out: Tensor | None, x: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
     if min is not None:
         x = p.map("max", x, min, out=out if max is None else None)
@@ -163,6 +167,7 @@ _RULES: dict[str, Callable[..., object]] = {
     "bitwise_not": lambda p, out, x: p.map("eq", x, 0, out=out),
     "masked_fill": lambda p, out, x, mask, value: p.map("where", mask, value, x, out=out),
     "lerp": lambda p, out, start, end, weight: p.map("add_product", start, p.map("sub", end, start), weight, out=out),
+    "addcmul": _addcmul,
     "clamp": _clamp,
     "pow": _pow,
     "clone": lambda p, out, x, memory_format=None: p.map("copy", x, out=out),

@@ -25,8 +25,9 @@ from ding_like.learning.soft_actor import SoftActor
 from ding_like.learning.stock_networks import actor_with_q, actor_with_value
 from ding_like.learning.target import Target
 from ding_like.learning.weights import FlatWeights
-from ding_like.model.layers import Array, BatchRenorm, Noisy, RenormMlp
+from ding_like.model.layers import Array, Noisy
 from ding_like.model.q_networks import NoisyCategoricalNetwork, QNetwork, QuantileNetwork, with_layer_norm
+from ding_like.model.renorm import BatchRenorm, RenormMlp
 from ding_like.values.tree import Tree
 
 __all__ = [

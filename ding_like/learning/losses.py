@@ -71,8 +71,9 @@ def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
     with torch.no_grad():
         gap = targets.T.contiguous()[:, None] - predicted
         near = gap.clamp(-1, 1)
-        pull = torch.where(gap < 0, 1 - levels, levels) * near
-        slope, value = -pull.sum(0), (pull * gap.add_(near, alpha=-0.5)).sum(0)
+        gap.add_(near, alpha=-0.5)
+        pull = near.abs().mul_(levels - 0.5).add_(near, alpha=0.5)  # `near` times the level, or below 0 times 1 - level
+        slope, value = -pull.sum(0), gap.mul_(pull).sum(0)
     return (value + slope * (predicted - predicted.detach())).mean(0) / targets.shape[1]
 
 

@@ -5,10 +5,11 @@ from typing import TypeGuard
 from torch import nn
 
 from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
-from ding_like.model.layers import BatchRenorm, Core, Dense, Mlp, Noisy, RenormMlp
+from ding_like.model.layers import Core, Dense, Mlp, Noisy
 from ding_like.model.memory import RecurrentEncoder, WithMemory
 from ding_like.model.networks import ActorCritic, ActorWithQ, Critics, RecurrentActorCritic
 from ding_like.model.q_networks import NoisyCategoricalNetwork, NoisyHead, QNetwork, QuantileNetwork
+from ding_like.model.renorm import BatchRenorm, RenormMlp
 from ding_like.model.scaler import ImageScaler, Scaler
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -59,7 +59,7 @@ SMOOTH = [
     lambda a, b: torch.minimum(a, b) + torch.maximum(a, b * 2) + a.clamp(-0.5, 0.5) + b.clamp(min=0) + b.clamp(max=1),
     lambda a, b: torch.where((a > 0) | ~(b != a), a, b).masked_fill(b <= -1, 3.0) + (a < b).float(),
     lambda a, b: a.sum(0) + b.mean(0) + a.sum(-1, keepdim=True) + b.mean() + a.detach().amax(0) + b.detach().amax(),
-    lambda a, b: a.log_softmax(-1) + b.log_softmax(0) + a.lerp(b, 0.25),
+    lambda a, b: a.log_softmax(-1) + b.log_softmax(0) + a.lerp(b, 0.25) + a.addcmul(a, b),
     lambda a, b: F.mse_loss(a, b) + F.smooth_l1_loss(a, b) + F.smooth_l1_loss(a, 3 * b, beta=0.5),
     lambda a, b: a.gather(-1, chosen(b)) + b.gather(0, a.detach().argmax(0, keepdim=True)),
     lambda a, b: torch.cat([a, b], 0).sum(0) + torch.stack([a, b.clone()], -1).sum((0, -1)),

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ding_like.config import compile_config
 from ding_like.data import ReplayBuffer
 from ding_like.data.lazy_batch import as_tree
 from ding_like.data.replay import device_copy
@@ -50,11 +51,11 @@ def test_ring_and_mirror_give_back_what_was_pushed_and_hold_nothing_else(kind, s
             continue
         ring = ring_of(buffer)
         places = ring.places(buffer.held.start, buffer.held.stop)
-        batches = [as_tree(ring.batch(places))]
+        batches = [as_tree(ring.storage.batch(places))]
         if catches_up:
             copy = copy or DeviceCopy(ring, torch.device("cpu"))
             copy.catch_up()
-            batches.append(as_tree(copy.batch(torch.from_numpy(places))))
+            batches.append(as_tree(copy.storage.batch(torch.from_numpy(places))))
         for batch in batches:
             for key in ("obs", "next_obs"):
                 for name in ("a.b", "n"):
@@ -97,7 +98,7 @@ def test_a_replay_that_does_not_fit_the_device_stays_on_the_host_with_one_notice
     monkeypatch.setattr(device_copy, "free_memory", lambda device: 100_000)
     buffer = ReplayBuffer(100)
     buffer.push(rollout(np.random.default_rng(0), 4, 4, *KINDS[0], 250))
-    sampler = Sampler(buffer, on_device=True)
+    sampler = Sampler(compile_config(short("dqn")), buffer)
     batches = [
         batch for _ in range(2) for batch in sampler.batches(5, 3, np.random.default_rng(0), torch.device("meta"))
     ]
@@ -111,5 +112,7 @@ def test_a_users_own_sample_method_is_used(device):
         def sample(self, count, rng):
             return {"own": torch.zeros(count)}
 
-    batches = Sampler(Constant(5), on_device=True).batches(4, 2, np.random.default_rng(0), torch.device(device))
+    batches = Sampler(compile_config(short("dqn")), Constant(5)).batches(
+        4, 2, np.random.default_rng(0), torch.device(device)
+    )
     assert [batch["own"].shape for batch in batches] == [(4,), (4,)]

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 from ding_like.capture import cuda_graph
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import through_one_buffer
-from ding_like.data.replay.buffer import ring_of
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, Parallel, task
@@ -31,6 +30,7 @@ from tests.support import short
 pytestmark = pytest.mark.slow
 
 MASKED, PICTURES = {"id": "tests.envs.specimens:Masked"}, {"id": "tests.envs.specimens:pictures"}
+GOALS = {"id": "tests.toys:Roaming", "kwargs": {"masked": True}}
 CASES = {
     "ppo": short("ppo"),
     "continuous": short("ppo", env={"id": "Pendulum-v1"}),
@@ -49,9 +49,14 @@ CASES = {
     "impala, mask": short("impala", env=MASKED, learn={"epochs": 3}),
     "sac": short("sac"),
     "td3": short("td3"),
+    "pqn, mask": short("pqn", env=MASKED),
+    "rainbow": short("rainbow", replay={"warmup": 64}),
+    "qrdqn, gru": short("qrdqn", env=GOALS, model={"rnn": "gru"}, replay={"nstep": 2}),
+    "tqc, lstm": short("tqc", model={"rnn": "lstm"}),
+    "crossq, mask": short("crossq", env=GOALS),
 }
 WITH_CRITIC = ("ppo", "continuous", "one-hot", "normalised", "mask", "cnn", "impala, mask")
-RANDOM = ("own model", "dqn, own model", "sac", "td3")
+RANDOM = ("own model", "dqn, own model", "sac", "td3", "rainbow", "tqc, lstm")
 """Each device draws other numbers."""
 
 
@@ -104,9 +109,14 @@ def training_batches(policy):
                 push(ctx)
             trainer = OffPolicyLearner(cfg, mode, buffer)
             if cfg.replay.prioritized:
-                sampler, learn = trainer._sampler, cfg.learn
-                drawn = sampler._priorities.draw(ring_of(buffer), learn.batch_size, learn.updates, 1, trainer.rng)
-                return list(sampler._weighted(*drawn, mode.device))
+                given, learn = [], cfg.learn
+
+                def note(batches):
+                    given.extend(batches)
+                    return {"td_error": torch.ones(learn.updates, learn.batch_size)}
+
+                trainer._sampler.train_by_priority(note, learn.batch_size, learn.updates, trainer.rng, mode.device, 1)
+                return given
             return list(trainer.batches(ctx))
         gae_estimator(cfg, mode)(ctx)
         return list(multistep_trainer(cfg, mode).batches(ctx))
@@ -125,7 +135,9 @@ def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
     with Crossings() as updating:
         measured = policy.learn_mode.update(batches, env_step=1000)
     # The new rows; the minibatches' row numbers; a shift and a scale for observations and for rewards.
-    assert (preparing.transfers, preparing.mixed) == (2 + 4 * (policy.cfg.env.normalize is True), [])
+    # Rainbow's importance weights cross too.
+    further = {True: 4, "reward": 2}.get(policy.cfg.env.normalize, 0) + policy.cfg.replay.prioritized
+    assert (preparing.transfers, preparing.mixed) == (2 + further, [])
     assert (updating.transfers, updating.mixed) == (0, [])
     assert measured["loss"].is_meta
     assert measured["loss"].shape == (len(batches),)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ding_like
+from ding_like.config import compile_config
 from ding_like.data import ReplayBuffer
 from ding_like.data.batches import epochs
 from ding_like.data.replay.sampler import Sampler
@@ -53,7 +54,7 @@ def test_minibatches_are_drawn_as_they_are_needed():
     tracemalloc.start()
     try:
         next(epochs({"reward": torch.ones(2048)}, 64, 100_000, rng, CPU))
-        next(Sampler(buffer).batches(256, 1_000_000, rng, CPU))
+        next(Sampler(compile_config(short("dqn")), buffer).batches(256, 1_000_000, rng, CPU))
         assert tracemalloc.get_traced_memory()[1] < 2e7
     finally:
         tracemalloc.stop()

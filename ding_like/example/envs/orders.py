@@ -1,7 +1,4 @@
-"""An env with a discrete and a continuous part in each action: whom to order from, and how much.
-
-ditask train ppo --env ding_like.example.envs.orders:Orders
-"""
+"""An env with a discrete and a continuous part in each action: whom to order from, and how much."""
 
 from typing import Any
 
