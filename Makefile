@@ -39,7 +39,7 @@ lint: .venv/installed-all
 	$(BIN)/lint-imports
 
 learn: .venv/installed-all $(ROBOTS)/installed
-	$(BIN)/python benchmarks/learn.py --robots $(ROBOTS)
+	$(BIN)/python benchmarks/learn.py
 
 bench: .venv/installed-all $(PEERS)/installed
 	$(BIN)/python benchmarks/speed.py

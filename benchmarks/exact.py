@@ -24,6 +24,7 @@ from ding_like.framework import Role, tag
 DITASK = str(Path(sys.executable).with_name("ditask"))
 ITERATIONS, STEPS = 200, 64
 CARTPOLE, PENDULUM = {"id": "CartPole-v1", "num": 8}, {"id": "Pendulum-v1", "num": 8}
+BITS = {"id": "ding_like.example.envs.bit_flip:BitFlip", "num": 8}
 FROM_REPLAY = {"learn": {"updates": 2, "batch_size": 32}, "replay": {"size": 3000, "warmup": 200, "nstep": 3}}
 CONFIGS = {
     "ppo": {"algo": "ppo", "env": CARTPOLE | {"normalize": True}, "learn": {"epochs": 2, "batch_size": 32}},
@@ -33,6 +34,11 @@ CONFIGS = {
     "dqn": {"algo": "dqn", "env": CARTPOLE, **FROM_REPLAY, "replay": FROM_REPLAY["replay"] | {"prioritized": True}},
     "sac": {"algo": "sac", "env": PENDULUM, **FROM_REPLAY},
     "td3": {"algo": "td3", "env": PENDULUM, **FROM_REPLAY},
+    "pqn": {"algo": "pqn", "env": CARTPOLE, "learn": {"epochs": 1}},
+    "qrdqn": {"algo": "qrdqn", "env": CARTPOLE, **FROM_REPLAY, "model": {"hidden": [16], "rnn": "gru", "rnn_size": 8}},
+    "rainbow": {"algo": "rainbow", "env": BITS, **FROM_REPLAY, "replay": FROM_REPLAY["replay"] | {"hindsight": True}},
+    "tqc": {"algo": "tqc", "env": PENDULUM, **FROM_REPLAY},
+    "crossq": {"algo": "crossq", "env": CARTPOLE, **FROM_REPLAY, "model": {"hidden": [32], "critic_width": 32}},
 }
 DISTURBANCES = ["kill", "kill in a save", "interrupt", "kill a node", "pause", "join"]
 

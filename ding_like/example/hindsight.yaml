@@ -4,7 +4,7 @@ algo: dqn
 max_env_step: 150000
 env:
   id: ding_like.example.envs.bit_flip:BitFlip
-  info_keys: is_success
+  score_key: is_success
 model:
   hidden: [256]
 learn:

@@ -20,7 +20,7 @@ from ding_like.policy.common_settings import (
 )
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "Pendulum-v1": {"max_env_step": 10_000, "model": {"critic_width": 256}, "eval": {"every": 1000}},
+    "Pendulum-v1": {"max_env_step": 10_000, "eval": {"every": 1000}},
     MUJOCO: MUJOCO_FROM_REPLAY,
 }
 
@@ -30,7 +30,7 @@ class CrossQPolicy(SoftActor):
 
     name = config_from = "crossq"
     adam_betas = (0.5, 0.999)
-    config_keys: ClassVar = {**ACTOR_RATE_KEYS, **DELAY_KEYS, "model.critic_width": Key(512, Count)}
+    config_keys: ClassVar = {**ACTOR_RATE_KEYS, **DELAY_KEYS, "model.critic_width": Key(256, Count)}
     config_defaults: ClassVar = {
         **Q_CRITIC_DEFAULTS,
         "learn": {"batch_size": 256, "updates": 4, "learning_rate": 1e-3, "policy_delay": 3, "max_grad_norm": None},

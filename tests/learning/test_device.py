@@ -105,9 +105,9 @@ def training_batches(policy):
     def batches():
         if policy.off_policy:
             buffer = ReplayBuffer(1000)
+            trainer = OffPolicyLearner(cfg, mode, buffer)
             for push in [data_pusher(cfg, buffer)] * 2:
                 push(ctx)
-            trainer = OffPolicyLearner(cfg, mode, buffer)
             if cfg.replay.prioritized:
                 given, learn = [], cfg.learn
 
@@ -130,14 +130,13 @@ def test_no_tensor_is_left_behind_and_nothing_is_read_back(case, monkeypatch):
     policy = policy_of(case)
     prepare = training_batches(policy)
     assert policy.learn_mode.weights.flat.is_meta
+    assert policy.learn_mode.normalizer.reward(torch.zeros(1, device="meta")).is_meta
     with Crossings() as preparing:
         batches = prepare()
     with Crossings() as updating:
         measured = policy.learn_mode.update(batches, env_step=1000)
-    # The new rows; the minibatches' row numbers; a shift and a scale for observations and for rewards.
-    # Rainbow's importance weights cross too.
-    further = {True: 4, "reward": 2}.get(policy.cfg.env.normalize, 0) + policy.cfg.replay.prioritized
-    assert (preparing.transfers, preparing.mixed) == (2 + further, [])
+    # The new rows, the minibatches' row numbers, and any importance weights.
+    assert (preparing.transfers, preparing.mixed) == (2 + policy.cfg.replay.prioritized, [])
     assert (updating.transfers, updating.mixed) == (0, [])
     assert measured["loss"].is_meta
     assert measured["loss"].shape == (len(batches),)
