@@ -3,12 +3,13 @@
 from ding_like.config.algorithms import Key
 from ding_like.config.resolve import compile_config
 from ding_like.config.schedule import Every, progress_of, scheduled
-from ding_like.config.schema import NO_LIMIT, Count, NonNegative, Number, Positive, Scheduled, Share
+from ding_like.config.schema import NO_LIMIT, Count, CountOrZero, NonNegative, Number, Positive, Scheduled, Share
 from ding_like.config.seeds import generator
 
 __all__ = [
     "NO_LIMIT",
     "Count",
+    "CountOrZero",
     "Every",
     "Key",
     "NonNegative",

@@ -1,5 +1,6 @@
 """The config keys that belong to no one algorithm, each with its type, its range and its default."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -10,6 +11,8 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    ValidationError,
+    WrapValidator,
     model_serializer,
     model_validator,
 )
@@ -39,10 +42,11 @@ def _switch(*words: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def _switch_or_share(value: Any) -> Any:
-    if not (isinstance(value, bool) or (isinstance(value, int | float) and 0 <= value <= 1)):
-        raise ValueError("Input should be true, false or a share from 0 to 1")
-    return value if isinstance(value, bool) else float(value)
+def _switch_or_share(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("Input should be true, false or a share from 0 to 1") from None
 
 
 Integer = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**63)]
@@ -197,7 +201,7 @@ class Replay(_Section):
     beta: Scheduled = Field(default_factory=lambda: Schedule(start=0.4, end=1.0))
     on_device: bool = True
     burn_in: Annotated[CountOrZero, Field(le=1000)] = 8
-    hindsight: Annotated[bool | float, BeforeValidator(_switch_or_share)] = False
+    hindsight: Annotated[Share | bool, WrapValidator(_switch_or_share)] = False
 
 
 class Eval(_Section):

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ding_like.config import Count, Key
+from ding_like.config import Count, CountOrZero, Key
 from ding_like.errors import ConfigError
 from ding_like.learning import Measured, Tree, actor_with_q, mean_by_importance, quantile_huber
 from ding_like.policy.common_settings import MUJOCO, MUJOCO_FROM_REPLAY, QUANTILE_KEYS, without_input_scaling
@@ -32,7 +32,7 @@ class TQCPolicy(SACPolicy):
     config_keys: ClassVar = {
         **QUANTILE_KEYS,
         "model.critics": Key(2, Annotated[Count, Field(le=100)]),
-        "learn.dropped_quantiles": Key(2, Annotated[int, Field(ge=0, strict=True)]),
+        "learn.dropped_quantiles": Key(2, CountOrZero),
     }
     config_presets: ClassVar = {**without_input_scaling(_PRESETS), r"FetchReach-v\d": _FETCH_REACH}
 

@@ -164,3 +164,13 @@ def test_a_choice_among_names_takes_any_letter_case():
         return cfg | {"env": cfg["env"] | {"id": None}}
 
     assert config(str.upper) == config(str)
+
+
+@pytest.mark.parametrize(("given", "read"), [(True, True), ("False", False), ("0.5", 0.5), (1, 1.0), (1.5, None)])
+def test_hindsight_is_a_switch_or_a_share(given, read):
+    config = {"algo": "dqn", "replay": {"hindsight": given}}
+    if read is None:
+        with pytest.raises(ConfigError, match="true, false or a share from 0 to 1"):
+            compile_config(config)
+    else:
+        assert repr(compile_config(config).replay.hindsight) == repr(read)
