@@ -33,9 +33,19 @@ if TYPE_CHECKING:
         online_logger,
         termination_checker,
     )
-    from ding_like.compat.models import DQN, VAC, ContinuousQAC, NativeModel
+    from ding_like.compat.models import DQN, DRQN, QRDQN, VAC, ContinuousQAC, DiscreteQAC, RainbowDQN
+    from ding_like.compat.own_modules import NativeModel
     from ding_like.compat.pipelines import serial_pipeline, serial_pipeline_onpolicy
-    from ding_like.compat.policies import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
+    from ding_like.compat.policies import (
+        DiscreteSACPolicy,
+        DQNPolicy,
+        PPOPolicy,
+        QRDQNPolicy,
+        R2D2Policy,
+        RainbowDQNPolicy,
+        SACPolicy,
+        TD3Policy,
+    )
     from ding_like.compat.timer import StepTimer
     from ding_like.compat.unneeded import (
         ContextExchanger,
@@ -56,9 +66,10 @@ _NAMES = {
     ".managers": "BaseEnvManagerV2 SubprocessEnvManagerV2 create_env_manager",
     ".middleware": "CkptSaver OffPolicyLearner StepCollector data_pusher eps_greedy_handler final_ctx_saver "
     "gae_estimator interaction_evaluator multistep_trainer online_logger termination_checker",
-    ".models": "DQN VAC ContinuousQAC NativeModel",
+    ".models": "DQN DRQN QRDQN VAC ContinuousQAC DiscreteQAC RainbowDQN",
+    ".own_modules": "NativeModel",
     ".pipelines": "serial_pipeline serial_pipeline_onpolicy",
-    ".policies": "DQNPolicy PPOPolicy SACPolicy TD3Policy",
+    ".policies": "DiscreteSACPolicy DQNPolicy PPOPolicy QRDQNPolicy R2D2Policy RainbowDQNPolicy SACPolicy TD3Policy",
     ".timer": "StepTimer",
     ".unneeded": "ContextExchanger FileModelLoader FileStorageLoader ModelExchanger ding_init nstep_reward_enhancer",
     "..framework": "Context OfflineRLContext OnlineRLContext Parallel Role task",
@@ -67,7 +78,9 @@ _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()
 
 __all__ = [
     "DQN",
+    "DRQN",
     "ENV_REGISTRY",
+    "QRDQN",
     "VAC",
     "BaseEnv",
     "BaseEnvManagerV2",
@@ -79,6 +92,8 @@ __all__ = [
     "DQNPolicy",
     "DequeBuffer",
     "DingEnvWrapper",
+    "DiscreteQAC",
+    "DiscreteSACPolicy",
     "EvalEpisodeReturnWrapper",
     "FileModelLoader",
     "FileStorageLoader",
@@ -90,6 +105,10 @@ __all__ = [
     "PPOPolicy",
     "Parallel",
     "PriorityExperienceReplay",
+    "QRDQNPolicy",
+    "R2D2Policy",
+    "RainbowDQN",
+    "RainbowDQNPolicy",
     "Role",
     "SACPolicy",
     "StepCollector",

@@ -8,9 +8,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from ding_like.compat.envs import SCORE, TIME_LIMIT, BaseEnv, DingEnvWrapper
+from ding_like.compat.hybrid_actions import ARGS, TYPE, hybrid_parts
 from ding_like.envs.adapters.legacy_gym import converted_space
 from ding_like.envs.contract import number
 from ding_like.errors import ConfigError
@@ -62,7 +63,11 @@ class Adapter(gym.Env[Any, Any]):
         return obs, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        result = self._env.step(np.array([action]) if self._is_discrete else action)
+        if self._is_discrete:
+            action = np.array([action])
+        elif isinstance(action, dict):
+            action = {TYPE: np.array([action[TYPE]]), ARGS: action[ARGS]}
+        result = self._env.step(action)
         if not isinstance(result, tuple) or len(result) != 4:
             raise ConfigError(f"{type(self._env).__name__}.step must return BaseEnvTimestep(obs, reward, done, info)")
         obs, reward, done, info = result
@@ -80,7 +85,7 @@ class Adapter(gym.Env[Any, Any]):
     def _begin(self) -> Any:
         self._env.seed(self._seed, **self._seeding)
         self._score, obs = 0.0, self._env.reset()
-        if isinstance(obs, tuple) and not isinstance(self._declared("observation_space"), gym.spaces.Tuple):
+        if isinstance(obs, tuple) and not isinstance(self._declared("observation_space"), Tuple):
             raise ConfigError(f"{type(self._env).__name__}.reset must return the observation alone, not a tuple")
         return self._plain(obs)
 
@@ -88,6 +93,9 @@ class Adapter(gym.Env[Any, Any]):
         if (actions := self._declared("action_space")) is None:
             raise ConfigError(f"{type(self._env).__name__} needs an action_space, by the end of its first reset()")
         bound = 1.0 if self._manner.squashed else np.inf
+        if isinstance(actions, Dict | Tuple):
+            choice, args = hybrid_parts(actions)
+            return Dict([(TYPE, choice), (ARGS, Box(-bound, bound, args.shape))])
         return Box(-bound, bound, actions.shape) if isinstance(actions, Box) else actions
 
     def _plain(self, obs: Any) -> Any:
@@ -106,7 +114,7 @@ def _space_of(obs: Any, declared: Any) -> Any:
     if isinstance(obs, Mapping):
         parts = declared.spaces if isinstance(declared, Dict) else {}
         return Dict([(key, _space_of(obs[key], parts.get(key))) for key in obs])
-    if isinstance(obs, tuple) and isinstance(declared, gym.spaces.Tuple):
+    if isinstance(obs, tuple) and isinstance(declared, Tuple):
         return declared
     array = np.asarray(obs)
     fits = isinstance(declared, gym.Space) and declared.shape == array.shape and array.dtype.kind != "f"

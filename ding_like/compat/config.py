@@ -30,6 +30,10 @@ _READ_BACK = ("seed", "env.num", "env.eval_num", "replay.size")
 _FOR_SCRIPTS: dict[str, dict[str, Any]] = {
     "ppo": {"on_policy": True},
     "dqn": {"model": {"encoder_hidden_size_list": [128, 128, 64]}},
+    "qrdqn": {"model": {"encoder_hidden_size_list": [128, 128, 64]}},
+    "rainbow": {"model": {"encoder_hidden_size_list": [128, 128, 64], "v_min": -10, "v_max": 10, "n_atom": 51}},
+    "r2d2": {},
+    "discrete_sac": {"model": {"twin_critic": True}},
     "sac": {"model": {"twin_critic": True, "action_space": "reparameterization"}},
     "td3": {"model": {"twin_critic": True}},
 }
@@ -67,8 +71,7 @@ def compile_config(
     if save_path is not None:
         notice("save_path", "the run folder has the config, as config.yaml.")
 
-    options = current_options()
-    flags = flattened(merged(*options.layers))
+    options, flags = current_options(), flagged_values()
     for name, key in KEYS[algo].items():
         if key.native in _READ_BACK and key.native in flags:
             values[name] = valid(key.native, flags[key.native], key.kind)
@@ -100,6 +103,11 @@ def policy_settings(section: Any) -> dict[str, Any]:
     if whole is None:
         raise ConfigError("a policy takes cfg.policy, where cfg is what ding_like.compat.compile_config returned")
     return checked({**whole, "policy": section}, seen)
+
+
+def flagged_values() -> dict[str, Any]:
+    """The native keys that `ditask` sets over the script's, by their dotted names."""
+    return flattened(merged(*current_options().layers))
 
 
 def run_folder(wanted: str, renew: bool = True) -> str:

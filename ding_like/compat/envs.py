@@ -10,6 +10,7 @@ import numpy as np
 from easydict import EasyDict
 
 from ding_like.compat.helpers import affine_transform
+from ding_like.compat.hybrid_actions import TYPE, in_form_of
 from ding_like.envs.factory import Recipe
 from ding_like.errors import ConfigError, suggest
 from ding_like.system.import_by_name import import_named
@@ -130,6 +131,9 @@ class DingEnvWrapper(BaseEnv):
     def step(self, action: Any) -> BaseEnvTimestep:
         if isinstance(space := self.action_space, gym.spaces.Discrete):
             action = np.asarray(action).item()
+        elif isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+            if isinstance(action, Mapping) and TYPE in action:  # not from random_action(), which has the env's form
+                action = in_form_of(space, action, bool(self._cfg.get("act_scale")))
         elif self._cfg.get("act_scale"):
             action = affine_transform(action, min_val=space.low, max_val=space.high)
         obs, reward, terminated, truncated, info = self._env.step(action)
@@ -140,7 +144,8 @@ class DingEnvWrapper(BaseEnv):
         return BaseEnvTimestep(obs, np.array([reward], np.float32), done, info)
 
     def random_action(self) -> Any:
-        return np.atleast_1d(self.action_space.sample())
+        action = self.action_space.sample()
+        return action if isinstance(action, dict | tuple) else np.atleast_1d(action)
 
     def close(self) -> None:
         self._env.close()

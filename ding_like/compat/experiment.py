@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 
 import torch
 from easydict import EasyDict
+from gymnasium.spaces import Dict
 
 from ding_like.compat.adapter import Adapter, Manner
 from ding_like.compat.checking import checked, flattened
 from ding_like.compat.managers import BaseEnvManagerV2
 from ding_like.compat.models import Template, network_of
 from ding_like.compat.notices import notice
-from ding_like.compat.translation import translated
+from ding_like.compat.translation import notice_differences, translated
 from ding_like.config import compile_config
 from ding_like.config.open_keys import close_all
 from ding_like.config.resolve import resolve
@@ -35,11 +36,11 @@ class Experiment:
 
     def __init__(self, given: dict[str, Any], kind: type[Policy], model: torch.nn.Module) -> None:
         self.given = given
-        if given["policy.type"] != kind.name:
-            raise ConfigError(f"the script builds {kind.__name__}, but the policy type is {given['policy.type']!r}")
-        self._kind, self._model, self._parts = kind, model, network_of(model, kind)
+        self._kind, self._model, self._parts = kind, model, network_of(model, given["policy.type"])
         self._policy: Policy | None = None
-        config = {**nested(translated(given)), "model": model.settings if isinstance(model, Template) else {}}
+        layers = model.settings if isinstance(model, Template) else {}
+        config = {"algo": kind.name, **nested(translated(given)), "model": layers}
+        notice_differences(given)
         with torch.random.fork_rng(devices=[]):  # the script has seeded it as it likes
             self.cfg: Any = compile_config(config)
             close_all(self.cfg)  # the defaults are DI-engine's, whatever the spaces
@@ -49,7 +50,11 @@ class Experiment:
         self.set("log.every", self.env_steps(given["policy.learn.learner.hook.log_show_after_iter"]))
         if period := given.get("policy.learn.target_update_freq"):
             self.set("learn.target_update", max(round(period * self.cfg.collect.n_sample / self._updates), 1))
-        self.random_steps = 0
+        if theta := given.get("policy.learn.target_update_theta"):
+            # The target moves once an iteration, as far as DI-engine's does in that many gradient steps.
+            self.set("learn.target_update", 1)
+            self.set("learn.tau", 1 - (1 - theta) ** self._updates)
+        self.needs_eps, self.random_steps = kind.needs_eps, 0
         Experiment._latest = self
 
     @classmethod
@@ -114,8 +119,11 @@ class Experiment:
             return
         if isinstance(self._model, Template):
             self._model.check(envs.spaces)
-        if (self.given.get("policy.action_space") == "continuous") and envs.spaces.choices:
-            raise ConfigError(f"policy.action_space is 'continuous', but the env has {envs.spaces.action}")
+        named, is_hybrid = self.given.get("policy.action_space"), isinstance(envs.spaces.action, Dict)
+        if (named == "continuous" and envs.spaces.choices) or (named and is_hybrid != (named == "hybrid")):
+            raise ConfigError(f"policy.action_space is {named!r}, but the env has {envs.spaces.action}")
+        if self.given["policy.type"] == "discrete_sac" and self.given["policy.learn.target_entropy"] is None:
+            self.set("learn.target_entropy", -float(math.prod(envs.spaces.choices)))  # DI-engine's default
         self._policy = self._kind(self.cfg, envs.spaces, **self._parts)
         if isinstance(self._model, Template):
             self._model.network = self._policy.model

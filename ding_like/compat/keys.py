@@ -31,7 +31,7 @@ _COMMON = {
     "env.n_evaluator_episode": Key(4, Count, "eval.episodes"),
     "env.stop_value": Key(NO_LIMIT, Annotated[float, Field(gt=-math.inf)] | None),
     **{f"env.manager.{name}": key._replace(native=None) for name, key in MANAGER.items()},
-    "policy.type": Key(None, str, "algo"),
+    "policy.type": Key(None, str),
     "policy.cuda": Key(False, bool),
     "policy.random_collect_size": Key(0, CountOrZero),
     "policy.learn.ignore_done": Key(False, bool),
@@ -40,7 +40,7 @@ _COMMON = {
     "policy.eval.evaluator.eval_freq": Key(1000, Count),
 }
 _PPO = {
-    "policy.action_space": Key("discrete", Literal["discrete", "continuous"]),
+    "policy.action_space": Key("discrete", Literal["discrete", "continuous", "hybrid"]),
     "policy.recompute_adv": Key(True, bool, "learn.recompute_advantage"),
     "policy.learn.epoch_per_collect": Key(10, Count, "learn.epochs"),
     "policy.learn.batch_size": Key(64, Count, "learn.batch_size"),
@@ -74,16 +74,54 @@ def _replay(size: int, updates: int, batch_size: int, n_sample: int) -> dict[str
     }
 
 
+def _q_learning(discount: float, nstep: int, learning_rate: float) -> dict[str, Key]:
+    return {
+        "policy.discount_factor": Key(discount, Share, "learn.discount"),
+        "policy.nstep": Key(nstep, Annotated[Count, Field(le=64)], "replay.nstep"),
+        "policy.learn.learning_rate": Key(learning_rate, NonNegative, "learn.learning_rate"),
+    }
+
+
+def _eps(start: float, end: float, decay: int, is_used: bool = True) -> dict[str, Key]:
+    return {
+        "policy.other.eps.type": Key("exp", Literal["exp", "linear"]),
+        "policy.other.eps.start": Key(start, Share, "collect.eps.start" if is_used else None),
+        "policy.other.eps.end": Key(end, Share, "collect.eps.end" if is_used else None),
+        "policy.other.eps.decay": Key(decay, Positive),
+    }
+
+
+def _without(keys: dict[str, Key], dropped: str) -> dict[str, Key]:
+    return {name: key for name, key in keys.items() if name != dropped}
+
+
+_WITH_PRIORITIES = {
+    "policy.priority": Key(True, bool, "replay.prioritized"),
+    "policy.priority_IS_weight": Key(True, bool),
+}
 _DQN = {
     **_replay(size=10_000, updates=3, batch_size=64, n_sample=8),
-    "policy.discount_factor": Key(0.97, Share, "learn.discount"),
-    "policy.nstep": Key(1, Annotated[Count, Field(le=64)], "replay.nstep"),
-    "policy.learn.learning_rate": Key(1e-3, NonNegative, "learn.learning_rate"),
+    **_q_learning(discount=0.97, nstep=1, learning_rate=1e-3),
+    **_eps(start=0.95, end=0.1, decay=10_000),
     "policy.learn.target_update_freq": Key(100, Count),
-    "policy.other.eps.type": Key("exp", Literal["exp", "linear"]),
-    "policy.other.eps.start": Key(0.95, Share, "collect.eps.start"),
-    "policy.other.eps.end": Key(0.1, Share, "collect.eps.end"),
-    "policy.other.eps.decay": Key(10_000, Positive),
+}
+_RAINBOW = {
+    **_replay(size=100_000, updates=1, batch_size=32, n_sample=8),
+    **_WITH_PRIORITIES,
+    **_q_learning(discount=0.99, nstep=3, learning_rate=1e-3),
+    **_eps(start=0.05, end=0.05, decay=100_000, is_used=False),
+    "policy.learn.target_update_freq": Key(100, Count),
+}
+_R2D2 = {
+    **_replay(size=10_000, updates=1, batch_size=64, n_sample=32),
+    **_WITH_PRIORITIES,
+    **_q_learning(discount=0.997, nstep=5, learning_rate=1e-4),
+    **_eps(start=0.95, end=0.05, decay=10_000),
+    "policy.burnin_step": Key(20, Annotated[CountOrZero, Field(le=1000)], "replay.burn_in"),
+    "policy.learn_unroll_len": Key(80, Count),
+    "policy.collect.unroll_len": Key(None, Count | None),
+    "policy.learn.target_update_theta": Key(0.001, Annotated[Share, Field(gt=0)]),
+    "policy.learn.value_rescale": Key(True, bool),
 }
 _Q_CRITICS = {
     "policy.action_space": Key("continuous", Literal["continuous"]),
@@ -114,7 +152,17 @@ _TD3 = {
     "policy.learn.noise_range.max": Key(0.5, NonNegative, "learn.target_noise_clip"),
     "policy.collect.noise_sigma": Key(0.1, NonNegative, "collect.noise"),
 }
-KEYS = {algo: _COMMON | own for algo, own in {"ppo": _PPO, "dqn": _DQN, "sac": _SAC, "td3": _TD3}.items()}
+_OWN_KEYS = {
+    "ppo": _PPO,
+    "dqn": _DQN,
+    "qrdqn": _without(_DQN, "policy.priority_IS_weight"),
+    "rainbow": _RAINBOW,
+    "r2d2": _R2D2,
+    "sac": _SAC,
+    "discrete_sac": _without(_SAC, "policy.action_space") | _eps(start=0.95, end=0.1, decay=10_000, is_used=False),
+    "td3": _TD3,
+}
+KEYS = {algo: _COMMON | own for algo, own in _OWN_KEYS.items()}
 
 ONLY: dict[str, tuple[Any, str]] = {
     "env.manager.auto_reset": (True, "Every env is reset at its episode's end."),
@@ -126,7 +174,7 @@ ONLY: dict[str, tuple[Any, str]] = {
     "policy.learn.resume_training": (False, RESUMING),
     "policy.learn.learner.hook.load_ckpt_before_run": ("", RESUMING),
     "policy.learn.reparameterization": (True, "SAC always samples so."),
-    "policy.collect.unroll_len": (1, "For sequences, use the native PPO with model.rnn."),
+    "policy.collect.unroll_len": (1, "For sequences, use the policy type r2d2, or the native model.rnn."),
     "policy.collect.n_episode": (None, "Use policy.collect.n_sample."),
     "policy.collect.collector.type": ("sample", "Use policy.collect.n_sample."),
     "policy.other.replay_buffer.max_use": (math.inf, "Lower replay_buffer_size instead."),
@@ -144,7 +192,10 @@ NO_EFFECT = {
     "policy.learn.log_space": "the temperature is always learned as its logarithm.",
     r"policy\.learn\.learner\.(dataloader\.\w+|log_policy|hook\.save_ckpt_after_run)": _BUILT_IN,
     "policy.learn.learner.train_iterations": "termination_checker(max_train_iter=) ends the run.",
-    "policy.collect.collector_env_num": "env.collector_env_num counts.",
+    "policy.learn.kappa": "the Huber loss has the threshold 1, as in DI-engine.",
+    r"policy\.collect\.(collector_)?env_num": "env.collector_env_num counts.",
+    "policy.eval.env_num": "env.evaluator_env_num counts.",
+    "policy.collect.traj_len_inf": _BUILT_IN,
     r"policy\.collect\.(collector_logit|collector\.(collect_print_freq|deepcopy_obs|transform_obs))": _BUILT_IN,
     r"policy\.eval\.evaluator\.(n_episode|stop_value)": "env.n_evaluator_episode and env.stop_value count.",
     r"policy\.eval\.evaluator\.render\.\w+": NO_VIDEO,

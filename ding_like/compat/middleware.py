@@ -11,7 +11,7 @@ from ding_like.compat.checking import valid
 from ding_like.compat.config import run_folder
 from ding_like.compat.experiment import Experiment
 from ding_like.compat.managers import BaseEnvManagerV2
-from ding_like.compat.notices import NO_VIDEO, notice, say
+from ding_like.compat.notices import NO_VIDEO, notice, notice_difference, say
 from ding_like.compat.policies import experiment_of
 from ding_like.config.schema import NO_LIMIT, Count, CountOrZero
 from ding_like.errors import ConfigError, PipelineError
@@ -31,6 +31,8 @@ class StepCollector(stock.StepCollector):
             experiment.set("replay.warmup", min(max(steps, native.learn.batch_size), native.replay.size))
         elif steps:
             raise ConfigError("PPO learns only from its own actions, so leave random_collect_size out")
+        if steps and experiment.given["policy.type"] == "rainbow":
+            notice_difference("random_collect_size", "those steps follow the untrained network and its noise.")
         if experiment.given["policy.random_collect_size"] and not steps:
             notice("policy.random_collect_size", "as in DI-engine, only StepCollector's argument of that name counts.")
         super().__init__(native, experiment.policy.collect_mode, envs)
@@ -91,10 +93,15 @@ class multistep_trainer(stock.multistep_trainer):
 class eps_greedy_handler(stock.eps_greedy_handler):
     """Lowers `eps` over `policy.other.eps.decay` env steps, exponentially or in a line."""
 
+    def __new__(cls, cfg: Any) -> Any:
+        experiment = Experiment.latest("eps_greedy_handler").confirm(cfg)
+        if "policy.other.eps.decay" not in experiment.given:
+            raise PipelineError(f"{experiment.given['policy.type']} has no eps, so leave eps_greedy_handler out")
+        # Rainbow and discrete SAC explore in their own ways, and the policy has given a notice of that.
+        return super().__new__(cls) if experiment.needs_eps else task.void()
+
     def __init__(self, cfg: Any) -> None:
-        self._experiment = Experiment.latest("eps_greedy_handler").confirm(cfg)
-        if "policy.other.eps.decay" not in self._experiment.given:
-            raise PipelineError("eps_greedy_handler is for DQN. Leave it out.")
+        self._experiment = Experiment.latest("eps_greedy_handler")
         super().__init__(self._experiment.cfg)
 
     def __call__(self, ctx: Any) -> None:
@@ -107,9 +114,10 @@ class eps_greedy_handler(stock.eps_greedy_handler):
 
 def data_pusher(cfg: Any, buffer_: DequeBuffer, group_by_env: bool | None = None) -> stock.data_pusher:
     """Adds each rollout to the buffer, as transitions of `policy.nstep` steps."""
-    if group_by_env:
-        raise PipelineError("group_by_env is not supported, since the replay holds no sequences. Leave it out.")
-    return stock.data_pusher(Experiment.latest("data_pusher").confirm(cfg).cfg, buffer_)
+    experiment = Experiment.latest("data_pusher").confirm(cfg)
+    if group_by_env and experiment.given["policy.type"] != "r2d2":
+        raise PipelineError("group_by_env is for R2D2, which trains on sequences. Leave it out.")
+    return stock.data_pusher(experiment.cfg, buffer_)
 
 
 class OffPolicyLearner(stock.OffPolicyLearner):
@@ -124,7 +132,7 @@ class OffPolicyLearner(stock.OffPolicyLearner):
             raise PipelineError(f"OffPolicyLearner takes one DequeBuffer, not a {type(buffer_).__name__}")
         self._experiment = experiment = experiment_of(policy).confirm(cfg)
         if not experiment.policy.off_policy:
-            raise PipelineError("OffPolicyLearner is for DQN, SAC and TD3. For PPO use multistep_trainer.")
+            raise PipelineError("OffPolicyLearner is for the algorithms with a replay. For PPO use multistep_trainer.")
         _log_every(experiment, "log_freq", log_freq)
         self._by_priority, buffer_.is_in_use = _priorities(experiment.given, buffer_), True
         experiment.set("replay.size", buffer_.size)
@@ -227,5 +235,5 @@ def _priorities(given: dict[str, Any], buffer: DequeBuffer) -> PriorityExperienc
     """The buffer's own settings, or else the config's. A policy with `priority` decides on the weights."""
     settings = [given[f"policy.other.replay_buffer.{name}"] for name in ("alpha", "beta", "anneal_step")]
     own = buffer.priorities or PriorityExperienceReplay(buffer, True, *settings)
-    has_weights = own.has_weights and (given["policy.priority_IS_weight"] or not given["policy.priority"])
+    has_weights = own.has_weights and (given.get("policy.priority_IS_weight", False) or not given["policy.priority"])
     return PriorityExperienceReplay(buffer, has_weights, own.alpha, own.beta, own.steps)

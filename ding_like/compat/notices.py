@@ -14,8 +14,8 @@ LOADING = "Use ding_like.load_policy(RUN).act(obs)."
 NO_VIDEO = "no video is recorded, unless the env does that itself."
 RESUMING = "Go on with a run by `ditask --main MODULE.main --resume --run-dir RUN`."
 OTHER_ALGORITHMS = (
-    "Use PPO, DQN, SAC or TD3. A2C and IMPALA are in ding_like.policy, and any other is one short subclass of "
-    "ding_like.policy.Policy."
+    "Use PPO, DQN, QR-DQN, Rainbow, R2D2, SAC, discrete SAC or TD3. A2C and IMPALA are in ding_like.policy, and any "
+    "other is one short subclass of ding_like.policy.Policy."
 )
 OWN_NETWORK = "Pass an nn.Module of your own as VAC(encoder=...), or as the model of PPOPolicy or DQNPolicy."
 
@@ -29,7 +29,7 @@ _INSTEAD = {
     r"\w*Buffer\w*|use_time_check|staleness_check": "Use DequeBuffer, with or without PriorityExperienceReplay.",
     r"\w*_logger|DistributedWriter": "Use online_logger(). The native one takes sinks, such as Weights & Biases.",
     r"\w+Wrapper|\w+_wrapper": "Use those of gymnasium.wrappers.",
-    "QAC": "Use ContinuousQAC.",
+    "QAC": "Use ContinuousQAC or DiscreteQAC.",
     r"\w+Head|\w+Encoder|\w*(DQN|QAC|VAC|DRQN)|MLP|model_wrap|MODEL_REGISTRY": OWN_NETWORK,
     r"\w+RewardModel|reward_estimator|her_\w+": "Change ctx.trajectories in a middleware, as example/rnd.py does.",
     r"DDPContext|DistContext|ddp_\w+|get_rank|get_world_size": "Use `ditask --roles 'learner*2,evaluator,collector'`.",
@@ -49,9 +49,18 @@ def unsupported_name(name: str, known: Iterable[str]) -> UnsupportedName:
 
 
 def notice(what: str, reason: str) -> None:
-    """Warn that `what` has no effect. Every node runs the script, but only one logs the warning."""
+    _warn(f"{what} has no effect here: {reason}")
+
+
+def notice_difference(what: str, how: str) -> None:
+    """Warn that `what` works, but not by DI-engine's formula."""
+    _warn(f"{what} differs from DI-engine's: {how}")
+
+
+def _warn(text: str) -> None:
+    """Every node runs the script, but only one logs the warning."""
     if current_options().speaks:
-        logger.warning("%s has no effect here: %s", what, reason)
+        logger.warning(text)
 
 
 def say(text: str) -> None:

@@ -9,10 +9,11 @@ from torch import nn
 
 import ding_like.compat.middleware as middleware
 from ding_like.compat.buffers import DequeBuffer
-from ding_like.compat.config import compile_config, read_config
+from ding_like.compat.config import compile_config, flagged_values, read_config
 from ding_like.compat.envs import get_vec_env_setting
 from ding_like.compat.managers import create_env_manager
-from ding_like.compat.policies import POLICIES
+from ding_like.compat.policies import POLICIES, experiment_of
+from ding_like.compat.translation import sequence_steps
 from ding_like.errors import ConfigError
 from ding_like.framework import OnlineRLContext, task
 
@@ -38,14 +39,14 @@ def serial_pipeline(
     collector_env.seed(cfg.seed, dynamic_seed)
     policy = POLICIES[cfg.policy.type](cfg.policy, model)
     with task.start(ctx=OnlineRLContext()):
-        if cfg.policy.type == "dqn":
+        if experiment_of(policy).needs_eps:
             task.use(middleware.eps_greedy_handler(cfg))
         task.use(middleware.StepCollector(cfg, policy, collector_env, cfg.policy.random_collect_size))
         if cfg.policy.type == "ppo":
             task.use(middleware.gae_estimator(cfg, policy))
             task.use(middleware.multistep_trainer(policy))
         else:
-            buffer = DequeBuffer(cfg.policy.other.replay_buffer.replay_buffer_size)
+            buffer = DequeBuffer(_replay_steps(experiment_of(policy).given))
             task.use(middleware.data_pusher(cfg, buffer))
             task.use(middleware.OffPolicyLearner(cfg, policy, buffer))
         task.use(middleware.interaction_evaluator(cfg, policy, evaluator_env))
@@ -58,3 +59,10 @@ def serial_pipeline(
 
 
 serial_pipeline_onpolicy = serial_pipeline
+
+
+def _replay_steps(given: dict[str, Any]) -> int:
+    """The buffer of DI-engine's serial pipeline counts R2D2's sequences. A size from a flag is in steps already."""
+    size: int = given["policy.other.replay_buffer.replay_buffer_size"]
+    counts_sequences = given["policy.type"] == "r2d2" and "replay.size" not in flagged_values()
+    return size * sequence_steps(given) if counts_sequences else size

@@ -8,9 +8,9 @@ from torch import nn
 from ding_like import policy as native
 from ding_like.compat.config import policy_settings
 from ding_like.compat.experiment import Experiment
-from ding_like.compat.models import TEMPLATES
+from ding_like.compat.models import TEMPLATES, RainbowDQN
 from ding_like.compat.notices import LOADING
-from ding_like.errors import PipelineError
+from ding_like.errors import ConfigError, PipelineError
 
 
 class Mode:
@@ -33,6 +33,10 @@ class _Policy:
         if changed := [name for name in own if not name.startswith(("__", "_abc"))]:
             raise self._unused(changed[0])
         given = policy_settings(cfg)
+        if given["policy.type"] != self.type:
+            raise ConfigError(
+                f"the script builds {type(self).__name__}, but the policy type is {given['policy.type']!r}"
+            )
         self._model = TEMPLATES[self.type](**cfg.model) if model is None else model
         self._experiment = Experiment(given, self._native, self._model)
         self.learn_mode = self.collect_mode = self.eval_mode = Mode(self._experiment)
@@ -61,6 +65,37 @@ class DQNPolicy(_Policy):
     type, _native = "dqn", native.DQNPolicy
 
 
+class QRDQNPolicy(_Policy):
+    """Quantile regression DQN, for a `QRDQN`."""
+
+    type, _native = "qrdqn", native.QRDQNPolicy
+
+
+class RainbowDQNPolicy(_Policy):
+    """Rainbow, for a `RainbowDQN`."""
+
+    type, _native = "rainbow", native.RainbowPolicy
+
+    def __init__(self, cfg: Any, model: nn.Module | None = None, enable_field: Sequence[str] | None = None) -> None:
+        super().__init__(cfg, model, enable_field)
+        # DI-engine's loss takes the atoms from the config, and its network from its own arguments.
+        for name, value in model.atoms.items() if isinstance(model, RainbowDQN) else ():
+            if cfg.model.get(name, value) != value:
+                raise ConfigError(f"policy.model.{name} is {cfg.model[name]}, but the RainbowDQN has {value}")
+
+
+class R2D2Policy(_Policy):
+    """Double DQN on replayed sequences, for a `DRQN`."""
+
+    type, _native = "r2d2", native.DQNPolicy
+
+
+class DiscreteSACPolicy(_Policy):
+    """SAC over discrete actions, for a `DiscreteQAC`."""
+
+    type, _native = "discrete_sac", native.SACPolicy
+
+
 class SACPolicy(_Policy):
     """SAC, for a `ContinuousQAC`."""
 
@@ -73,7 +108,7 @@ class TD3Policy(_Policy):
     type, _native = "td3", native.TD3Policy
 
 
-POLICIES = {kind.type: kind for kind in (PPOPolicy, DQNPolicy, SACPolicy, TD3Policy)}
+POLICIES = {kind.type: kind for kind in _Policy.__subclasses__()}
 
 
 def experiment_of(policy: object) -> Experiment:

@@ -10,7 +10,25 @@ from ding_like import compat
 from ding_like.config.layers import merged
 from ding_like.values.tree import nested
 
-POLICIES = {"ppo": "PPOPolicy", "dqn": "DQNPolicy", "sac": "SACPolicy", "td3": "TD3Policy"}
+POLICIES = {
+    "ppo": "PPOPolicy",
+    "dqn": "DQNPolicy",
+    "qrdqn": "QRDQNPolicy",
+    "rainbow": "RainbowDQNPolicy",
+    "r2d2": "R2D2Policy",
+    "sac": "SACPolicy",
+    "discrete_sac": "DiscreteSACPolicy",
+    "td3": "TD3Policy",
+}
+SHORT_SEQUENCES = {
+    "policy": {
+        "burnin_step": 1,
+        "learn_unroll_len": 3,
+        "nstep": 1,
+        "learn": {"value_rescale": False},
+        "collect": {"n_sample": 4},
+    }
+}
 
 
 class Counting(compat.BaseEnv):
@@ -49,9 +67,10 @@ def configs(algo, changes=()):
             "model": {"obs_shape": 2, "action_shape": 1 if is_continuous else 2},
             "learn": {"batch_size": 8, **({"epoch_per_collect": 2} if algo == "ppo" else {"update_per_collect": 2})},
             "collect": {"n_sample": 16},
-            **({"random_collect_size": 16} if is_continuous else {}),
+            **({"random_collect_size": 16} if is_continuous or algo == "discrete_sac" else {}),
         },
     }
+    main = merged(main, SHORT_SEQUENCES if algo == "r2d2" else {})
     return merged(main, nested(dict(changes))), {"env_manager": {"type": "base"}, "policy": {"type": algo}}
 
 
@@ -67,14 +86,15 @@ def train(cfg, env=None, model=None, extra=(), buffer=None, collector_env=None, 
         use, policy = compat.task.use, getattr(compat, POLICIES[algo])(cfg.policy, model=model)
         collector_env = collector_env or compat.BaseEnvManagerV2([env] * 2, cfg.env.manager)
         use(compat.interaction_evaluator(cfg, policy.eval_mode, compat.BaseEnvManagerV2([env] * 2)))
-        if algo == "dqn":
+        if algo not in ("ppo", "sac", "td3"):
             use(compat.eps_greedy_handler(cfg))
         use(compat.StepCollector(cfg, policy.collect_mode, collector_env, cfg.policy.random_collect_size))
         if algo == "ppo":
             use(compat.gae_estimator(cfg, policy.collect_mode)).use(compat.multistep_trainer(policy.learn_mode))
         else:
             buffer = compat.DequeBuffer(1000) if buffer is None else buffer
-            use(compat.data_pusher(cfg, buffer)).use(compat.OffPolicyLearner(cfg, policy.learn_mode, buffer))
+            use(compat.data_pusher(cfg, buffer, group_by_env=algo == "r2d2"))
+            use(compat.OffPolicyLearner(cfg, policy.learn_mode, buffer))
         for middleware in extra:
             use(middleware)
         use(compat.CkptSaver(policy, cfg.exp_name))

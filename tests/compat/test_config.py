@@ -4,14 +4,15 @@ import pickle
 from pathlib import Path
 
 import pytest
+import yaml
 from easydict import EasyDict
 
 from ding_like import compat
 from ding_like.compat.experiment import Experiment
 from ding_like.errors import ConfigError
-from ding_like.run.options import RunOptions, using_options
+from ding_like.run.options import STORED, RunOptions, using_options
 from ding_like.values.tree import leaves
-from tests.compat.support import Counting, compiled, configs, train
+from tests.compat.support import POLICIES, Counting, compiled, configs, train
 from tests.support import read_json, read_metrics
 
 
@@ -36,6 +37,30 @@ from tests.support import read_json, read_metrics
             {"policy.learn.auto_alpha": False, "policy.learn.learning_rate_q": "1e-3"},
             {"learn.temperature": 0.2, "learn.temperature_learning_rate": 0, "learn.learning_rate": 1e-3}
             | {"replay.warmup": 16, "model.actor_hidden": [64, 64], "learn.max_grad_norm": None},
+        ),
+        (
+            "qrdqn",
+            {"policy.model.num_quantiles": 7, "policy.priority": True, "policy.priority_IS_weight": True},
+            {"algo": "qrdqn", "model.quantiles": 7, "model.dueling": False, "learn.target_update": 800}
+            | {"replay.prioritized": True, "replay.beta": 0, "collect.eps.start": 0.95},
+        ),
+        (
+            "rainbow",
+            {"policy.model.v_max": 30, "policy.model.n_atom": 5},
+            {"model.lowest_return": -10, "model.highest_return": 30, "model.atoms": 5, "model.sigma": 0.4}
+            | {"env.normalize": "auto", "replay.nstep": 3, "replay.prioritized": True, "replay.alpha": 0.6},
+        ),
+        (
+            "r2d2",
+            {"policy.learn.target_update_theta": 0.5, "policy.collect.unroll_len": 4, "policy.model.lstm_type": "gru"},
+            # Of a sequence's four steps, one is burn-in and one only gives a target.
+            {"learn.sequence_length": 2, "replay.burn_in": 1, "learn.batch_size": 16, "collect.n_sample": 16}
+            | {"algo": "dqn", "model.rnn": "gru", "learn.tau": 0.75, "learn.target_update": 1, "replay.size": 1000},
+        ),
+        (
+            "discrete_sac",
+            {},
+            {"algo": "sac", "learn.temperature": 0.2, "learn.target_entropy": -2, "model.critic_hidden": [64, 64]},
         ),
         (
             "td3",
@@ -65,14 +90,59 @@ def test_keys_reach_their_native_counterparts(algo, changes, expected):
         ({"env.manager.retries": 1}, "env.manager.retries is not supported"),
         ({"policy.learn.batch_size": 1.5}, "policy.learn.batch_size should be a valid integer"),
         ({"policy.learn": 3}, "policy.learn should hold keys"),
-        ({"policy.action_space": "hybrid"}, "policy.action_space should be 'discrete' or 'continuous'"),
+        ({"policy.action_space": "mixed"}, "policy.action_space should be 'discrete', 'continuous' or 'hybrid'"),
         ({"policy.collect.n_sample": None}, "needs a value for policy.collect.n_sample"),
-        ({"policy.type": "r2d2"}, "'r2d2' is not supported. Use PPO"),
+        ({"policy.type": "r2d2_gtrxl"}, "'r2d2_gtrxl' is not supported. Use PPO"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(changes, message):
     with pytest.raises(ConfigError, match=message):
         compiled("ppo", changes)
+
+
+@pytest.mark.parametrize(
+    ("algo", "changes", "message"),
+    [
+        ("r2d2", {"policy.learn.value_rescale": True}, "value_rescale is True.*env.normalize=reward"),
+        ("r2d2", {"policy.collect.unroll_len": 3}, r"unroll_len is 3, but burnin_step \+ learn_unroll_len is 4"),
+        ("r2d2", {"policy.nstep": 3}, "learn_unroll_len must be above policy.nstep"),
+        ("r2d2", {"policy.model.lstm_type": "hpc"}, "lstm_type should be"),
+        ("rainbow", {"policy.model.v_min": 10}, "v_min .* must be below"),
+        ("qrdqn", {"policy.model.norm_type": "LN"}, "QRDQN does not support norm_type.*native algorithm"),
+        ("discrete_sac", {"policy.model.twin_critic": False}, "always have two critics"),
+        ("sac", {"env.continuous": False}, "has continuous actions.*discrete_sac"),
+    ],
+)
+def test_what_an_algorithm_cannot_follow_is_refused(algo, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        train(compiled(algo, changes))
+
+
+@pytest.mark.parametrize(
+    ("algo", "changes", "notice"),
+    [
+        ("qrdqn", {"policy.learn.kappa": 2}, "policy.learn.kappa has no effect"),
+        ("rainbow", {}, "policy.other.eps has no effect"),
+        ("discrete_sac", {"policy.other.eps.start": 1}, "policy.other.eps has no effect"),
+        ("r2d2", {}, "DRQN differs"),
+        ("ppo", {"policy.action_space": "hybrid"}, "Hybrid PPO differs"),
+    ],
+)
+def test_other_maths_get_one_notice(algo, changes, notice, caplog):
+    getattr(compat, POLICIES[algo])(compiled(algo, changes).policy)
+    assert [message.startswith(notice) for message in caplog.messages] == [True]
+
+
+def test_a_serial_pipeline_counts_r2d2s_replay_in_sequences_also_after_a_resume():
+    compat.ENV_REGISTRY.register("counting")(Counting)
+    main, create = configs("r2d2", {"policy.other.replay_buffer.replay_buffer_size": 50})
+    both = main, create | {"env": {"type": "counting"}}
+    compat.serial_pipeline(both, max_env_step=32)
+    assert Experiment.latest("").cfg.replay.size == 200
+    stored = yaml.safe_load(Path("run/config.yaml").read_text())
+    with using_options(RunOptions(run_dir="run", resume=True, overrides=[(STORED, stored)])):
+        compat.serial_pipeline(both, max_env_step=32)
+    assert Experiment.latest("").cfg.replay.size == 200
 
 
 def test_a_key_without_effect_gets_one_notice(caplog):
@@ -143,7 +213,7 @@ def test_the_schedules_follow_di_engines_formulas():
     assert [rate for _, _, rate in seen] == pytest.approx([0.01, 0.006, 0.002, 0.002])
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "td3"])
+@pytest.mark.parametrize("algo", POLICIES)
 def test_a_serial_pipeline_trains_a_registered_env(algo):
     compat.ENV_REGISTRY.register("counting")(Counting)
     main, create = configs(algo)
@@ -166,7 +236,7 @@ def test_an_env_of_dizoo_is_named_with_the_way_to_port_it():
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("R2D2Policy", "Use PPO"), ("EnvSupervisor", "SubprocessEnvManagerV2"), ("to_ndaray", "'to_ndarray'")],
+    [("IQNPolicy", "Use PPO"), ("EnvSupervisor", "SubprocessEnvManagerV2"), ("to_ndaray", "'to_ndarray'")],
 )
 def test_a_missing_name_is_refused_with_what_to_use(name, advice):
     with pytest.raises(ImportError, match=f"has no {name}.*{advice}"):

@@ -24,6 +24,12 @@ from tests.support import ditask
             [(5, 2), (6, 5), (6, 6), (2, 6), (1, 6)],
         ),
         ("dqn", lambda: compat.DQN(2, 2, [5, 6]), [(5, 2), (6, 5), (6, 6), (2, 6), (6, 6), (1, 6)]),
+        ("qrdqn", lambda: compat.QRDQN(2, 2, [5, 6], num_quantiles=4), [(5, 2), (6, 5), (6, 6), (8, 6)]),
+        (
+            "discrete_sac",
+            lambda: compat.DiscreteQAC(2, 2, True, 5, 0, 7, 0),
+            [(7, 2), (2, 7), (7, 2), (2, 7), (5, 2), (2, 5)],
+        ),
         (
             "td3",
             lambda: compat.ContinuousQAC(2, 1, "regression", True, 5, 0, 7),
@@ -69,6 +75,17 @@ def test_nothing_of_a_template_is_dropped_in_silence():
     compat.DQNPolicy(compiled("dqn").policy, model := compat.DQN(2, 2))
     with pytest.raises(ConfigError, match="a part of its own, head"):
         model.head = nn.Linear(2, 2)
+
+
+def test_rainbows_atoms_are_those_of_its_config():
+    with pytest.raises(ConfigError, match=r"policy\.model\.v_max is 50, but the RainbowDQN has 10"):
+        compat.RainbowDQNPolicy(compiled("rainbow", {"policy.model.v_max": 50}).policy, compat.RainbowDQN(2, 2))
+
+
+@pytest.mark.parametrize("algo", ["qrdqn", "rainbow", "r2d2", "discrete_sac"])
+def test_an_own_module_is_sent_to_the_native_algorithm(algo):
+    with pytest.raises(ConfigError, match=f"{algo} takes a .*, not a Own.*native algorithm"):
+        train(compiled(algo), model=Own())
 
 
 def test_a_policys_subclass_is_refused():
