@@ -27,7 +27,7 @@ def translated(given: Mapping[str, Any]) -> dict[str, Any]:
         # Both keep the critic's targets near a size of 1.
         native["env.normalize"] = "reward" if learn["value_norm"] else "auto"
     elif algo == "rainbow":
-        native["env.normalize"] = "auto"  # v_min and v_max bound the returns of the env's own rewards
+        native["env.scale_returns_to"] = None  # v_min and v_max bound the returns of the env's own rewards
     elif algo == "r2d2":
         native |= _in_steps(given)
     elif algo in ("sac", "discrete_sac"):

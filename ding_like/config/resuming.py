@@ -19,7 +19,7 @@ logger = logging.getLogger("ding_like")
 
 FIXED = (
     *("algo", "seed", "use", "model", "replay.size", "replay.nstep", "replay.hindsight"),
-    *("env.id", "env.normalize", "env.take_over_wrappers", "env.step_info_keys"),
+    *("env.id", "env.normalize", "env.scale_returns_to", "env.take_over_wrappers", "env.step_info_keys"),
 )
 """The keys and sections that a checkpoint's state depends on."""
 

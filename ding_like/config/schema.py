@@ -142,6 +142,7 @@ class Env(_Section):
     max_retry: CountOrZero = 3
     normalize: Annotated[bool | Literal["auto", "obs", "reward"], _switch("auto", "obs", "reward")] = "auto"
     take_over_wrappers: bool = True
+    scale_returns_to: Positive | None = None
     clip_reward: Positive | None = None
     score_key: str | None = None
     info_keys: Annotated[list[str], _ONE_OR_MORE] = []

@@ -75,41 +75,46 @@ class _Method:
         self._takes_batches: bool | None = None
 
     def __call__(self, achieved: NDArray[Any], desired: NDArray[Any], info: Tree) -> NDArray[np.float32]:
-        goals, infos = (achieved, desired), np.full(len(achieved), {}, object)
+        infos = np.full(len(achieved), {}, object)
         if info:
             infos[:] = [dict(zip(info, values, strict=True)) for values in zip(*info.values(), strict=True)]
+        try:
+            values = self._in_the_right_form((achieved, desired), infos)
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            key = next((it for it in (error, error.__context__) if isinstance(it, KeyError)), None)
+            raise RunError(
+                f"the env's {self._name} failed on the key {key}. If that is a number in the step's `info`, name it in "
+                "env.step_info_keys, so that the replay keeps it."
+                if key
+                else f"replay.hindsight asks the env's {self._name} for a number for each goal, and got {error!r}"
+            ) from error
+        if not (is_finite := np.isfinite(values)).all():
+            row = is_finite.argmin()
+            raise RunError(
+                f"the env's {self._name} gave {values[row]} for the achieved goal {achieved[row]} and the desired goal "
+                f"{desired[row]}. Under replay.hindsight the two are often equal."
+            )
+        return values
+
+    def _in_the_right_form(self, goals: tuple[NDArray[Any], ...], infos: NDArray[Any]) -> NDArray[np.float32]:
         if self._takes_batches:
             return self._at_once(goals, infos)
-        each = self._row_by_row(goals, infos)
+        try:
+            results = list(map(self._call, *(it.astype(self._dtype) for it in goals), infos))
+            each = np.array(results, np.float32).reshape(len(infos))
+        except Exception:  # it may take nothing but batches
+            together, self._takes_batches = self._at_once(goals, infos), True
+            return together
         if self._takes_batches is None:
             with suppress(Exception):
                 if np.allclose(together := self._at_once(goals, infos), each, 1e-5, 1e-6):
-                    # One number for the whole batch may be right by chance while the rows agree.
-                    self._takes_batches = True if np.ptp(each) else None
+                    # A formula that mixes the rows may be right by chance while they agree.
+                    self._takes_batches = True if (each != each[0]).any() else None
                     return together
             self._takes_batches = False
         return each
 
     def _at_once(self, goals: tuple[NDArray[Any], ...], infos: NDArray[Any]) -> NDArray[np.float32]:
-        result = np.array(self._call(*(it.astype(self._dtype) for it in goals), infos), np.float32)
-        return np.full(len(infos), result) if not result.ndim else result.reshape(len(infos))
-
-    def _row_by_row(self, goals: tuple[NDArray[Any], ...], infos: NDArray[Any]) -> NDArray[np.float32]:
-        try:
-            results = list(map(self._call, *(it.astype(self._dtype) for it in goals), infos))
-        except KeyError as error:
-            raise RunError(
-                f"the env's {self._name} failed on the key {error}. If that is a number in the step's `info`, name it "
-                "in env.step_info_keys, so that the replay keeps it."
-            ) from error
-        except NotImplementedError:
-            raise
-        except Exception as error:
-            with suppress(Exception):  # it may take nothing but batches
-                self._takes_batches, together = True, self._at_once(goals, infos)
-                return together
-            raise RunError(f"replay.hindsight calls the env's {self._name}, which raised {error!r}") from error
-        with suppress(TypeError, ValueError):
-            if np.isfinite(values := np.array(results, np.float32).reshape(len(infos))).all():
-                return values
-        raise RunError(f"the env's {self._name} must give a finite number for each goal, but gave {results!r:.80}")
+        return np.array(self._call(*(it.astype(self._dtype) for it in goals), infos), np.float32).reshape(len(infos))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import MultiBinary
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ding_like.config.algorithms import Key
 from ding_like.envs.spaces import MASK, Spaces
@@ -143,14 +144,21 @@ class Algorithm(ABC):
     def _remembered(self, memory: Memory, batch: Tree, prefix: str, model: nn.Module) -> dict[str, Any]:
         if "sequence" not in batch:
             if prefix or batch["first"].dim() != 2:
-                raise PipelineError("a recurrent model learns from replay in sequences, which an EpisodeSampler gives")
+                raise PipelineError("from replay, a recurrent model needs an EpisodeSampler with sequences=True")
             return memory.unroll(model, batch["obs"], batch["state"], batch["first"])[0]
-        replayed = batch.replayed if isinstance(batch, LossBatch) else {}
-        if model not in replayed:
-            # One pass serves the observations and the next ones, which a loss asks for without a gradient.
+        sequence, name = batch["sequence"], f"{prefix}obs"
+        if sequence.get("rows", batch)[name] is not batch[name]:
+            raise ConfigError(
+                f"the loss has replaced batch[{name!r}], but from replay a recurrent model reads batch['sequence']. "
+                "Change the `obs` and `next_obs` in that."
+            )
+        # One pass serves the observations and the next ones, which a loss asks for without a gradient.
+        passes = batch.passes if isinstance(batch, LossBatch) else {}
+        key = model, *map(id, tree_leaves([sequence["obs"], sequence["next_obs"]]))
+        if key not in passes:
             with torch.set_grad_enabled(model is self.model):
-                replayed[model] = memory.replay(model, batch["sequence"])
-        return at_steps(replayed[model], batch["sequence"][f"{prefix}at"])
+                passes[key] = memory.replay(model, sequence), dict(sequence)  # which keeps those ids in use
+        return at_steps(passes[key][0], sequence[f"{prefix}at"])
 
     def bootstrapped(self, batch: Tree, next_value: Tensor) -> Tensor:
         """The targets of a minibatch from replay, over `replay.nstep` steps. `next_value [B, ...]` is `next_obs`'s."""
@@ -163,7 +171,10 @@ class Algorithm(ABC):
         if self.cfg.replay.nstep == 1:
             return td_target(batch["reward"], next_value, final, discount)
         if "nstep_reward" not in batch:
-            raise PipelineError("replay.nstep is above 1, but the replay holds single steps. Fill it by data_pusher.")
+            raise PipelineError(
+                "replay.nstep is above 1, but the replay holds single steps. Fill it by data_pusher, and if your "
+                "sampler has a Timeline, make it a subclass of EpisodeSampler."
+            )
         return nstep_target(batch["nstep_reward"], batch["nstep_length"], next_value, final, discount)
 
     def only_legal(self, out: dict[str, Any], mask: Any, where: Callable[..., Any]) -> dict[str, Any]:

@@ -28,14 +28,13 @@ from ding_like.learning.device import device_for
 from ding_like.learning.loss_batch import LossBatch
 from ding_like.learning.losses import Measured
 from ding_like.learning.minibatch_share import Share
-from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics
+from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics, may_have_modes
 from ding_like.learning.normalizer import Normalizer
 from ding_like.learning.objective import Loss, Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
 from ding_like.learning.update import Scalar, UpdateStep
 from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
-from ding_like.model.kinds import is_stock
 from ding_like.model.scaler import Scaler
 from ding_like.run.plain_config import plain
 from ding_like.system.threads import torch_threads
@@ -75,7 +74,7 @@ class Learner:
         self._forwards: dict[tuple[str, ...], RolloutForward] = {}
         self._settings = plain(self._cfg.learn)
         self._code, self._forwards_code = CodeWatch(policy), CodeWatch(policy)
-        self._may_have_modes = not is_stock(policy.model)
+        self._may_have_modes = may_have_modes(policy.model)
 
     @cached_property
     def device(self) -> torch.device:
@@ -201,7 +200,7 @@ class Learner:
         steps, learn, code_changed = self._steps, self._cfg.learn, self._code.has_changed()
         if code_changed:
             weights.check_parts()
-            self._may_have_modes = not is_stock(self.policy.model)
+            self._may_have_modes = may_have_modes(self.policy.model)
         self._settings["learning_rate"] = learn.learning_rate  # it goes into a tensor, which a recording follows
         if code_changed or learn != self._settings:
             self._settings = plain(learn)

@@ -21,8 +21,10 @@ class LossBatch(dict[str, Any]):
         super().__init__(rows)
         self._discount, self._read = discount, set[str]()
         self.outputs: dict[str, Tensor] | None = None
-        self.replayed: dict[object, dict[str, Any]] = {}
-        """What each recurrent model gave for the batch's sequences."""
+        self.passes: dict[object, tuple[dict[str, Any], Tree]] = {}
+        """What recurrent models gave for the batch's sequences."""
+        if "sequence" in rows:  # by `rows`, `forward` notices observations that it would not read
+            self["sequence"] = {"rows": {name: rows[name] for name in ("obs", "next_obs")}, **rows["sequence"]}
 
     def __getitem__(self, key: str) -> Any:
         self._read.add(key)

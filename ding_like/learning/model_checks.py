@@ -11,6 +11,7 @@ from ding_like.envs.spaces import Spaces
 from ding_like.errors import ConfigError
 from ding_like.learning.modes import evaluating
 from ding_like.learning.recurrent_state import Memory
+from ding_like.model.memory import WithMemory
 from ding_like.values.tensors import shapes_of
 from ding_like.values.tree import map_leaves
 
@@ -102,6 +103,8 @@ def _trying(module: nn.Module, spaces: Spaces, *lead: int) -> Iterator[Any]:
     except Exception as error:
         shown = map_leaves(lambda leaf: f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}", obs)
         error.add_note(f"Raised by a trial of the model on observations of {shown}.")
+        if isinstance(module, WithMemory):
+            error.add_note("Under model.rnn, only the module from encoder_with_size may read the network's `obs`.")
         raise
     if any(leaf._version for leaf in given):
         raise ConfigError(

@@ -41,6 +41,23 @@ class Moments:
         self.scale[...] = self._convert(np.array(variance**-0.5, np.float32))
 
 
+class Extent:
+    """The largest size of a value so far, and in `scale` the factor that brings it to `target`."""
+
+    def __init__(self, target: float, convert: Callable[[Array], Any]) -> None:
+        self._target, self._convert = target, convert
+        self.scale = convert(np.ones((), np.float32))
+        self.state: Tree = {"largest": 0.0}
+
+    def add(self, values: Array) -> None:
+        if (largest := float(np.abs(values).max(initial=0))) > self.state["largest"]:
+            self.load({"largest": largest})
+
+    def load(self, state: Tree) -> None:
+        self.state = state
+        self.scale[...] = self._convert(np.array(self._target / (state["largest"] or self._target), np.float32))
+
+
 class Normalizer:
     def __init__(self, cfg: Any, spaces: Spaces, convert: Callable[[Array], Any] = lambda array: array) -> None:
         """The normaliser works on numpy arrays, or on the type that `convert` turns them into."""
@@ -49,7 +66,11 @@ class Normalizer:
             place: Moments(spaces.leaves[place].space.shape, convert, cfg.model.scale_inputs)
             for place in _normalized_places(cfg, spaces)
         }
-        self._returns = Moments((), convert) if "reward" in _wanted(cfg, spaces) else None
+        self._returns: Moments | Extent | None = None
+        if cfg.env.scale_returns_to:
+            self._returns = Extent(cfg.env.scale_returns_to, convert)
+        elif "reward" in _wanted(cfg, spaces):
+            self._returns = Moments((), convert)
         self.running_returns: Any = 0.0
         """Each env's discounted return so far."""
         self._as_it_is = not self._leaves and not spaces.leaves[0].path
@@ -65,8 +86,10 @@ class Normalizer:
         return self._spaces.nested(values)
 
     def reward(self, reward: Any) -> Any:
-        """Divide rewards by the standard deviation of the discounted return. Shifting them would change the task."""
+        """Scale rewards by the discounted return's deviation or extent. Shifting them would change the task."""
         reward = self._clipped(reward)
+        if isinstance(self._returns, Extent):
+            return reward * self._returns.scale
         return reward if self._returns is None else (reward * self._returns.scale).clip(-LIMIT, LIMIT)
 
     def batch(self, batch: Tree) -> Tree:
@@ -111,7 +134,7 @@ class Normalizer:
 
 
 def is_normalizing(cfg: Any, spaces: Spaces) -> bool:
-    return bool(_wanted(cfg, spaces))
+    return bool(_wanted(cfg, spaces) or cfg.env.scale_returns_to)
 
 
 def paths_to_scale(cfg: Any, spaces: Spaces) -> list[tuple[Any, ...]]:

@@ -31,7 +31,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "LunarLander-v3": {"max_env_step": 300_000, "learn": {"learning_rate": falling(1e-3), "target_update": 250}},
     ATARI: {
         **ATARI_FROM_REPLAY,
-        "env": {"clip_reward": 1.0, "normalize": False},
+        "env": {"clip_reward": 1.0, "scale_returns_to": None},
         "model": {"hidden": []},
         "collect": {"n_sample": 8},
         "learn": {"batch_size": 32, "updates": 2, "learning_rate": 6.25e-5, "target_update": 8000},
@@ -43,7 +43,7 @@ class RainbowPolicy(DQNPolicy):
     """It explores by `noisy_q`, the mean under `log_p [B, A, model.atoms]`, and is evaluated by `q`."""
 
     name = config_from = "rainbow"
-    needs_eps = False
+    needs_eps, warms_up_at_random = False, True
     masked_outputs = ("q", "noisy_q")
     adam_eps = 1.5e-4
     config_keys: ClassVar = {
@@ -52,9 +52,9 @@ class RainbowPolicy(DQNPolicy):
         "model.highest_return": Key(10.0),
         "model.sigma": Key(0.5, NonNegative),
     }
-    # Rewards are scaled by the spread of the returns, so that the same atoms suit any env.
+    # Rewards are scaled so that the returns fill half of the atoms' range, whatever the env's units.
     config_defaults: ClassVar = {
-        "env": {"normalize": "reward"},
+        "env": {"scale_returns_to": 5},
         "model": {"hidden": [128], "actor_hidden": [128], "critic_hidden": [128], "activation": "relu"},
         "collect": {"n_sample": 32},
         "learn": {"updates": 8, "learning_rate": 5e-4, "max_grad_norm": 10.0},
@@ -74,7 +74,7 @@ class RainbowPolicy(DQNPolicy):
         return NoisyCategoricalNetwork(encoder, features, self.outputs["q"][0], self._atoms.clone(), self.cfg.model)
 
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
-        return {"action": out["noisy_q"].argmax(-1)}
+        return super().explore({"q": out["noisy_q"]}, noise, eps=float(kwargs["at_random"]))
 
     def draw(self, out: dict[str, Tensor]) -> Tensor:
         return out["noisy_q"].argmax(-1)

@@ -205,5 +205,10 @@ def test_a_users_sampler():
     (batch,) = sampler.batches(200, 1, rng, CPU)
     assert set(states(batch["obs"])) == set(list(held)[-10:])
     assert states(batch["before"]).tolist() == [it - (it - 1 in held) for it in states(batch["obs"])]
+    sampler.draw = lambda count, rng: np.zeros(count, int)
+    with pytest.raises(PipelineError, match=r"numbers in buffer\.held"):
+        sampler.batches(5, 1, rng, CPU)
+    with pytest.raises(PipelineError, match="takes `rewards` if"):
+        EpisodeSampler(settings_with(hindsight=True), buffer)
     with pytest.raises(PipelineError, match="own draw"):
         Recent(settings_with(prioritized=True), buffer)

@@ -12,8 +12,8 @@ from tests.support import short
 from tests.toys import Roaming
 
 
-def weights(env_fn, **env):
-    config = short("dqn", max_env_step=256, replay={"hindsight": True}, env={"manager": "base", **env})
+def weights(env_fn, steps=256, **env):
+    config = short("dqn", max_env_step=steps, replay={"hindsight": True}, env={"manager": "base", **env})
     return train(config, env_fn=env_fn)["weights_sha256"]
 
 
@@ -40,6 +40,25 @@ class FromInfo(gym.Wrapper):
         return self.env.compute_terminated(achieved, desired, info) - info["cost"]
 
 
+class OwnGoal(Roaming):
+    def compute_reward(self, achieved, desired, info):
+        return np.zeros(achieved.shape[:-1]) + self.goal[0] * 0
+
+
+class Infinite(Roaming):
+    def compute_reward(self, achieved, desired, info):
+        return np.where(achieved == desired, np.inf, -1)[..., 0]
+
+
+class RareBonus(gym.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        self.steps += 1
+        return obs, 100 if self.steps == 80 else reward, *rest
+
+
 class WithoutRewards(gym.Env):
     observation_space, action_space = Roaming.observation_space, gym.spaces.Discrete(3)
 
@@ -62,13 +81,16 @@ def test_a_vector_env_is_asked_through_one_of_its_envs():
     [
         (None, ConfigError, "needs a goal env, whose observation is a Dict with achieved_goal"),
         (WithoutRewards, ConfigError, "the env has no method compute_reward"),
+        (OwnGoal, RunError, "must use its argument desired_goal"),
+        (Infinite, RunError, "gave inf for the achieved goal"),
+        (lambda: RareBonus(Roaming()), RunError, "for 8 of 6.. steps .* for 100"),
         (lambda: FromInfo(Roaming()), RunError, "failed on the key 'cost'.* env.step_info_keys"),
         (lambda: gym.wrappers.TransformReward(Roaming(), lambda it: 2 * it), RunError, "such as -1 for -2"),
     ],
 )
 def test_a_fault_is_named(env_fn, error, message):
     with pytest.raises(error, match=message):
-        weights(env_fn)
+        weights(env_fn, 704)
 
 
 def test_a_method_that_is_not_implemented_counts_as_absent():

@@ -39,6 +39,23 @@ def test_the_learner_gets_the_values_that_the_collector_had(rnn, burn_in):
     assert len(compared) > 100
 
 
+def test_a_loss_changes_the_observations_in_the_sequence_or_is_told_so():
+    def weights(change):
+        def edit(steps, policy):
+            def loss(batch, progress, inherited=policy.loss):
+                policy.forward(batch)
+                change(batch)
+                return inherited(batch, progress)
+
+            policy.loss = loss
+
+        return train(short("dqn", max_env_step=128, model={"rnn": "gru"}), edit)["weights_sha256"]
+
+    assert weights(lambda it: it["sequence"].update(obs=it["sequence"]["obs"] * 2)) != weights(lambda it: None)
+    with pytest.raises(ConfigError, match=r"replaced batch\['obs'\]"):
+        weights(lambda batch: batch.update(obs=batch["obs"] * 2))
+
+
 class Critic(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -6,11 +7,13 @@ from torch import nn
 import ding_like
 from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework import middleware as stock
+from ding_like.learning import RenormMlp
 from ding_like.policy import PPOPolicy
 from ding_like.run import read_checkpoint
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, train, weights_of
 from tests.support import read_metrics, short
+from tests.toys import Echo
 
 FROM_REPLAY = {"learn": {"updates": 64, "tau": 0.1, "actor_learning_rate": 1e-3}, "replay": {"warmup": 500}}
 
@@ -34,7 +37,7 @@ def test_the_ratio_is_one_before_the_first_update(env):
         ("dqn", "Echo", 1, {}),
         ("dqn", "Detour", 4, {"replay": {"nstep": 3, "prioritized": True}}),
         ("pqn", "Detour", 4, {"max_env_step": 4000}),
-        ("qrdqn", "Detour", 4, {}),
+        ("qrdqn", "Detour", 4, {"learn": {"updates": 16, "target_update": 64}}),
         ("rainbow", "Detour", 4, {"learn": {"updates": 16, "target_update": 64}}),
         ("sac", "Detour", 4, {"learn": {"updates": 16, "tau": 0.1}}),
         ("sac", "Steer", 3.6, FROM_REPLAY),
@@ -206,3 +209,32 @@ def test_recomputing_advantages_refuses_rewards_that_it_would_not_see():
 
     with pytest.raises(PipelineError, match="recompute_advantage goes back to"):
         train(short("ppo", learn={"recompute_advantage": True}), lambda steps, policy: steps.insert(2, bonus))
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1, 20), (1e-4, 0), (1e4, -2e4)])
+def test_rainbows_atoms_suit_rewards_in_any_unit(unit, offset):
+    config = short("rainbow", max_env_step=1500, model={"atoms": 51})
+    config["learn"] |= {"updates": 32, "learning_rate": {"start": 1e-2, "end": 0}}
+    summary = train(
+        config | {"env": {"manager": "base"}, "eval": {"episodes": 20, "every": None}},
+        env_fn=lambda: gym.wrappers.TransformReward(Echo(), lambda reward: reward * unit + offset),
+    )
+    assert summary["eval_return"] == pytest.approx(unit + offset)
+
+
+def renormed_encoder():
+    return RenormMlp([4, 8], "relu")
+
+
+def test_batch_renorm_in_an_on_policy_model_gets_its_statistics_after_the_steps():
+    summary = train(
+        short(
+            "ppo",
+            max_env_step=128,
+            model={"encoder": f"{__name__}:renormed_encoder"},
+            log={"every": 1},
+            learn={"learning_rate": 0},
+        )
+    )
+    assert read_metrics(summary["run_dir"], "learn/approx_kl")[0]["learn/approx_kl"] == pytest.approx(0, abs=1e-6)
+    assert weights_of(summary)["encoder.norms.0.batches"] == 6

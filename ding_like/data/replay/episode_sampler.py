@@ -6,11 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ding_like.data.replay.buffer import ReplayBuffer
-from ding_like.data.replay.hindsight import Hindsight, Rewards
+from ding_like.data.replay.hindsight import Hindsight
 from ding_like.data.replay.nstep import transitions
 from ding_like.data.replay.order import EPISODE, TIME, Numbers
+from ding_like.data.replay.reward_check import Rewards
 from ding_like.data.replay.sampler import Sampler, Stored
 from ding_like.data.replay.timeline import Timeline
+from ding_like.errors import ConfigError, PipelineError
 from ding_like.values.tree import Tree
 
 _WEIGHT_OF_WORST = 0.9
@@ -26,9 +28,16 @@ class EpisodeSampler(Sampler):
 
     def __init__(self, cfg: Any, buffer: ReplayBuffer, sequences: bool = False, rewards: Rewards | None = None) -> None:
         super().__init__(cfg, buffer)
+        if bool(cfg.replay.hindsight) != (rewards is not None):
+            raise PipelineError("an EpisodeSampler takes `rewards` if replay.hindsight is set, and only then")
+        if sequences and cfg.learn.sequence_length > cfg.learn.batch_size:
+            raise ConfigError(
+                f"learn.sequence_length ({cfg.learn.sequence_length}) is above learn.batch_size "
+                f"({cfg.learn.batch_size}), which counts steps too. Raise the second."
+            )
         self._timeline, self._sequences = Timeline(buffer), sequences
         self._hindsight = rewards and Hindsight(buffer, self._timeline, rewards, cfg.replay.hindsight)
-        self.rows_per_draw = min(cfg.learn.sequence_length, cfg.learn.batch_size) if sequences else 1
+        self.rows_per_draw = cfg.learn.sequence_length if sequences else 1
 
     def arrange(self, numbers: Numbers, rng: np.random.Generator) -> Tree:
         length, nstep, read = self.rows_per_draw, self.cfg.replay.nstep, self.buffer.read
@@ -82,6 +91,8 @@ class EpisodeSampler(Sampler):
 
     def _lead_in(self, starts: Numbers) -> tuple[Numbers, Tree]:
         """The rows of the burn-in and then the sequence's first, and what a model needs to begin there."""
+        if "state" not in self.buffer.layout:
+            raise PipelineError("sequences are for a recurrent model, but the replay's steps have no `state`")
         before = self._timeline.steps_before(starts)[:, None]
         offsets = np.maximum(np.arange(-self.cfg.replay.burn_in, 1), -before)  # an episode's first step repeats
         rows, exists = self._timeline.around(starts, offsets)

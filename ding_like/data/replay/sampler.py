@@ -46,7 +46,7 @@ class Sampler:
         self._prioritized, self._on_device = cfg.replay.prioritized, cfg.replay.on_device
         self._device_copy: DeviceCopy | None = None
         self._arranges = type(self).arrange is not Sampler.arrange
-        draws = type(self).draw is not Sampler.draw
+        self._draws = draws = type(self).draw is not Sampler.draw
         if self._prioritized and (draws or self._has_own_sample()):
             own = "the sampler's own draw()" if draws else "the buffer's own sample()"
             raise PipelineError(f"replay.prioritized chooses the rows itself, so it cannot use {own}")
@@ -79,7 +79,7 @@ class Sampler:
         draws, rounds = self._draws_for(size), in_rounds(count, size)
 
         def gather(some: int) -> Iterator[Batch]:
-            return self._gather(self.draw(some * draws, rng).reshape(some, draws), rng, device, [])
+            return self._gather(self._drawn(some * draws, rng).reshape(some, draws), rng, device, [])
 
         return gather(count) if len(rounds) == 1 else itertools.chain.from_iterable(map(gather, rounds))
 
@@ -129,6 +129,12 @@ class Sampler:
 
     def _has_own_sample(self) -> bool:
         return getattr(self.buffer.sample, "__func__", None) is not ReplayBuffer.sample
+
+    def _drawn(self, count: int, rng: np.random.Generator) -> Numbers:
+        numbers, held = np.asarray(self.draw(count, rng)), self.buffer.held
+        if self._draws and not (numbers.shape == (count,) and held.start <= numbers.min() <= numbers.max() < held.stop):
+            raise PipelineError(f"draw() must give {count} of the numbers in buffer.held, {held}, not {numbers!r:.80}")
+        return numbers
 
     def _draws_for(self, size: int) -> int:
         return max(size // self.rows_per_draw, 1)

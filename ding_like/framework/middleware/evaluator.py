@@ -80,6 +80,8 @@ class interaction_evaluator(EnvUser):
             *(it.get("train_iter") for it in task.lead.open_tickets(self)),
         ]:
             self._evaluated = [ctx.weights]
+            if (now := task.lead.ctx.env_step) >= (task.lead.earlier_config or {}).get("max_env_step", math.inf):
+                self._is_due(now)  # the run ended with an evaluation there
         if self._is_enough(ctx.last_eval_value):
             logger.warning("The run has already reached eval.stop_value. --set eval.stop_value=null trains on.")
             task.finish = True
