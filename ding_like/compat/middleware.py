@@ -11,7 +11,7 @@ from ding_like.compat.checking import valid
 from ding_like.compat.config import run_folder
 from ding_like.compat.experiment import Experiment
 from ding_like.compat.managers import BaseEnvManagerV2
-from ding_like.compat.notices import NO_VIDEO, notice, notice_difference, say
+from ding_like.compat.notices import NO_VIDEO, notice, say
 from ding_like.compat.policies import experiment_of
 from ding_like.config.schema import NO_LIMIT, Count, CountOrZero
 from ding_like.errors import ConfigError, PipelineError
@@ -31,8 +31,6 @@ class StepCollector(stock.StepCollector):
             experiment.set("replay.warmup", min(max(steps, native.learn.batch_size), native.replay.size))
         elif steps:
             raise ConfigError("PPO learns only from its own actions, so leave random_collect_size out")
-        if steps and experiment.given["policy.type"] == "rainbow":
-            notice_difference("random_collect_size", "those steps follow the untrained network and its noise.")
         if experiment.given["policy.random_collect_size"] and not steps:
             notice("policy.random_collect_size", "as in DI-engine, only StepCollector's argument of that name counts.")
         super().__init__(native, experiment.policy.collect_mode, envs)
