@@ -28,7 +28,14 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {"learning_rate": falling(1e-3), "target_update": 250},
         "eval": {"every": 1024, "stop_value": 500},
     },
-    "LunarLander-v3": {"max_env_step": 300_000, "learn": {"learning_rate": falling(1e-3), "target_update": 250}},
+    # The rare crash has by far the largest return, so finer atoms are worth clipping it.
+    "LunarLander-v3": {
+        "max_env_step": 300_000,
+        "env": {"scale_returns_to": 15},
+        "learn": {"updates": 12, "discount": 0.995, "learning_rate": falling(1e-3), "target_update": 250},
+        "replay": {"nstep": 5},
+        "eval": {"every": 25_000},
+    },
     ATARI: {
         **ATARI_FROM_REPLAY,
         "env": {"clip_reward": 1.0, "scale_returns_to": None},

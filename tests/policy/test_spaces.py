@@ -79,10 +79,11 @@ def test_ppo_acts_legally_and_scores_its_actions_as_it_drew_them(space):
 @pytest.mark.parametrize("space", [*ACTIONS, Box(0, np.inf, (2,)), Box(-3e38, 3e38, (1,))], ids=str)
 def test_an_algorithm_acts_legally_or_refuses_the_space_by_name(algo, space, tmp_path):
     config, make = brief(algo, eval={"every": None}), partial(Sampling, VECTOR, space)
-    if algo in ("a2c", "impala") or (isinstance(space, Box) and space.high.max() < 10):
+    is_bounded = isinstance(space, Box) and space.high.max() < 10
+    if algo in ("a2c", "impala") or is_bounded or (algo == "sac" and isinstance(space, Discrete)):
         assert train(config, env_fn=make)["train_iter"] >= 3
     else:
-        with pytest.raises(ConfigError, match=f"{algo.upper()} needs .*, but the env has {re.escape(str(space))}"):
+        with pytest.raises(ConfigError, match=f"{algo.upper()} .*needs .*, but the env has {re.escape(str(space))}"):
             train(config, env_fn=make)
         assert list(tmp_path.iterdir()) == []
 
@@ -185,9 +186,9 @@ def test_an_image_is_the_same_to_the_cnn_with_its_channels_first_or_last():
         ("ppo", Dict(name=Text(5)), Discrete(2), {}, r"observation\['name'\], Text.* is not supported"),
         ("ppo", Dict([(1, VECTOR), ("1", VECTOR)]), Discrete(2), {}, "are the same as text"),
         ("ppo", Dict(), Discrete(2), {}, "holds nothing"),
-        ("ppo", VECTOR, Tuple((VECTOR, VECTOR)), {}, r"action space Tuple.* is not supported"),
-        ("dqn", VECTOR, MultiDiscrete([2, 2]), {}, "DQN needs Discrete actions, but the env has MultiDiscrete"),
-        ("dqn", VECTOR, Discrete(2), {"rnn": "lstm"}, "DQNPolicy .* cannot train a recurrent model"),
+        ("ppo", VECTOR, Tuple(()), {}, r"action space Tuple.* holds nothing"),
+        ("dqn", VECTOR, MultiDiscrete([2, 2]), {}, "DQN needs Discrete actions, .* the env has MultiDiscrete"),
+        ("dqn", VECTOR, Discrete(2), {"rnn": "lstm", "module": "tests.nets:NormedNet"}, "model is not recurrent"),
         ("ppo", VECTOR, Discrete(2), {"encoder": "lstm"}, r"needs a Box of shape \(time, features\).*model\.rnn"),
     ],
 )
