@@ -22,7 +22,7 @@ from ding_like.entry import cli
 from tests.support import EXAMPLES, ROOT, free_ports
 
 BUDGET = "max_env_step=128 collect.n_sample=64 eval.episodes=1 eval.max_episode_steps=30"
-NEEDS_A_CLUSTER = re.compile(r"--platform |--world-size |^(ray|export) ")
+NEEDS_A_CLUSTER = re.compile(r"--platform |--world-size |10\.0\.0\.\d|^(ray|export) ")
 MY_MODULE = """
 from tests.toys import Counting
 

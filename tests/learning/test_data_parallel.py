@@ -182,7 +182,7 @@ def test_a_pipeline_without_a_stock_trainer_has_one_learner():
         with task.start():
             task.use(tag(Role.LEARNER)(lambda ctx: None)).run(1)
 
-    with pytest.raises(PipelineError, match="share the gradient steps of multistep_trainer"):
+    with pytest.raises(PipelineError, match="share the gradient steps of a Trainer"):
         Parallel.runner(2, roles="learner*2")(main)
 
 
