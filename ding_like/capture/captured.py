@@ -105,7 +105,7 @@ class Captured:
         if device.type == "cpu":
             trace, result = self._trace(inputs, device, as_replay)
             if not trace.obstacle:
-                tape, table = Tape(trace.operations, [result], self._library), Table(inputs)
+                tape, table = Tape(trace, [result], self._library), Table(inputs)
                 used = [place for place, leaf in enumerate(table.columns) if address(leaf) in tape.reads]
                 self._recordings[layout] = _Recording(tape.replay, table, used, result.detach())
                 if as_replay:

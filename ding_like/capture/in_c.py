@@ -38,12 +38,12 @@ def translate(operation: Operation, program: Program) -> bool:
         _signature(_RULES[name]).bind(*arguments, **kwargs)
     except TypeError:  # the rule does not cover this overload
         return False
-    length = len(program.instructions)
+    length = len(program.steps)
     try:
         _RULES[name](*arguments, **kwargs)
     except Unsupported:
-        del program.instructions[length:]
-    return len(program.instructions) > length
+        del program.steps[length:]
+    return len(program.steps) > length
 
 
 _signature = cache(inspect.signature)

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,16 +33,22 @@ class _Instruction(ctypes.Structure):
     ]
 
 
+class Step(NamedTuple):
+    instruction: _Instruction
+    tensors: list[Tensor]
+    """Its operands, the output first."""
+    is_elementwise: bool
+
+
 class Program:
     """A list of kernel instructions. `map` and `reduce` return the tensor that they will fill: `out`, or a new one."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        self.instructions: list[_Instruction] = []
-        self._kept: list[Tensor] = []
+        self.steps: list[Step] = []
 
     def finished(self) -> "Program":
-        self._code = (_Instruction * len(self.instructions))(*self.instructions)
+        self._code = (_Instruction * len(self.steps))(*(step.instruction for step in self.steps))
         self._arguments = ctypes.addressof(self._code), len(self._code)
         return self
 
@@ -55,6 +61,7 @@ class Program:
         given = torch.broadcast_tensors(*tensors) if out is None else [tensor.expand_as(out) for tensor in tensors]
         out = scratch(*given[0].shape) if out is None else out
         self._loop(name, [out, *given])
+        self.steps[-1] = self.steps[-1]._replace(is_elementwise=True)
         return out
 
     def reduce(self, name: str, x: Tensor, dims: Sequence[int] | None = None, out: Tensor | None = None) -> Tensor:
@@ -111,8 +118,7 @@ class Program:
             if not tensor.is_cpu or tensor.dtype not in ([torch.float32] if name in ("product", "adam") else _TYPES):
                 raise Unsupported
             instruction.at[place] = _Operand(tensor.data_ptr(), _TYPES[tensor.dtype], tuple(own))
-        self.instructions.append(instruction)
-        self._kept += tensors
+        self.steps.append(Step(instruction, tensors, is_elementwise=False))
 
 
 def scratch(*shape: int) -> Tensor:

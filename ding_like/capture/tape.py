@@ -14,27 +14,33 @@ from ding_like.capture.in_c import translate
 from ding_like.capture.in_torch import Call, in_torch
 from ding_like.capture.library import Library
 from ding_like.capture.program import Program
-from ding_like.capture.trace import Operation, address
+from ding_like.capture.reuse import reuse_memory
+from ding_like.capture.trace import Operation, Trace, address
 
 
 class Tape:
-    def __init__(self, operations: Sequence[Operation], results: Sequence[Tensor], library: Library | None) -> None:
+    def __init__(self, trace: Trace, results: Sequence[Tensor], library: Library | None) -> None:
         """Without a `library`, torch runs every operation, and the results equal the eager call's bit for bit."""
-        needed = _without_constants(_needed(operations, set(map(address, results))))
+        needed = _without_constants(_needed(trace.operations, set(map(address, results))))
         self.reads = set(map(address, results)).union(*(operation.reads for operation in needed))
         """The addresses of the memory that the results depend on."""
         self.left_to_torch: list[str] = []
-        self._calls: list[Call] = []
+        older = self.reads.difference(*(operation.creates for operation in needed))
+        fixed = older | set(map(address, results)) | trace.still_held()
+        parts: list[Program | Call] = []
         program = library and Program(library)
         for operation in needed:
             if not (program and translate(operation, program)):
-                if library and program and program.instructions:
-                    self._calls.append(program.finished())
+                if library and program and program.steps:
+                    parts.append(program)
                     program = Program(library)
-                self._calls.append(in_torch(operation))
+                parts.append(in_torch(operation))
                 self.left_to_torch.append(operation.name)
-        if program and program.instructions:
-            self._calls.append(program.finished())
+                fixed |= operation.reads | operation.creates
+        if program and program.steps:
+            parts.append(program)
+        reuse_memory([step for part in parts if isinstance(part, Program) for step in part.steps], fixed)
+        self._calls = [part.finished() if isinstance(part, Program) else part for part in parts]
 
     def replay(self) -> None:
         if len(self._calls) == 1 and not self.left_to_torch:

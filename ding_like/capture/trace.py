@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import TensorWeakRef
 
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _UNTAGGED = {"aten::resize_", "aten::resize_as_", "aten::_pack_padded_sequence"}
@@ -45,6 +46,7 @@ class Trace(TorchDispatchMode):
         self.obstacle: str | None = None
         self._device, self._reads = device, _ValueReads(self)
         self._of_numpy: set[int] = set()
+        self._made: list[TensorWeakRef] = []
         self._random_state = torch.get_rng_state() if can_undo else None
         self._originals: dict[int, tuple[Any, Any]] = {}
         """With `can_undo`, each block of memory that the call has changed, and a copy from before that."""
@@ -64,6 +66,10 @@ class Trace(TorchDispatchMode):
 
     def refuse(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
+
+    def still_held(self) -> set[int]:
+        """The addresses of the call's tensors that other code has kept, and so may read after a replay."""
+        return {address(tensor) for made in self._made if (tensor := made()) is not None}
 
     def undo(self) -> None:
         """Put back what the call has changed in memory from before it, and the CPU's random generator."""
@@ -94,6 +100,7 @@ class Trace(TorchDispatchMode):
             return self.refuse(f"it calls {op}")
         if any(it.device.type != self._device.type and it.numel() for it in made + given):
             return self.refuse(f"it calls {op} on a tensor that is not on {self._device}")
+        self._made += map(TensorWeakRef, made)
         reads = set(map(address, given))
         creates, changes = set(map(address, made)) - reads, set(map(address, _written(op, args, kwargs)))
         if op is torch.ops.aten.lift_fresh.default:  # a tensor made from Python or numpy values

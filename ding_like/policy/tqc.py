@@ -55,7 +55,7 @@ class TQCPolicy(SACPolicy):
         with torch.no_grad():
             next_values, logp = self.next_values(batch)
             kept = len(next_values) * (self.cfg.model.quantiles - self.cfg.learn.dropped_quantiles)
-            lowest = torch.cat(next_values, -1).topk(kept, largest=False).values
+            lowest = torch.cat(next_values, -1).topk(kept, largest=False, sorted=False).values
             targets = self.bootstrapped(batch, self.soft_value(lowest, logp))
         quantiles = torch.stack(self.taken_values(batch), 1)
         loss, measured = mean_by_importance(quantile_huber(quantiles, targets), batch)

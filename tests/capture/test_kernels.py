@@ -30,7 +30,7 @@ def replayed(fn, inputs, build):
     own = [torch.empty_strided(it.shape, it.stride(), dtype=it.dtype).fill_(1) for it in inputs]
     with Trace(CPU) as trace:
         results = fn(*own)
-    tape = Tape(trace.operations, results, library.Library(build))
+    tape = Tape(trace, results, library.Library(build))
     for target, values in zip(own, inputs, strict=True):
         target.copy_(values)
     tape.replay()

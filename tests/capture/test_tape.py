@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ding_like.capture import library
 from ding_like.capture.tape import Tape
@@ -13,7 +15,7 @@ def record(request):
         with Trace(torch.device("cpu")) as trace:
             result = fn()
         assert trace.obstacle is None
-        return Tape(trace.operations, [result], library.load() if request.param == "kernels" else None), result
+        return Tape(trace, [result], library.load() if request.param == "kernels" else None), result
 
     return record
 
@@ -91,3 +93,55 @@ def test_what_a_replay_would_get_wrong_is_an_obstacle(fn):
     with Trace(torch.device("cpu")) as trace:
         fn(torch.ones(1))
     assert trace.obstacle
+
+
+@pytest.mark.parametrize("keep", [lambda it: it, torch.Tensor.detach, lambda it: it.data, lambda it: it[:1]])
+def test_an_intermediate_result_that_the_caller_keeps_is_not_overwritten(record, keep):
+    def fn():
+        kept.append(keep(doubled := x * 2))
+        return (doubled + 1) * 3 + 1
+
+    x, kept = torch.ones(1), []
+    tape, result = record(fn)
+    x.fill_(5)
+    tape.replay()
+    assert (kept[0].item(), result.item()) == (10, 34)
+
+
+def test_a_chain_of_operations_runs_in_one_block_of_memory():
+    x = torch.ones(4)
+    with Trace(torch.device("cpu")) as trace:
+        result = ((x * 2 + 1) * 3 + 1) * 2
+    (program,) = Tape(trace, [result], library.load())._calls
+    assert len({step.instruction.at[0].data for step in program.steps}) == 2  # and the result's own
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a.tanh() * b,
+    lambda a, b: a.T - b,
+    lambda a, b: (a @ b).tanh(),
+    lambda a, b: a - b.mean(0),
+    lambda a, b: a + a[:1],
+    lambda a, b: torch.cat([a[2:], b[:2]]),
+    lambda a, b: a.clone().add_(b),
+    lambda a, b: a.sin() + b.log_softmax(1),
+]
+
+
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=12))
+def test_shared_memory_changes_no_result(steps):
+    def fn():
+        made = [x, x + 1, x * 2, -x]
+        for step, first, second in steps:
+            made.append(step(made[-1 - first], made[-1 - second]))
+        return made[-1] + made[-2]
+
+    x = torch.zeros(4, 4)
+    with Trace(torch.device("cpu")) as trace:
+        result = fn()
+    tape = Tape(trace, [result], library.load())
+    for seed in range(2):
+        x.copy_(torch.rand(4, 4, generator=torch.Generator().manual_seed(seed)))
+        tape.replay()
+        assert result == pytest.approx(fn(), rel=1e-3, abs=1e-3)
