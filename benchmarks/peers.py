@@ -1,19 +1,29 @@
 """QR-DQN, TQC and CrossQ beside sb3-contrib and SBX, on one core, in interleaved rounds. Linux only."""
 
 import argparse
+import json
 import os
 import sys
+import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
 from statistics import median
 
-from harness import measure, print_machine, ratios, serve
-from workloads import WORKLOADS, ours, their_envs
+from harness import measure, print_machine, ratios, serve, train
+from workloads import WORKLOADS, config_of, their_envs
 
 PEERS = {"qrdqn": ["sb3_contrib"], "tqc": ["sb3_contrib", "sbx"], "crossq": ["sb3_contrib", "sbx"]}
-UNTIMED = 20
-"""The iterations after its warm-up in which a peer may compile."""
+UNTIMED = 200
+"""Env steps: the warm-up, and then the first updates, in which SBX compiles and we record."""
+
+
+def ours(name):
+    with tempfile.TemporaryDirectory() as folder:
+        train(config_of(name, log={"every": UNTIMED}), Path(folder))
+        rows = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
+    first, *_, last = (row for row in rows if "learn/loss" in row and row["env_step"] >= UNTIMED)
+    return {"seconds": last["wall_s"] - first["wall_s"], "updates": last["train_iter"] - first["train_iter"]}
 
 
 def theirs(name, package):
@@ -40,7 +50,7 @@ def theirs(name, package):
         seed=0,
         **({"target_update_interval": learn["target_update"]} if name == "qrdqn" else {}),
     )
-    agent.learn(workload["replay"]["warmup"] + UNTIMED * rollout)
+    agent.learn(UNTIMED)
     start, before = time.perf_counter(), agent._n_updates
     agent.learn(workload["max_env_step"] - agent.num_timesteps, reset_num_timesteps=False)
     return {"seconds": time.perf_counter() - start, "updates": agent._n_updates - before}
@@ -60,10 +70,7 @@ def main():
             results = [measure(ours, name=name)]
             results += [measure(theirs, flags.python.absolute(), name=name, package=it) for it in PEERS[name]]
             for (side, own), result in zip(speeds.items(), results, strict=True):
-                if (
-                    result["updates"] + (UNTIMED + 1) * WORKLOADS[name]["learn"]["updates"] * (side != "ours")
-                    != results[0]["updates"]
-                ):
+                if result["updates"] != results[0]["updates"]:
                     sys.exit(f"{name}: {side} made {result['updates']} timed updates, and we {results[0]['updates']}")
                 own.append(result["updates"] / result["seconds"])
         print(f"\n{name}: {median(speeds['ours']):,.0f} updates/s")

@@ -61,15 +61,15 @@ WORKLOADS = {
     },
     "qrdqn": {
         "algo": "qrdqn",
-        "max_env_step": 4000,
+        "max_env_step": 2000,
         "env": {"id": "Acrobot-v1", "num": 1, "manager": "base"},
         "model": {"hidden": [256, 256], "quantiles": 25, "dueling": False},
         "collect": {"n_sample": 4},
         "learn": {"batch_size": 128, "updates": 4, "learning_rate": 6.3e-4, "double_q": False, "target_update": 250},
-        "replay": {"size": 50_000, "warmup": 200, "nstep": 1},
+        "replay": {"size": 50_000, "warmup": 128, "nstep": 1},
     },
 }
-_LIKE_SAC = {**WORKLOADS["sac"], "max_env_step": 1100}
+_LIKE_SAC = {**WORKLOADS["sac"], "max_env_step": 600}
 WORKLOADS["tqc"] = {**_LIKE_SAC, "algo": "tqc", "model": {"hidden": [256, 256], "quantiles": 25}}
 WORKLOADS["crossq"] = {**_LIKE_SAC, "algo": "crossq", "model": {"hidden": [256, 256], "critic_width": 256}}
 
