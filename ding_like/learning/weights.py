@@ -37,6 +37,8 @@ class FlatWeights:
             for owner, _, key in [name.rpartition(".")]
         ]
         self._has_buffers = any(True for _ in module.buffers())
+        self._parts: list[tuple[str, nn.Module, dict[str, Any]]] = []
+        """Each submodule with its prefix, and the children that it had when this list was made."""
         self._addresses = [home.data_ptr() for *_, home in self._homes]
         self._array = as_array(self.flat) if self.flat.is_cpu else None
 
@@ -125,8 +127,17 @@ class FlatWeights:
         return {**parameters, **dumped["buffers"]}
 
     def _buffers(self) -> list[tuple[str, torch.Tensor]]:
-        # Looked up each time, because a module may replace a buffer instead of writing into it.
-        return list(self.module.named_buffers()) if self._has_buffers else []
+        """What `named_buffers` gives, which is too slow for every iteration. A module may replace its buffers."""
+        if not self._has_buffers:
+            return []
+        if not self._parts or any(part._modules != children for _, part, children in self._parts):
+            self._parts = [(name and f"{name}.", it, dict(it._modules)) for name, it in self.module.named_modules()]
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for prefix, part, _ in self._parts:
+            for key, buffer in part._buffers.items():
+                if buffer is not None:
+                    found.setdefault(id(buffer), (prefix + key, buffer))
+        return list(found.values())
 
 
 def _on_host(tensor: torch.Tensor) -> NDArray[Any]:

@@ -71,3 +71,22 @@ def test_a_replaced_parameter_is_an_error():
 
     with pytest.raises(PipelineError, match="'bias' was replaced"):
         train(short("ppo"), edit)
+
+
+def test_a_dump_follows_buffers_and_layers_that_are_replaced():
+    def names_and_values():
+        return [(name, it.tolist()) for name, it in weights.dump()["buffers"].items()]
+
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1, affine=False))
+    weights, changes = (
+        FlatWeights(model),
+        [
+            lambda: None,
+            lambda: setattr(model[1], "running_mean", torch.full((1,), 3.0)),
+            lambda: model[0].register_buffer("shared", model[1].running_var),
+            lambda: setattr(model, "1", torch.nn.BatchNorm1d(2, affine=False)),
+        ],
+    )
+    for change in changes:
+        change()
+        assert names_and_values() == [(name, it.tolist()) for name, it in model.named_buffers()]
