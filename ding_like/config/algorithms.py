@@ -120,10 +120,8 @@ def unused_keys(kind: Any, in_stock_pipeline: bool) -> set[str]:
         return set()
     unused = set(_stock_keys())
     if in_stock_pipeline:
-        unused |= {
-            *(_ONLY_ON_POLICY if kind.off_policy else _ONLY_FROM_REPLAY),
-            *["collect.eps"] * (not kind.needs_eps),
-        }
+        unused.update(_ONLY_ON_POLICY if kind.off_policy else _ONLY_FROM_REPLAY)
+        unused.add("model.log_std" if kind.needs_eps else "collect.eps")
     return unused - _own_keys(kind).keys()
 
 

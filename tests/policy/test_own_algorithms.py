@@ -134,6 +134,7 @@ def test_it_has_keys_and_presets_of_its_own():
         ("dqn", {"learn": {"clip_ratio": 0.2}}, "dqn does not use the config key learn.clip_ratio"),
         ("sac", {"learn": {"epochs": 2}}, "sac does not use the config key learn.epochs"),
         ("ppo", {"replay": {"nstep": 2}}, "ppo does not use the config key replay.nstep"),
+        ("pqn", {"model": {"log_std": 1}}, "pqn does not use the config key model.log_std"),
         ("td3", {"collect": {"eps": {"end": 0}}}, "td3 does not use the config key collect.eps.end"),
     ],
 )
