@@ -17,7 +17,7 @@ from ding_like.data import ReplayBuffer
 from ding_like.envs import make_envs
 from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
-from ding_like.policy.lookup import policy_class
+from ding_like.learning.policy import policy_class
 from ding_like.system.malloc import keeping_freed_memory
 from ding_like.system.threads import single_threaded
 

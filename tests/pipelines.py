@@ -9,8 +9,8 @@ from ding_like.data import ReplayBuffer
 from ding_like.envs import make_envs
 from ding_like.framework import OnlineRLContext, task
 from ding_like.framework import middleware as stock
+from ding_like.learning.policy import policy_class
 from ding_like.learning.shards import Shard
-from ding_like.policy.lookup import policy_class
 from ding_like.run import read_checkpoint
 from ding_like.run.options import current_options, using_options
 from tests.support import read_metrics

@@ -32,6 +32,8 @@ STOCK = {
     "tqc": "TQCPolicy",
     "crossq": "CrossQPolicy",
     "td3": "TD3Policy",
+    "mappo": "MAPPOPolicy",
+    "qmix": "QMIXPolicy",
 }
 SECTIONS_BY_SPACES = ("env", "model", "collect", "learn", "replay")
 _KINDS_OF_SPACES = ("continuous actions", "discrete actions", "small observations", "large images", "memory")
@@ -90,11 +92,12 @@ def declared(kind: Any, attribute: str) -> list[dict[str, Any]]:
 
 def presets_for(kind: Any, env_id: Any) -> list[dict[str, Any]]:
     """Return the inherited preset and the class's own. Each is the first whose pattern matches the id, or empty."""
-    name = str(env_id).rpartition(":")[2]
-    return [
-        next((preset for pattern, preset in presets.items() if re.fullmatch(pattern, name, re.IGNORECASE)), {})
-        for presets in declared(kind, "config_presets")
-    ]
+
+    def matches(pattern: str) -> bool:
+        return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in (str(env_id), str(env_id).rpartition(":")[2]))
+
+    layers = declared(kind, "config_presets")
+    return [next((preset for pattern, preset in presets.items() if matches(pattern)), {}) for presets in layers]
 
 
 @cache

@@ -31,6 +31,11 @@ from ding_like.values.tree import leaves
 
 logger = logging.getLogger("ding_like")
 
+AS_GIVEN = "_as_given"
+"""The attribute in which a config keeps the values that the user gave."""
+_FOR_SELF_PLAY = {"eval": {"every": 20_000, "episodes": 100}}
+"""A rate of wins needs more episodes than a mean return."""
+
 
 def compile_config(config: Source) -> EasyDict:
     """The checked config, from a mapping or a YAML or JSON file, with `ditask`'s run flags laid over it.
@@ -40,7 +45,7 @@ def compile_config(config: Source) -> EasyDict:
     options = current_options()
     given = [read_layer(config), *options.layers]
     resolved = resolve(given[0], given[1:])
-    _refuse_unused(resolved["algo"], given, options.stock)
+    refuse_unused(resolved["algo"], given, options.stock)
     resuming.refuse_changes(dict(options.overrides).get(STORED, {}), resolved)
     if resolved["use"] and not options.stock:
         raise ConfigError("the key `use` adds to the stock pipeline, but this script has its own. Call task.use there.")
@@ -56,7 +61,7 @@ def compile_config(config: Source) -> EasyDict:
 
     tensors.torch_module().manual_seed(resolved["seed"])
     cfg = EasyDict(resolved)
-    vars(cfg)[AS_COMPILED] = resolved
+    vars(cfg)[AS_COMPILED], vars(cfg)[AS_GIVEN] = resolved, merged(*given)
     if not any(map(is_stored, given)):
         mark_open(cfg, merged(*given))
     options.compiled.append(cfg)
@@ -72,6 +77,8 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str,
     # A stored config lacks only keys that did not exist yet, and the run went without a preset's values for them.
     presets = presets_for(kind, env.get("id") if isinstance(env, dict) and not is_stored(named) else None)
     defaults = [layer for pair in zip(declared(kind, "config_defaults"), presets, strict=True) for layer in pair]
+    if isinstance(agents := named.get("agents"), dict) and agents.get("self_play") not in (None, False):
+        defaults.insert(1, _FOR_SELF_PLAY)
     schedules = {"replay": {"beta": Replay().beta.model_dump()}}  # type: ignore[union-attr]
     schema = schema_of(kind)
     try:
@@ -85,7 +92,7 @@ def resolve(config: Source, overrides: Sequence[Mapping[str, Any]]) -> dict[str,
     return checked.model_dump()
 
 
-def _refuse_unused(algo: str, layers: Sequence[Mapping[str, Any]], in_stock_pipeline: bool) -> None:
+def refuse_unused(algo: str, layers: Sequence[Mapping[str, Any]], in_stock_pipeline: bool) -> None:
     """Raise if a layer sets a key that the algorithm ignores. A stored config is exempt, as it lists every key."""
     unused = unused_keys(class_if_any(algo), in_stock_pipeline)
     for key, _ in (leaf for layer in layers if not is_stored(layer) for leaf in leaves(merged(layer))):

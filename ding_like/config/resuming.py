@@ -20,6 +20,7 @@ logger = logging.getLogger("ding_like")
 FIXED = (
     *("algo", "seed", "use", "model", "replay.size", "replay.nstep", "replay.hindsight"),
     *("env.id", "env.normalize", "env.scale_returns_to", "env.take_over_wrappers", "env.step_info_keys"),
+    *("agents.policies", "agents.train", "agents.tell_apart"),
 )
 """The keys and sections that a checkpoint's state depends on."""
 
@@ -89,10 +90,11 @@ def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None
     then, now = dict(leaves(upgraded(dict(stored)))), dict(leaves(dict(config)))
     if then:  # a key that did not exist yet counts as its default
         then = dict(leaves(Config(algo="").model_dump())) | then
+    fixed = tuple(f"{key}." for key in FIXED)
     changes = [
         f"{key} is {then[key]!r} there, and {value!r} here"
         for key, value in now.items()
-        if (key in FIXED or key.partition(".")[0] in FIXED) and as_stored(then.get(key, value)) != as_stored(value)
+        if f"{key}.".startswith(fixed) and as_stored(then.get(key, value)) != as_stored(value)
     ]
     if changes:
         raise ConfigError(f"this config does not fit the run that it resumes: {'; '.join(changes)}. Start a new run.")

@@ -124,6 +124,11 @@ def _import_name(*words: str) -> AfterValidator:
 
 _ImportName = Annotated[str, _import_name()]
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value), Field(min_length=1)]
+
+
+def _on_or_off(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
 
 
 class Env(_Section):
@@ -214,6 +219,22 @@ class Eval(_Section):
     max_episode_steps: Count = 100_000
 
 
+class SelfPlay(_Section):
+    every: Count = 20_000
+    pool: Annotated[Count, Field(le=1000)] = 20
+    latest: Share = 0.5
+    sides: list[Annotated[list[_Name], _ONE_OR_MORE]] = []
+    opponents: Annotated[list[str], _ONE_OR_MORE, Field(min_length=1)] = ["random"]
+
+
+class Agents(_Section):
+    policies: dict[str, _Name] = {}
+    train: Annotated[list[_Name] | None, _ONE_OR_MORE] = None
+    settings: dict[str, dict[str, Any]] = {}
+    tell_apart: bool = True
+    self_play: Annotated[SelfPlay | None, BeforeValidator(_on_or_off)] = None
+
+
 class Checkpoint(_Section):
     every: Count | None = 100_000
     every_s: Positive | None = 300.0
@@ -231,6 +252,7 @@ class Config(_Section):
     run_dir: str | None = None
     use: Annotated[list[_ImportName], _ONE_OR_MORE] = []
     env: Env = Field(default_factory=Env)
+    agents: Agents = Field(default_factory=Agents)
     model: Model = Field(default_factory=Model)
     collect: Collect = Field(default_factory=Collect)
     learn: Learn = Field(default_factory=Learn)

@@ -6,6 +6,7 @@ from ding_like.data.replay.episode_sampler import EpisodeSampler
 from ding_like.data.replay.nstep import NStep
 from ding_like.data.replay.sampler import Sampler, Stored
 from ding_like.data.replay.timeline import Timeline
+from ding_like.data.replay.whole_episodes import WholeEpisodes
 from ding_like.data.rollout import Rollout
 from ding_like.values.tensors import to_tree
 
@@ -17,6 +18,7 @@ __all__ = [
     "Sampler",
     "Stored",
     "Timeline",
+    "WholeEpisodes",
     "count_rows",
     "epochs",
     "sequences",

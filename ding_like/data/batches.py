@@ -1,7 +1,9 @@
 """Moves trees of tensors to the learner's device, and cuts them into minibatches."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +17,8 @@ from ding_like.values.tensors import as_array
 from ding_like.values.tree import Tree, leaves, map_leaves
 
 _NEARLY_ALL = 0.9
+_FEW = 10
+"""One column in so many may be too short for the usual length of sequences."""
 
 
 def as_float32_tensor(leaf: Any) -> torch.Tensor:
@@ -89,15 +93,19 @@ def _parts(rows: int, size: int) -> list[slice]:
 
 
 def epochs(
-    batch: Tree, size: int, count: int, rng: np.random.Generator, device: torch.device, usual: int = 0
+    batch: Tree, size: int, count: int, rng: np.random.Generator, device: torch.device, usual: int | None = 0
 ) -> Iterator[Batch]:
     """Return minibatches for `count` epochs over `batch`, which is shuffled once for each epoch.
 
     If the batch has slightly fewer than the `usual` rows, each epoch repeats some rows to fill its last minibatch. The
-    shapes then stay those that the captured step has recorded.
+    shapes then stay those that the captured step has recorded. With None it always does so, unless there is only one.
     """
     rows, table = count_rows(batch), Table(map_leaves(torch.Tensor.contiguous, batch))
-    total = min(-(-rows // size) * size, usual) if _NEARLY_ALL * usual <= rows < usual else rows
+    filled = -(-rows // size) * size
+    if usual is None:
+        total = filled if rows > size else rows
+    else:
+        total = min(filled, usual) if _NEARLY_ALL * usual <= rows < usual else rows
     is_shuffled, parts = rows > size or total > rows, _parts(total, size)
 
     def draw() -> NDArray[Any]:
@@ -131,10 +139,23 @@ def sequences(
     steps = to_device(steps, device)
     state = steps.pop("state")
     by_env = [np.flatnonzero(envs == env) for env in np.unique(envs)]
-    length = min(length, size, *map(len, by_env))
-    # If the length does not divide an env's steps, its last sequence overlaps the previous one, so none needs padding.
-    runs = np.array([own[min(at, len(own) - length) :][:length] for own in by_env for at in range(0, len(own), length)])
-    for order in _orders(lambda: rng.permutation(runs).T, runs.size, count, device):
-        for rows in torch.as_tensor(order).split(size // length, dim=1):
+    groups = _by_length(by_env, min(length, size, sorted(map(len, by_env))[len(by_env) // _FEW]))
+    each = [_orders(partial(_shuffled, rng, runs), runs.size, count, device) for runs in groups]
+    for order in itertools.chain.from_iterable(zip(*each, strict=True)):
+        for rows in torch.as_tensor(order).split(size // len(order), dim=1):
             minibatch = take_rows(steps, rows.flatten())
             yield {**minibatch, "first": minibatch["first"].view(rows.shape), "state": take_rows(state, rows[0])}
+
+
+def _by_length(by_env: list[NDArray[Any]], longest: int) -> list[NDArray[Any]]:
+    """Sequences `[count, length]` for each length. The few columns with under `longest` steps take a power of two."""
+    groups: dict[int, list[NDArray[Any]]] = defaultdict(list)
+    for own in by_env:
+        length = longest if len(own) >= longest else 1 << (len(own).bit_length() - 1)
+        # If the length does not divide the steps, the last sequence overlaps the previous one, so none needs padding.
+        groups[length] += [own[min(at, len(own) - length) :][:length] for at in range(0, len(own), length)]
+    return [np.array(groups[length]) for length in sorted(groups)]
+
+
+def _shuffled(rng: np.random.Generator, runs: NDArray[Any]) -> NDArray[Any]:
+    return rng.permutation(runs).T

@@ -170,13 +170,14 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
 
 @main.command()
 @click.argument("algo", required=False)
-@click.option("--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable.")
+@click.option("--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable, PettingZoo's too.")
 @_flags(_SHARED)
 @click.pass_context
 def train(context: click.Context, /, algo: str | None, env: str | None, **flags: Any) -> None:
     """Train ALGO with its stock pipeline.
 
     ALGO is ppo, a2c, impala, pqn, dqn, qrdqn, rainbow, sac, tqc, crossq, td3 or module:Class.
+    An env with several agents takes any of them, and also mappo or qmix.
 
     With --resume or --config, ALGO and --env may be left out.
     """
@@ -209,6 +210,7 @@ def join(context: click.Context, /, run_address: str, **flags: Any) -> None:
     "--seed", type=click.IntRange(min=0), metavar="N", help="For other episodes than the run's evaluator had."
 )
 @click.option("--env", metavar="ENV", help="In place of the run's env.id.")
+@click.option("--against", metavar="PLAYER", help="Play matches against random, module:function, RUN or RUN:latest.")
 @_SET
 @click.option("--video", is_flag=True, help="Also record one episode, as RUN_DIR/video.mp4.")
 @_JSON
@@ -220,6 +222,7 @@ def evaluate(**flags: Any) -> None:
 @main.command()
 @_flags(_POLICY)
 @click.option("-o", "--output", metavar="FILE", help="[default: RUN_DIR/policy.onnx]")
+@click.option("--policy", metavar="NAME", help="One of several agents' policies.  [default: a file for each]")
 def export(**flags: Any) -> None:
     """Write a run's policy as ONNX, from raw observations to the env's actions."""
     _show("export", needs_torch=True, **flags)

@@ -19,6 +19,7 @@ from ding_like.entry.loading import LoadedPolicy, load_named
 from ding_like.envs.batch import EnvBatch, make_envs
 from ding_like.errors import ConfigError, RunError, UsageError
 from ding_like.framework.runtime.long_waits import reporting_hangs
+from ding_like.learning import Players
 from ding_like.learning.evaluation import evaluate, evaluator_envs, summarize
 from ding_like.run.files import write_atomically
 from ding_like.run.plain_config import plain
@@ -27,6 +28,7 @@ from ding_like.system.threads import single_threaded
 from ding_like.values.tree import leaves, nested
 
 _USUAL_FPS = 30
+_SHARES = ("win_rate", "draw_rate", "loss_rate")
 _EVALUATION_KEYS = ("seed", "env.", "eval.")
 _TRAINING_KEYS = {
     *("env.num", "env.normalize", "env.clip_reward", "env.take_over_wrappers", "env.step_info_keys"),
@@ -44,6 +46,7 @@ def command(
     as_json: bool,
     sample: bool | None = None,
     assignments: Sequence[str] = (),
+    against: str | None = None,
     **names: Any,
 ) -> str:
     if video and find_spec("imageio_ffmpeg") is None:
@@ -54,6 +57,10 @@ def command(
         *map(read_assignment, assignments), nested({key: it for key, it in flags.items() if it is not None})
     )
     cfg = _config(policy, changes)
+    if against is not None:
+        if not isinstance(policy._actor, Players):
+            raise UsageError("--against is for an env with several agents, but the run's has one")
+        policy._actor.meet(against)
     is_other_env = "id" in changes.get("env", {})
     if not is_other_env and (policy._own_env or not cfg.env.id):
         raise UsageError("the run's env came from a function in its script. Name one with --env MODULE:CALLABLE.")
@@ -82,6 +89,7 @@ def command(
         "returns": [None if math.isnan(episode.score) else episode.score for episode in played],
         "info": {name.removeprefix("info/"): it for name, it in row.items() if name.startswith("info/")},
         "missing": {name.removeprefix("missing/"): int(it or 0) for name, it in row.items() if name[:8] == "missing/"},
+        **(_by_agent(row) if policy.spaces.agents else {}),
         "which": policy.which,
         "env_step": policy.env_step,
         "sample": cfg.eval.sample,
@@ -92,6 +100,15 @@ def command(
         **recorded,
     }
     return json.dumps(result) if as_json else _described(result)
+
+
+def _by_agent(row: dict[str, Any]) -> dict[str, Any]:
+    def ending_in(suffix: str) -> dict[str, Any]:
+        return {name.removesuffix(suffix): it for name, it in row.items() if name.endswith(suffix)}
+
+    teams = {name: row[name] for name in ("team_return", *_SHARES) if name in row}
+    matches = {label[3:]: {it: row[f"{label}/{it}"] for it in _SHARES} for label in ending_in("/win_rate")}
+    return {"agents": ending_in("/return"), "teams": ending_in("/team_return"), **teams, "against": matches}
 
 
 def _config(policy: LoadedPolicy, changes: dict[str, Any]) -> Any:
@@ -123,6 +140,13 @@ def _described(result: dict[str, Any]) -> str:
             f"mean_return {result['mean_return']:.6g} (deviation {result['std_return']:.3g}, from {min(scores):.6g} to "
             f"{max(scores):.6g}), mean length {result['mean_length']:.6g}"
         )
+    lines += [f"  {name}: return {mean:.6g}" for name, mean in result.get("agents", {}).items()]
+    teams = result.get("teams") or ({"the trained agents": result["team_return"]} if "team_return" in result else {})
+    lines += [f"  {name} together: {mean:.6g}" for name, mean in teams.items()]
+    for label, it in result.get("against", {}).items():
+        lines.append(
+            f"against {label}: {it['win_rate']:.1%} won, {it['draw_rate']:.1%} drawn, {it['loss_rate']:.1%} lost"
+        )
     lines += [f"{key} {mean:.6g}" for key, mean in result["info"].items()]
     lines += [
         f"{count} episodes gave no {key}, and are left out of its mean" for key, count in result["missing"].items()
@@ -139,7 +163,7 @@ def _opened(cfg: Any, policy: LoadedPolicy, task: dict[str, Any]) -> Iterator[En
             raise ConfigError("the env has a normalising wrapper, and the policy was trained without it")
         for name, value in task["attributes"].items():
             envs.set_attr(name, value)
-        envs.open(evaluator_envs(cfg, envs))
+        envs.open(evaluator_envs(cfg, envs), with_state=False)
         if task["calls"]:
             envs.reset()
         for call in task["calls"]:

@@ -11,7 +11,6 @@ from ding_like.config.layers import merged
 from ding_like.config.resolve import compile_config
 from ding_like.config.resuming import stored_config
 from ding_like.config.sources import Source, read_layer
-from ding_like.entry.placement import build_named, place_for
 from ding_like.errors import ConfigError, StopTraining
 from ding_like.framework import OnlineRLContext, Task
 from ding_like.framework.parallel.launch.control_pipe import call_launcher
@@ -83,10 +82,11 @@ def run_stock_pipeline(
     # Imported here, since a launcher has no use for torch.
     import gymnasium
 
-    from ding_like.data import ReplayBuffer
+    from ding_like.entry.stock_middleware import learning_middleware
     from ding_like.envs import make_envs
     from ding_like.framework import middleware
-    from ding_like.policy.lookup import policy_class
+    from ding_like.learning.policy import policy_class
+    from ding_like.policy import Policies
 
     if env_spec is not None:
         gymnasium.registry[env_spec.id] = env_spec
@@ -98,21 +98,8 @@ def run_stock_pipeline(
     with (framework.task if cfg.use else Task()).start(ctx=OnlineRLContext()) as task:
         collector_env, evaluator_env = make_envs(cfg)
         spaces = collector_env.spaces
-        policy = kind(cfg, spaces)
-        pipeline: list[Any] = [middleware.eps_greedy_handler(cfg)] if policy.needs_eps else []
-        pipeline.append(middleware.StepCollector(cfg, policy.collect_mode, collector_env))
-        if policy.off_policy:
-            buffer = ReplayBuffer(cfg.replay.size)
-            pipeline.append(middleware.data_pusher(cfg, buffer))
-            pipeline.append(middleware.OffPolicyLearner(cfg, policy.learn_mode, buffer))
-        else:
-            pipeline.append(middleware.gae_estimator(cfg, policy.learn_mode))
-            pipeline.append(middleware.multistep_trainer(cfg, policy.learn_mode))
-        pipeline.append(middleware.interaction_evaluator(cfg, policy.eval_mode, evaluator_env))
-        offered = {"policy": policy, "collector_env": collector_env, "evaluator_env": evaluator_env}
-        for name in cfg.use:
-            own = build_named(name, cfg=cfg, spaces=spaces, **offered)
-            pipeline.insert(place_for(own, pipeline), own)
+        policy = Policies(cfg, spaces) if spaces.agents else kind(cfg, spaces)
+        pipeline = learning_middleware(cfg, policy, collector_env, evaluator_env)
 
         def report(row: dict[str, Any]) -> None:
             if asks_to_stop and "eval/return" in row and asks_to_stop(row):

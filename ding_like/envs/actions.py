@@ -6,13 +6,17 @@ The action of a Dict or Tuple has all its discrete components first, and then th
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from numpy.typing import NDArray
 
-from ding_like.envs.spaces import Leaf, action_leaves, first_values, nest
+from ding_like.envs.spaces import Leaf, action_leaves, choices_of, first_values, nest
+
+_ROUNDING = 1e-6
 
 
 def action_layout(space: Any) -> tuple[tuple[int, ...], type]:
@@ -78,6 +82,28 @@ def action_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:
         return [adapted[row, ...] for row in range(len(adapted))]  # the ellipsis keeps a 0-d action an array
 
     return each
+
+
+def policy_action(space: Any, action: Any) -> NDArray[np.float32]:
+    """The flat action for one of the env's. It raises a ValueError if that is not in the space."""
+    columns = action_columns(space)
+    flat = np.empty(max(own.stop for _, own in columns), np.float32)
+    for leaf, own in columns:
+        try:
+            value = np.asarray(reduce(getitem, leaf.path, action), np.float64).reshape(leaf.space.shape).ravel()
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"does not have the form of {space}") from None
+        if isinstance(leaf.space, Box):
+            middle, radius, low, high = scale_of(leaf.space)
+            slack = _ROUNDING * radius
+            is_legal = np.isfinite(value) & (low - slack <= value) & (value <= high + slack)
+            flat[own] = (value - middle) / np.where(radius > 0, radius, 1)
+        else:
+            flat[own] = value = value - first_values(leaf.space)
+            is_legal = (value >= 0) & (value < choices_of(leaf.space)) & (value == value.round())
+        if not is_legal.all():
+            raise ValueError(f"is outside {space}")
+    return flat
 
 
 def _nesting_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:

@@ -11,7 +11,8 @@ from ding_like.errors import UsageError, suggest
 def layers(env: Any) -> Iterator[Any]:
     """`env`, and whatever it wraps."""
     yield env
-    while hasattr(inner := own_attribute(env, "env"), "step"):
+    # PettingZoo's parallel form of a turn-based env holds that as `aec_env`.
+    while hasattr(inner := own_attribute(env, "env", own_attribute(env, "aec_env")), "step"):
         yield (env := inner)
 
 

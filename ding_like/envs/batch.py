@@ -166,9 +166,14 @@ class EnvBatch:
                 self._warn_once(f"A resume will not set the {self.name}'s envs' attribute {name!r} again: {error}")
 
     @runs_env_code
-    def open(self, indices: range) -> None:
-        """Prepare for the envs with these indices in the whole run. `reset` builds them."""
+    def open(self, indices: range, with_state: bool = True) -> None:
+        """Prepare for the envs with these indices in the whole run. `reset` builds them.
+
+        Without `with_state`, an env of several agents is not asked for its `state()`.
+        """
         settings, spaces = self._settings, self.spaces
+        if spaces.agents and not with_state:
+            spaces = replace(spaces.agents, state=None).joined()
         if getattr(running_scope.get(None), "is_reseated", False) and self._before_open:
             attributes, self._lasting, self.next_run = self._before_open  # a saved state follows
             self._attributes = dict(attributes)
@@ -177,7 +182,9 @@ class EnvBatch:
             spaces = replace(spaces, step_info=tuple(dict.fromkeys(settings.step_info_keys)))
         self.indices, self.info_keys = indices, wanted_keys(settings)
         keys, timeouts = self.info_keys, timeouts_of(settings)
-        job = Job(self._recipe, spaces, self.name, indices, timeouts, keys, self._attributes)
+        job = Job(
+            replace(self._recipe, agents=spaces.agents), spaces, self.name, indices, timeouts, keys, self._attributes
+        )
         if self.name == "collector" and indices.start == 0:
             _report(self._find())
         # For a user's middleware. On the lead torch's generator is the learner's, which must not depend on the layout.
@@ -257,6 +264,10 @@ class EnvBatch:
     def check(self, steps: Tree, began: int) -> None:
         """Refuse values that no env may give. `steps` has `seen` and `outcome` as `[T, N, ...]`, from step `began`."""
         spaces = self._job.spaces
+        if spaces.agents:
+            each = [(shift, spaces.agents.illegal_values(steps[key])) for key, shift in (("next_obs", 1), ("obs", 0))]
+            self._refuse([(began + step + shift, row, what) for shift, found in each for step, row, what in found])
+            return
         if type(obs := steps["obs"]) is np.ndarray and obs.dtype == np.float32:  # the usual case, in two calls
             next_obs, reward = steps["next_obs"], steps["reward"]
             if math.isfinite(np.vdot(obs, next_obs)) and math.isfinite(np.vdot(reward, reward)):
@@ -271,10 +282,13 @@ class EnvBatch:
             if found := find_illegal(values, space):
                 (step, row, *place), problem = found
                 what = f"its {name} holds {values[found[0]]}{f' at {place}' if place else ''}, which {problem}"
-                problems.append((began + step + shift, self._job.indices[row], what))
+                problems.append((began + step + shift, row, what))
+        self._refuse(problems)
+
+    def _refuse(self, problems: list[tuple[int, int, str]]) -> None:
         if problems:
-            step, index, what = min(problems)
-            raise RunError(f"{self._job.where(index, step)}: {what}")
+            step, row, what = min(problems)
+            raise RunError(f"{self._job.where(self._job.indices[row], step)}: {what}")
 
     def state_dict(self) -> Journal:
         """The program's changes to the envs, and for a collector what it takes to rebuild the open episodes."""

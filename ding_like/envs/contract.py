@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from numpy.typing import NDArray
 
+from ding_like.envs.attributes import own_attribute
 from ding_like.envs.spaces import MASK, Leaf, Spaces, choices_of, parts_of
 from ding_like.errors import ConfigError
 
@@ -15,6 +16,7 @@ _AS_IN = ", as in Gymnasium"
 _INFO = (dict, Mapping, type(None))
 """`dict` comes first, since asking an abstract class is slow."""
 _SOURCES = {"obs": f"observation[{MASK!r}]", "info": f"info[{MASK!r}]", "method": "action_masks()"}
+_MASK_NAMES = {source: f"action mask, {place}," for source, place in _SOURCES.items()}
 
 
 class Breach(Exception):
@@ -22,6 +24,9 @@ class Breach(Exception):
 
 
 def spaces_of(env: Any) -> Spaces:
+    if (agents := own_attribute(env, "joined_agents")) is not None:
+        spaces: Spaces = agents.joined()
+        return spaces
     try:
         inspect.signature(env.unwrapped.reset).bind(seed=0)
     except TypeError:
@@ -51,7 +56,7 @@ def step_result(result: Any) -> tuple[Any, Any, Any, Any, Any]:
 
 
 def number(value: Any, name: str) -> float:
-    array = _numeric(value, name)
+    array = numeric(value, name)
     if array.size != 1:
         raise Breach(f"its {name} has the shape {array.shape}, but must be one number")
     return float(array.item())
@@ -66,11 +71,14 @@ def write_observation(arrays: Sequence[NDArray[Any]], at: int | slice, spaces: S
             except (LookupError, TypeError):
                 name = Leaf(leaf.path[:depth], None).name
                 raise Breach(f"its {name}, a {type(value).__name__}, lacks the key {key!r} of its space") from None
-        write(array[at, ...], value, leaf.name if leaf.path else "observation")
+        if type(value) is np.ndarray and value.dtype is array.dtype and value.shape == (target := array[at, ...]).shape:
+            target[...] = value
+        else:
+            write(array[at, ...], value, leaf.name if leaf.path else "observation")
 
 
 def write(target: NDArray[Any], value: Any, name: str) -> None:
-    array = _numeric(value, name)
+    array = numeric(value, name)
     if array.shape != target.shape:  # numpy would broadcast it in silence
         raise Breach(
             f"its {name} is a {type(value).__name__} of shape {array.shape}, but must have the shape {target.shape}"
@@ -94,8 +102,8 @@ def find_mask(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> Any:
 
 def write_mask(target: NDArray[np.bool_], mask: Any, spaces: Spaces) -> None:
     """A mask is flat, has a part for each of the action's components, or is nested as the action is."""
-    name = f"action mask, {_SOURCES[spaces.mask or 'info']},"
-    if not _is_nested_like(spaces.action, mask):
+    name = _MASK_NAMES[spaces.mask or "info"]
+    if type(mask) is np.ndarray or not _is_nested_like(spaces.action, mask):
         _write_flat_mask(target, mask, name)
         return
     start = 0
@@ -126,8 +134,8 @@ def _is_nested_like(space: Any, mask: Any) -> bool:
 
 def _write_flat_mask(target: NDArray[np.bool_], mask: Any, name: str) -> None:
     if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) and target.ndim == 1:
-        mask = np.concatenate([_numeric(part, name).ravel() for part in mask])
-    array = _numeric(mask, name)
+        mask = np.concatenate([numeric(part, name).ravel() for part in mask])
+    array = numeric(mask, name)
     if array.size != target.size:
         raise Breach(f"its {name} has the shape {array.shape}, but the actions need {target.shape}")
     target[...] = array = array.reshape(target.shape)
@@ -154,7 +162,7 @@ def find_illegal(values: NDArray[Any], space: Any) -> tuple[tuple[int, ...], str
     return tuple(np.argwhere(~legal)[0].tolist()), problem or f"is outside {space}"
 
 
-def _numeric(value: Any, name: str) -> NDArray[Any]:
+def numeric(value: Any, name: str) -> NDArray[Any]:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -4,17 +4,26 @@ from typing import Any
 
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from ding_like.envs.agents import Agents
 from ding_like.envs.spaces import Spaces
 
 
 def describe(spaces: Spaces) -> dict[str, Any]:
+    if agents := spaces.agents:
+        each = {name: describe(own) for name, own in agents.spaces.items()}
+        state = None if agents.state is None else _describe(agents.state)
+        return {"agents": each, "takes_turns": agents.takes_turns, "state": state}
     described = {"observation": _describe(spaces.observation), "action": _describe(spaces.action)}
-    return {**described, "mask": spaces.mask, "normalized": spaces.normalized}
+    return {**described, "mask": spaces.mask, "normalized": spaces.normalized, "members": spaces.members}
 
 
 def spaces_from(described: dict[str, Any]) -> Spaces:
+    if "agents" in described:
+        each = {name: spaces_from(own) for name, own in described["agents"].items()}
+        return Agents(each, described["takes_turns"], described["state"] and _space(described["state"])).joined()
+    members = described.get("members", ())
     observation, action = _space(described["observation"]), _space(described["action"])
-    return Spaces(observation, action, described["mask"], described.get("normalized", ()))
+    return Spaces(observation, action, described["mask"], described.get("normalized", ()), members=members)
 
 
 def _describe(space: Any) -> dict[str, Any]:

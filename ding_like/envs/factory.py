@@ -17,9 +17,11 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.vector import VectorEnv
 
+from ding_like.envs.adapters.agent_apis import as_joint_env, is_pettingzoo
 from ding_like.envs.adapters.atari import make_game
 from ding_like.envs.adapters.legacy_gym import LegacyEnv, is_legacy, legacy_spec
 from ding_like.envs.adapters.wrappers import take_over_normalizing
+from ding_like.envs.agents import Agents
 from ding_like.envs.global_generators import same_in_every_process
 from ding_like.envs.sharing import give_own_spaces
 from ding_like.errors import ConfigError
@@ -44,6 +46,8 @@ class Recipe:
     source: Callable[..., Any] | EnvSpec | None = None
     training: bool = True
     takes_over_wrappers: bool = True
+    agents: Agents | None = None
+    """What the first env has shown of its agents, if it has several."""
 
     def for_env(self, index: int) -> "Recipe":
         return replace(self, source=self.source[index % len(self.source)]) if isinstance(self.source, InTurn) else self
@@ -67,12 +71,17 @@ class Recipe:
             else:  # Gymnasium's checker only warns, once for each env. We raise errors instead.
                 # Each wrapper slows every step, and our envs are always reset first.
                 env = gym.make(replace(source, order_enforce=False), **{"disable_env_checker": True, **kwargs})
+        if not isinstance(env, gym.Env | VectorEnv) and is_pettingzoo(env):
+            return as_joint_env(env, self.agents)
         if is_legacy(env):
-            return LegacyEnv(env)
-        if not isinstance(env, gym.Env | VectorEnv):
-            raise ConfigError(f"{self._what} gave a {type(env).__name__}, but a Gymnasium or gym env is needed")
-        give_own_spaces(env)
-        return env
+            env = LegacyEnv(env)
+        elif isinstance(env, gym.Env | VectorEnv):
+            give_own_spaces(env)
+        else:
+            raise ConfigError(
+                f"{self._what} gave a {type(env).__name__}, but a Gymnasium, gym or PettingZoo env is needed"
+            )
+        return env if self.agents is None else as_joint_env(env, self.agents)
 
     def make_vector(self, count: int) -> Any:
         if isinstance(self.source, InTurn):

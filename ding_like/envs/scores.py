@@ -12,11 +12,25 @@ _NAMED_LIKE_A_FLAG = re.compile(
 )
 
 
+class Results(NamedTuple):
+    """How an episode went for several agents."""
+
+    returns: dict[str, float]
+    """Of each agent that appeared. In a match they are those of the trained side."""
+    teams: dict[str, float]
+    """For each trained policy, the sum over the agents that it played."""
+    opponent: int | str | None = None
+    """In a match: the id of a snapshot in the pool, or the name of a fixed opponent."""
+    outcome: float | None = None
+    """In a match: 1 for a win, 0.5 for a draw, 0 for a loss."""
+
+
 class Episode(NamedTuple):
     env: int
     score: float
     length: int
     info: dict[str, float]
+    agents: Results | None = None
 
 
 def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:

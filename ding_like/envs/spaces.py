@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import getitem
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -18,7 +18,12 @@ from numpy.typing import NDArray
 from ding_like.errors import ConfigError
 from ding_like.values.tree import Tree
 
+if TYPE_CHECKING:
+    from ding_like.envs.agents import Agents
+
 MASK = "action_mask"
+AGENT_INDEX, TEAM_STATE, IS_PRESENT = "agent_index", "team_state", "is_present"
+"""The keys that a policy's observation may have beside its agent's own."""
 MAX_DEPTH = 16
 _LEAVES = (Box, Discrete, MultiDiscrete, MultiBinary)
 _KINDS = "Box, Discrete, MultiDiscrete or MultiBinary"
@@ -58,6 +63,10 @@ class Spaces:
     """`obs` and `reward`, if the run normalises them in place of the env's wrappers."""
     step_info: tuple[str, ...] = ()
     """The keys of `info` whose numbers are kept for every step."""
+    agents: "Agents | None" = None
+    """If the env has several, `observation` and `action` join them all."""
+    members: tuple[str, ...] = ()
+    """In the spaces of one of several agents' policies: the agents that it plays."""
 
     def __post_init__(self) -> None:
         if not self.leaves:
@@ -89,6 +98,10 @@ class Spaces:
         depth = 1 if isinstance(self.action, Dict | Tuple) else None
         return self.mask == "obs" and leaf.path[:depth] == (MASK,)
 
+    def is_for_training(self, leaf: Leaf) -> bool:
+        """Whether a leaf of the observation is only for a critic or a mixer, since no agent sees it."""
+        return bool(self.members) and leaf.path in ((TEAM_STATE,), (IS_PRESENT,))
+
     def empty_observations(self, *lead: int) -> Any:
         """Return placeholder observations in stored form: zeros, or the first class of a discrete space."""
         arrays = [np.zeros((*lead, *leaf.space.shape), leaf.dtype) for leaf in self.leaves]
@@ -111,6 +124,8 @@ class Spaces:
 
     def fits(self, other: "Spaces") -> bool:
         """Whether a policy for these spaces can act in `other`. The bounds of observations may differ."""
+        if self.agents or other.agents:
+            return bool(self.agents and other.agents and self.agents.fits(other.agents))
         ours, theirs = (
             [(leaf.path, leaf.space.shape, leaf.dtype, choices_of(leaf.space)) for leaf in spaces.leaves]
             for spaces in (self, other)
@@ -118,7 +133,7 @@ class Spaces:
         return ours == theirs and bool(self.action == other.action)
 
     def __str__(self) -> str:
-        return f"observations {self.observation} and actions {self.action}"
+        return str(self.agents or "") or f"observations {self.observation} and actions {self.action}"
 
 
 def action_leaves(space: Any) -> list[Leaf]:

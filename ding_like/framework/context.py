@@ -40,6 +40,10 @@ class Field:
         return self.merge(list(values))
 
 
+def joined(parts: list[list[Any]]) -> list[Any]:
+    return [item for part in parts for item in part]
+
+
 @dataclass
 class Context:
     """The state of one iteration. Subclass it, or declare fields with `task.field`."""
@@ -76,6 +80,8 @@ class OnlineRLContext(Context):
     weights: Any = None
     last_eval_iter: int = -1
     last_eval_value: float = -math.inf
+    fixed_players: Any = None
+    pool_outcomes: Any = None
 
     collect_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     trajectories: Any = None
@@ -86,11 +92,13 @@ class OnlineRLContext(Context):
     eval_value: float = -math.inf
 
     _kept = Context._kept | {"env_step", "env_episode", "train_iter", "weights", "last_eval_iter", "last_eval_value"}
+    _kept |= {"fixed_players", "pool_outcomes"}
     _merges: ClassVar[Mapping[str, Merge]] = {
         "env_step": "sum",
         "env_episode": "sum",
         "train_iter": "sum",
         "trajectories": tensors.collate,
+        "pool_outcomes": joined,
     }
     _clock: ClassVar[tuple[str, ...]] = ("env_step", "train_iter")
 
@@ -98,6 +106,7 @@ class OnlineRLContext(Context):
 USUAL_WRITERS = {
     "collect_kwargs": "eps_greedy_handler",
     "env_step": "StepCollector",
+    "fixed_players": "opponent_handler",
     "trajectories": "StepCollector",
     "train_data": "gae_estimator",
 }

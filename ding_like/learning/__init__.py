@@ -2,10 +2,13 @@
 
 from ding_like.learning.actor import Actor
 from ding_like.learning.advantages import training_rows
+from ding_like.learning.agents.players import Players
+from ding_like.learning.agents.policies import Policies
+from ding_like.learning.agents.ratings import Ratings
 from ding_like.learning.distributions import distribution_for, squashed_sample
 from ding_like.learning.env_shares import collector_envs
 from ding_like.learning.epsilon_greedy import EpsilonGreedy
-from ding_like.learning.evaluation import evaluate, evaluator_envs, summarize
+from ding_like.learning.evaluation import evaluate, evaluator_envs, returns_by_agent, summarize
 from ding_like.learning.learner import Learner
 from ding_like.learning.losses import (
     Measured,
@@ -26,6 +29,7 @@ from ding_like.learning.stock_networks import actor_with_q, actor_with_value
 from ding_like.learning.target import Target
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array, Noisy
+from ding_like.model.mixer import Mixer
 from ding_like.model.q_networks import NoisyCategoricalNetwork, QNetwork, QuantileNetwork, with_layer_norm
 from ding_like.model.renorm import BatchRenorm, RenormMlp
 from ding_like.values.tree import Tree
@@ -38,10 +42,14 @@ __all__ = [
     "FlatWeights",
     "Learner",
     "Measured",
+    "Mixer",
     "Noisy",
     "NoisyCategoricalNetwork",
+    "Players",
+    "Policies",
     "QNetwork",
     "QuantileNetwork",
+    "Ratings",
     "RenormMlp",
     "RolloutLoop",
     "SoftActor",
@@ -67,6 +75,7 @@ __all__ = [
     "q_loss",
     "q_values",
     "quantile_huber",
+    "returns_by_agent",
     "squash",
     "squashed_sample",
     "summarize",

@@ -24,9 +24,10 @@ from ding_like.values.tree import Tree, map_leaves
 class Actor:
     """Acts with its own copy of the model, into which it loads the learner's snapshots."""
 
-    def __init__(self, policy: Algorithm) -> None:
+    def __init__(self, policy: Algorithm, like: torch.nn.Module | None = None) -> None:
+        """It copies the policy's model, or `like` once that may be on another device."""
         self.policy = policy
-        self.model = copy.deepcopy(policy.model).eval()
+        self.model = copy.deepcopy(policy.model if like is None else like).eval()
         self._weights = FlatWeights(self.model)
         self.normalizer = Normalizer(policy.cfg, policy.spaces)
         self._version: int | None = None

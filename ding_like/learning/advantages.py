@@ -14,13 +14,17 @@ from ding_like.values.tree import Tree
 def training_rows(learner: Learner, rollout: Tree) -> Tree:
     """The rollout's valid steps as flat rows on the learner's device, with `value`, `adv` and `ret`."""
     steps, envs = rollout["reward"].shape
-    # Only truncated steps and the last step need a value for `next_obs`. The others use the next step's value.
-    cut = rollout["truncated"].clone()
+    # Only truncated steps and a column's last need a value for `next_obs`. The others use the next step's value.
+    truncated = rollout["truncated"]
+    if "valid" in rollout and (is_last := rollout["valid"][:-1] & ~rollout["valid"][1:]).any():
+        truncated = torch.cat([truncated[:-1] | is_last, truncated[-1:]])
+    cut = truncated.clone()
     cut[-1] = True
     rows = cut.flatten().nonzero().squeeze(1)
 
     data = flatten_steps(rollout)
     staged = {"data": data, "rows": rows, "final_obs": take_rows(data.pop("next_obs"), rows)}
+    staged["truncated"] = truncated.flatten()
     if f"next_{MASK}" in data:
         staged["final_mask"] = take_rows(data.pop(f"next_{MASK}"), rows)
     if (valid := data.pop("valid", None)) is not None and not valid.all():
@@ -28,6 +32,7 @@ def training_rows(learner: Learner, rollout: Tree) -> Tree:
     moved = to_device(staged, learner.device)
     data = moved["data"]
     estimates = {**_assessed(learner, moved, envs), "reward": learner.normalizer.reward(data["reward"])}
+    estimates["truncated"] = moved["truncated"]
     adv, ret = learner.policy.estimate_advantages(data | estimates, envs)
     if not adv.shape == ret.shape == (steps * envs,):
         raise PipelineError(f"estimate_advantages must give two flat [{steps * envs}], not {shapes_of([adv, ret])}")

@@ -18,6 +18,7 @@ from ding_like.learning.loss_batch import LossBatch, has_no_next_value
 from ding_like.learning.objective import Objective
 from ding_like.learning.recurrent_state import Memory, at_steps
 from ding_like.learning.returns import aligned_with, by_step, gae, nstep_target, td_target
+from ding_like.learning.team_rows import by_agent, by_team, sequences_by_agent
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array
 from ding_like.values.tree import Tree
@@ -51,6 +52,10 @@ class Algorithm(ABC):
     """Whether `explore` takes `eps`, from `eps_greedy_handler`."""
     warms_up_at_random: ClassVar[bool] = False
     """Whether `explore` takes `at_random`, which is true for the first `replay.warmup` env steps."""
+    sees_team_state: ClassVar[bool] = False
+    """Whether its observations have `team_state`, for a critic or a mixer. It needs an env with several agents."""
+    trains_as_team: ClassVar[bool] = False
+    """Whether a row of a minibatch has all its agents, as `[B, agents, ...]`, with the sum of their rewards."""
     has_q_critic: ClassVar[bool] = False
     """Whether its model must have a `critic(obs, action)`."""
     critic_shape: tuple[int, ...] = ()
@@ -88,6 +93,9 @@ class Algorithm(ABC):
     def loss(self, batch: Tree, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """A minibatch's loss under `self.forward(batch)`, and scalars to log. `progress` goes from 0 to 1."""
 
+    def add_to_model(self, model: nn.Module) -> None:  # noqa: B027
+        """Give the network, stock or a user's, any further module that the loss trains."""
+
     def draw(self, out: dict[str, Tensor]) -> Tensor:
         """Sample actions in torch, as `explore` does at the end of training. Only a sampling export calls this."""
         if "q" in self.outputs and self.needs_eps:
@@ -124,10 +132,12 @@ class Algorithm(ABC):
     def forward(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> dict[str, Tensor]:
         """The model's outputs for a minibatch, under its mask. With the prefix `next_`, for the next observations."""
         is_present, model = not prefix and model is None, self.model if model is None else model
-        if self.memory is None:
-            out: dict[str, Tensor] = model(batch[f"{prefix}obs"])
+        if self.memory is not None:
+            out: dict[str, Tensor] = self._remembered(self.memory, batch, prefix, model)
+        elif self.trains_as_team:
+            out = by_team(model(by_agent(batch[f"{prefix}obs"])), len(self.spaces.members))
         else:
-            out = self._remembered(self.memory, batch, prefix, model)
+            out = model(batch[f"{prefix}obs"])
         if self.cfg.learn.precision == "bf16":  # bf16 is for the model only, and too coarse for a loss
             out = {**out, **{name: out[name].float() for name in self.outputs}}
         out = self.only_legal(out, batch[prefix + MASK], torch.where) if prefix + MASK in batch else out
@@ -157,7 +167,11 @@ class Algorithm(ABC):
         key = model, *map(id, tree_leaves([sequence["obs"], sequence["next_obs"]]))
         if key not in passes:
             with torch.set_grad_enabled(model is self.model):
-                passes[key] = memory.replay(model, sequence), dict(sequence)  # which keeps those ids in use
+                if self.trains_as_team:
+                    out = by_team(memory.replay(model, sequences_by_agent(sequence)), len(self.spaces.members))
+                else:
+                    out = memory.replay(model, sequence)
+                passes[key] = out, dict(sequence)  # which keeps those ids in use
         return at_steps(passes[key][0], sequence[f"{prefix}at"])
 
     def bootstrapped(self, batch: Tree, next_value: Tensor) -> Tensor:

@@ -4,13 +4,14 @@ import copy
 import logging
 
 import numpy as np
-import torch
 
 from ding_like.envs.batch import EnvBatch
 from ding_like.errors import ConfigError
 from ding_like.framework.parallel.roles import Seat
 from ding_like.learning import sizes
 from ding_like.learning.actor import Actor
+from ding_like.learning.agents.players import Players
+from ding_like.learning.model_checks import with_random_weights
 from ding_like.learning.shards import shard_ranges, shards_for
 
 logger = logging.getLogger("ding_like")
@@ -18,7 +19,7 @@ logger = logging.getLogger("ding_like")
 _TRIALS = 3
 
 
-def collector_envs(actor: Actor, envs: EnvBatch, seat: Seat) -> range:
+def collector_envs(actor: Actor | Players, envs: EnvBatch, seat: Seat) -> range:
     """The indices of the envs of the collector at `seat`, which may be none."""
     cfg = actor.policy.cfg
     sizes.check_collecting(cfg, envs.spaces, seat.size)
@@ -28,7 +29,7 @@ def collector_envs(actor: Actor, envs: EnvBatch, seat: Seat) -> range:
             f"make_envs got {envs.function_count} functions, but env.num is {total}, so some would never be "
             f"trained on. Set env.num to {envs.function_count}, or a multiple of that."
         )
-    if seat.size == 1 or actor.row_by_row or not _rows_interact(actor, len(shards[0])):
+    if seat.size == 1 or not any(_rows_interact(it, rows * len(shards[0])) for it, rows in _models_in(actor)):
         if seat.rank == total:
             logger.warning("env.num is %d, so %d of the %d collectors idle.", total, seat.size - total, seat.size)
         return seat.share(total)
@@ -42,13 +43,18 @@ def collector_envs(actor: Actor, envs: EnvBatch, seat: Seat) -> range:
     return range(shards[own[0]].start, shards[own[-1]].stop) if own else range(0)
 
 
+def _models_in(actor: Actor | Players) -> list[tuple[Actor, int]]:
+    """The actors that act in shards, each with its rows for one env."""
+    if isinstance(actor, Actor):
+        return [(actor, 1)] * (not actor.row_by_row)
+    return [(it, actor.rows_per_env(name)) for name in actor.views if not (it := actor.actors[name]).row_by_row]
+
+
 def _rows_interact(actor: Actor, size: int) -> bool:
     """Whether padding changes any bit of the model's results, on random observations that every node draws alike."""
     spaces, whole, actor = actor.policy.spaces, [range(size)], copy.copy(actor)
     # Random weights, since the nodes' own differ at a deal, and a path between rows may begin with weights of 0.
-    actor.model, rng = copy.deepcopy(actor.model), torch.Generator().manual_seed(0)
-    for parameter in actor.model.parameters():
-        parameter.detach().normal_(0, max(parameter.shape[1:].numel(), 1) ** -0.5, generator=rng)
+    actor.model = with_random_weights(actor.model)
     leaf_spaces = [copy.deepcopy(leaf.space) for leaf in spaces.leaves]
     for seed, space in enumerate(leaf_spaces):
         space.seed(seed)

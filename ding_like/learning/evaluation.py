@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from ding_like.envs.batch import EnvBatch
 from ding_like.envs.scores import Episode, Scores, wanted_keys
 from ding_like.learning import sizes
 from ding_like.learning.actor import Actor
+from ding_like.learning.agents.players import Players
+from ding_like.learning.agents.ratings import label_of, shares_of
 from ding_like.learning.rollout_loop import RolloutLoop
 from ding_like.model.layers import Array
 
@@ -27,11 +30,24 @@ def evaluator_envs(cfg: Any, envs: EnvBatch) -> range:
     return range(count)
 
 
-def evaluate(cfg: Any, actor: Actor, envs: EnvBatch, before_step: Callable[[], object] = lambda: None) -> list[Episode]:
-    """Play the evaluation episodes in rounds, with one episode for each of the open envs.
+def evaluate(
+    cfg: Any, actor: Actor | Players, envs: EnvBatch, before_step: Callable[[], object] = lambda: None
+) -> list[Episode]:
+    """Play the evaluation episodes. In self-play that is done against each fixed opponent, and against the pool."""
+    if not (isinstance(actor, Players) and cfg.agents.self_play) or actor.opponents:
+        return _play(cfg, actor, envs, before_step)
+    played = []
+    try:
+        for opponents in filter(None, [*([it] for it in cfg.agents.self_play.opponents), list(actor.pool)]):
+            actor.opponents = opponents
+            played += _play(cfg, actor, envs, before_step)
+    finally:
+        actor.opponents = ()
+    return played
 
-    Taking the first episodes to end would favour short ones.
-    """
+
+def _play(cfg: Any, actor: Actor | Players, envs: EnvBatch, before_step: Callable[[], object]) -> list[Episode]:
+    """Play in rounds, with one episode for each of the open envs. Taking the first to end would favour short ones."""
     count, cap, wanted = len(envs.indices), cfg.eval.max_episode_steps, max(cfg.eval.episodes, envs.function_count)
     rngs: list[np.random.Generator] = []
 
@@ -52,6 +68,12 @@ def evaluate(cfg: Any, actor: Actor, envs: EnvBatch, before_step: Callable[[], o
 
 def summarize(cfg: Any, episodes: Sequence[Episode]) -> dict[str, float]:
     """An evaluation's means. A number that an episode did not give is left out, and counted under `missing/`."""
+    by_opponent = defaultdict(list)
+    for episode in episodes:
+        if episode.agents and episode.agents.opponent is not None:
+            by_opponent[label_of(episode.agents.opponent)].append(episode)
+    # The pool changes, so a score against it would not compare with an earlier one.
+    episodes = [it for it in episodes if not (it.agents and isinstance(it.agents.opponent, int))]
     scores = [episode.score for episode in episodes if not math.isnan(episode.score)] or [math.nan]
     row: dict[str, Any] = {"return": np.mean(scores), "return_std": np.std(scores)}
     row["length"] = np.mean([episode.length for episode in episodes])
@@ -61,4 +83,20 @@ def summarize(cfg: Any, episodes: Sequence[Episode]) -> dict[str, float]:
             row[f"info/{key}"] = np.mean(values)
         if len(values) < len(episodes):
             row[f"missing/{key}"] = len(episodes) - len(values)
+    row |= returns_by_agent(episodes) | shares_of(episodes)
+    for label, matches in by_opponent.items():
+        row |= {f"vs/{label}/{name}": share for name, share in shares_of(matches).items()}
     return {name: float(value) for name, value in row.items()}
+
+
+def returns_by_agent(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The means of each agent's return, and of the sums over the trained agents: all of them, and each policy's."""
+    values = defaultdict(list)
+    for results in filter(None, (episode.agents for episode in episodes)):
+        for name, value in results.returns.items():
+            values[f"{name}/return"].append(value)
+        if results.teams and results.opponent is None:
+            values["team_return"].append(sum(results.teams.values()))
+            for name, value in results.teams.items() if len(results.teams) > 1 else ():
+                values[f"{name}/team_return"].append(value)
+    return {name: sum(own) / len(own) for name, own in values.items()}

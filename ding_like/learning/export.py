@@ -83,18 +83,22 @@ class _Graph(nn.Module):
         self._states = list(actor.blank_memory(1).get("state", ()))
         self._own_mask = spaces.mask in ("info", "method")
         self._actions = [_EnvAction(leaf.space, own) for leaf, own in action_columns(spaces.action)]
-        self.inputs = _names("obs", spaces.leaves) + [MASK] * self._own_mask
+        self._seen = [leaf for leaf in spaces.leaves if not spaces.is_for_training(leaf)]
+        """The leaves that an agent has. The others come last, and are zeros."""
+        self.inputs = _names("obs", self._seen) + [MASK] * self._own_mask
         self.inputs += [f"state.{name}" for name in self._states] + ["first"] * bool(self._states)
         self.outputs = _names("action", action_leaves(spaces.action)) + [f"next_state.{it}" for it in self._states]
 
     def flat(self, inputs: Tree) -> list[Any]:
         """From an actor's inputs to the graph's."""
         memory = [*inputs["state"].values(), inputs["first"]] if self._states else []
-        return [*self._spaces.listed(inputs["obs"]), *([inputs[MASK]] if self._own_mask else []), *memory]
+        return [*self._spaces.listed(inputs["obs"])[: len(self._seen)], *[inputs.get(MASK)] * self._own_mask, *memory]
 
     def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
         policy, spaces, rows = self._policy, self._spaces, given[0].shape[0]
-        obs = self._normalizer.observation(spaces.stored(given))
+        blank = spaces.listed(spaces.empty_observations(1))[len(self._seen) :]
+        leaves = [*given[: len(self._seen)], *(torch.from_numpy(it).expand(rows, *it.shape[1:]) for it in blank)]
+        obs = self._normalizer.observation(spaces.stored(leaves))
         after: Tree = {}
         if policy.memory is None:
             out = self.model(obs)
@@ -102,7 +106,7 @@ class _Graph(nn.Module):
             state = dict(zip(self._states, given[-1 - len(self._states) : -1], strict=True))
             out, after = policy.memory.unroll(self.model, obs, state, given[-1][None])
         if spaces.mask:
-            mask = given[len(spaces.leaves)] if self._own_mask else _mask_in(spaces, given)
+            mask = given[len(self._seen)] if self._own_mask else _mask_in(spaces, leaves)
             out = policy.only_legal(out, mask, torch.where)
         chosen: Any = policy.draw(out) if self.samples else policy.exploit(out)
         return *(adapt(chosen.reshape(rows, -1)) for adapt in self._actions), *after.values()
@@ -156,6 +160,8 @@ def _mask_in(spaces: Spaces, obs: Sequence[Tensor]) -> Tensor:
 def _sample(actor: Actor, rows: int) -> Tree:
     spaces, rng = actor.policy.spaces, np.random.default_rng(rows)
     arrays = [_draw_within(leaf, rows, rng) for leaf in spaces.leaves]
+    for array, leaf in zip(arrays, spaces.leaves, strict=True):
+        array *= not spaces.is_for_training(leaf)
     inputs = {"obs": spaces.stored(arrays), **actor.blank_memory(rows)}
     if spaces.mask:
         inputs[MASK] = np.concatenate(

@@ -32,6 +32,7 @@ from ding_like.learning.modes import as_when_acting, evaluating, layers_with_sta
 from ding_like.learning.normalizer import Normalizer
 from ding_like.learning.objective import Loss, Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
+from ding_like.learning.team_rows import by_agent
 from ding_like.learning.update import Scalar, UpdateStep
 from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
@@ -228,6 +229,7 @@ class Learner:
         """Add raw `[B, ...]` observations that stand for `weight` steps."""
         spaces = self.policy.spaces
         listed = spaces.listed(to_device({"obs": obs}, self.device)["obs"])
+        listed = by_agent(listed) if self.policy.trains_as_team else listed
         with torch.no_grad():
             for module in self.weights.module.modules() if len(listed[0]) else ():
                 if isinstance(module, Encoder):

@@ -56,4 +56,4 @@ class LossBatch(dict[str, Any]):
 def has_no_next_value(batch: Tree) -> Tensor:
     """`[B]`: the episode has terminated, or a time limit has left no legal action to bootstrap from."""
     terminated: Tensor = batch["terminated"]
-    return terminated | ~batch[f"next_{MASK}"].any(-1) if f"next_{MASK}" in batch else terminated
+    return terminated | ~batch[f"next_{MASK}"].flatten(1).any(-1) if f"next_{MASK}" in batch else terminated

@@ -1,5 +1,6 @@
 """Tries a model or encoder once when the policy is built, so that a misfit is named before the first step."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -75,6 +76,29 @@ def check_recurrent_model(model: Any, memory: Memory, spaces: Spaces, outputs: S
             "the model's result depends on its state though `first` is true, so one episode would leak into the next. "
             "Before step t, reset the state of the envs for which first[t] is true."
         )
+
+
+def check_acts_alone(model: nn.Module, memory: Memory | None, spaces: Spaces, outputs: Shapes) -> None:
+    """Raise if these outputs depend on what only training has. The weights are random, since some may begin at 0."""
+    model, results = with_random_weights(model), []
+    for value in (0, 1):
+        with _trying(model, spaces, _ROWS) as obs, torch.random.fork_rng(devices=[]):
+            obs |= {it.path[0]: obs[it.path[0]] + value for it in spaces.leaves if spaces.is_for_training(it)}
+            first = torch.ones(1, _ROWS, dtype=torch.bool)
+            results.append(memory.unroll(model, obs, memory.initial(model, _ROWS), first)[0] if memory else model(obs))
+    if differing := [name for name in outputs if not results[0][name].allclose(results[1][name], equal_nan=True)]:
+        raise ConfigError(
+            f"the model's `{differing[0]}` depends on obs['team_state'], which an agent does not have when it acts "
+            "alone. Only the critic or the mixer may read that."
+        )
+
+
+def with_random_weights(model: nn.Module) -> nn.Module:
+    """A copy, which is the same on every node."""
+    model, rng = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.detach().normal_(0, max(parameter.shape[1:].numel(), 1) ** -0.5, generator=rng)
+    return model
 
 
 def _check_shapes(out: object, outputs: Shapes, lead: dict[str, int], policy: str) -> None:

@@ -107,10 +107,10 @@ class Normalizer:
         valid = rollout.get("valid", np.ones(rollout["reward"].shape, bool))
         observations = self._spaces.listed(rollout["obs"])
         for place, moments in self._leaves.items():
-            moments.add(observations[place][valid])
+            moments.add(observations[place][valid].reshape(-1, *moments.shift.shape))  # a row may hold a team
         if self._returns is not None:
             returns = self._clipped(rollout["reward"]).astype(np.float64)
-            carries = self._cfg.learn.discount * ~(rollout["terminated"] | rollout["truncated"])
+            carries = np.where(valid, self._cfg.learn.discount, 1) * ~(rollout["terminated"] | rollout["truncated"])
             if np.size(self.running_returns) != returns.shape[1]:  # also after a resume with another env.num
                 self.running_returns = 0.0
             for row, carry in zip(returns, carries, strict=True):

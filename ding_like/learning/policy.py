@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from easydict import EasyDict
 from torch import nn
 
-from ding_like.config.algorithms import STOCK, class_if_any, declared, defaults_by_spaces, schema_of
+from ding_like.config.algorithms import STOCK, class_if_any, class_named, declared, defaults_by_spaces, schema_of
 from ding_like.config.open_keys import fill_open
-from ding_like.config.schema import known_keys
-from ding_like.envs.spaces import Spaces
+from ding_like.config.schema import Agents, known_keys
+from ding_like.envs.agents import listed
+from ding_like.envs.spaces import TEAM_STATE, Spaces
 from ding_like.errors import ConfigError
 from ding_like.learning import model_checks, sizes
 from ding_like.learning.actor import Actor
@@ -36,7 +38,8 @@ class Policy(Algorithm):
             if not isinstance(given, nn.Module | None):
                 raise ConfigError(f"a model or encoder must be an instance of nn.Module, not {given!r}")
         self._check_config(cfg.algo)
-        has_images = any(is_large_image(leaf.space) for leaf in spaces.leaves)
+        self._check_agents(cfg, spaces)
+        has_images = any(is_large_image(leaf.space) for leaf in spaces.leaves if not spaces.is_for_training(leaf))
         kinds = [
             "large images" if has_images else "small observations",
             "continuous actions" if spaces.continuous else "discrete actions",
@@ -51,7 +54,9 @@ class Policy(Algorithm):
         if model is None:
             sizes.check_model(cfg, spaces)
         with torch_threads(1):
-            self.model = (self._built(encoder) if model is None else model).cpu()
+            self.model = self._built(encoder) if model is None else model
+            self.add_to_model(self.model)
+            self.model.cpu()
         self.memory = Memory(self.model) if hasattr(self.model, "initial_state") else None
         if self.memory:
             fill_open(cfg, defaults_by_spaces(type(self), None, ["memory"]), "memory")
@@ -59,14 +64,25 @@ class Policy(Algorithm):
         self.collect_mode, self.eval_mode, self.learn_mode = Actor(self), Actor(self), Learner(self)
 
     def encoder_with_size(
-        self, encoder: nn.Module | None, gain: float | None = None, hidden: Sequence[int] | None = None
+        self,
+        encoder: nn.Module | None,
+        gain: float | None = None,
+        hidden: Sequence[int] | None = None,
+        with_team_state: bool = False,
     ) -> tuple[nn.Module, int]:
         """`encoder`, or the stock one, and how many features it gives. `hidden` takes the place of `model.hidden`."""
-        built, features = self._plain_encoder(encoder, gain, hidden)
+        built, features = self._plain_encoder(encoder, gain, hidden, with_team_state)
         if not self._adds_memory:
             return built, features
         recurrent = RecurrentEncoder(built, features, self.cfg.model)
         return recurrent, recurrent.features
+
+    def state_encoder(self, hidden: Sequence[int]) -> tuple[nn.Module, int]:
+        """The stock encoder over `obs["team_state"]` alone, without a memory, and how many features it gives."""
+        leaves = [leaf for leaf in self.spaces.leaves if leaf.path == (TEAM_STATE,)]
+        settings = EasyDict(self.cfg.model, encoder="mlp" if self.cfg.model.encoder == "mlp" else "auto")
+        stock = Encoder(leaves, settings, None, hidden, paths_to_scale(self.cfg, self.spaces))
+        return stock, stock.features
 
     def _built(self, encoder: nn.Module | None) -> nn.Module:
         """The algorithm's network. Under `model.rnn`, one without a memory is built again, over encoders with one."""
@@ -78,12 +94,13 @@ class Policy(Algorithm):
         return WithMemory(network) if any(isinstance(it, RecurrentEncoder) for it in network.modules()) else network
 
     def _plain_encoder(
-        self, encoder: nn.Module | None, gain: float | None, hidden: Sequence[int] | None
+        self, encoder: nn.Module | None, gain: float | None, hidden: Sequence[int] | None, with_team_state: bool
     ) -> tuple[nn.Module, int]:
         if encoder is not None:
             return encoder, model_checks.count_features(encoder.cpu(), self.spaces)
         # Without the mask, so that the result is the same wherever the env gives it.
         leaves = [leaf for leaf in self.spaces.leaves if not self.spaces.is_mask(leaf)]
+        leaves = [it for it in leaves if not self.spaces.is_for_training(it) or with_team_state]
         hidden, scaled = self.cfg.model.hidden if hidden is None else hidden, paths_to_scale(self.cfg, self.spaces)
         stock = Encoder(leaves or self.spaces.leaves, self.cfg.model, gain, hidden, scaled)
         return stock, stock.features
@@ -103,6 +120,23 @@ class Policy(Algorithm):
                 f"the config's algo is {algo!r}, so it lacks the defaults of {kind.__name__}. "
                 f"Set algo to '{kind.__module__}:{kind.__name__}'."
             )
+
+    def _check_agents(self, cfg: Any, spaces: Spaces) -> None:
+        name = type(self).__name__
+        if spaces.agents:
+            raise ConfigError(
+                f"the env has several agents ({listed(spaces.agents.names)}), and {name} is one policy. "
+                "Build them all with Policies(cfg, collector_env.spaces), and train each through for_policy."
+            )
+        if self.trains_as_team and not self.off_policy:
+            raise ConfigError(f"{name} has trains_as_team, which is for algorithms that learn from replay")
+        if spaces.members and cfg.replay.hindsight:
+            raise ConfigError("replay.hindsight asks the env for one agent's rewards, so it is not for several")
+        if not spaces.members and (self.sees_team_state or self.trains_as_team):
+            raise ConfigError(f"{name} is for an env with several agents, such as PettingZoo's, but this has one")
+        given = [key for key, usual in Agents().model_dump().items() if cfg.agents[key] != usual]
+        if given and not spaces.members:
+            raise ConfigError(f"agents.{given[0]} is set, but the env has only one agent")
 
     def _given_or_named(self, model: nn.Module | None, encoder: nn.Module | None) -> tuple[nn.Module | None, ...]:
         """The user's model and encoder: as the script gave them, or built from their names in the config."""
@@ -133,3 +167,12 @@ class Policy(Algorithm):
             model_checks.check_recurrent_model(self.model, self.memory, self.spaces, self.outputs, name)
         if self.has_q_critic:
             model_checks.check_critic(self.model, self.memory, self.spaces, self.critic_shape, name)
+        if self.sees_team_state:
+            acting = {key: shape for key, shape in self.outputs.items() if key != self.value_output}
+            model_checks.check_acts_alone(self.model, self.memory, self.spaces, acting)
+
+
+def policy_class(algo: str) -> type[Policy]:
+    if not (isinstance(kind := class_named(algo), type) and issubclass(kind, Policy)):
+        raise ConfigError(f"algo {algo!r} must name a subclass of ding_like.policy.Policy")
+    return kind

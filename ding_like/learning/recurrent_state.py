@@ -65,7 +65,8 @@ class Memory:
                 state = {key: torch.where(aligned_with(it, usable), warm[key], it) for key, it in state.items()}
         seen = tree_map(lambda now, later: _by_time(torch.cat([now[:, burn_in:], later], 1)), obs, sequence["next_obs"])
         goes_on = first.new_zeros(tree_leaves(sequence["next_obs"])[0].shape[1], first.shape[1])
-        return self.unroll(model, seen, state, torch.cat([first[-1:], goes_on]))[0]
+        later = sequence["next_first"].T if "next_first" in sequence else goes_on
+        return self.unroll(model, seen, state, torch.cat([first[-1:], later]))[0]
 
     def _stored(self, leaves: Sequence[Tensor]) -> Tree:
         return {str(place): leaves[place].movedim(dim, 0) for place, dim in enumerate(self._batch_dims)}

@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from ding_like.config.seeds import generator
 from ding_like.data.rollout import Rollout
 from ding_like.envs.batch import EnvBatch
 from ding_like.envs.scores import Episode
 from ding_like.learning.actor import Actor
+from ding_like.learning.agents.players import Players
+from ding_like.learning.agents.transitions import Transitions
 from ding_like.learning.shards import Shard, shard_ranges, shards_for
 from ding_like.model.layers import Array
 from ding_like.system.env_programs import runs_env_code
-from ding_like.values.tree import map_leaves
+from ding_like.values.tensors import to_tree
+from ding_like.values.tree import Tree, map_leaves
 
 Decide = Callable[[dict[str, Array], int], dict[str, Array]]
 """From the model's outputs and the step within the rollout: `action`, and whatever else to keep."""
@@ -22,12 +26,16 @@ Decide = Callable[[dict[str, Array], int], dict[str, Array]]
 class RolloutLoop:
     """Plays rollouts of `steps` steps on open envs, and carries a recurrent model's state from one to the next."""
 
-    def __init__(self, actor: Actor, envs: EnvBatch, steps: int) -> None:
+    def __init__(self, actor: Actor | Players, envs: EnvBatch, steps: int) -> None:
         self._actor, self._envs, self._cfg = actor, envs, actor.policy.cfg
         self._shards = [Shard(slice(None), generator(self._cfg.seed, "evaluating"))]
         self._inputs = {**envs.seen, **actor.blank_memory(len(envs.indices))}
         self.rollout = Rollout(steps)
-        self._before, self._after = self.rollout.recorder(self._inputs), self.rollout.recorder(envs.outcome)
+        self._players = players = actor if isinstance(actor, Players) else None
+        self._before = self.rollout.recorder(envs.seen if players else self._inputs)
+        self._after = self.rollout.recorder(envs.outcome)
+        views = players.views if players else {}
+        self._transitions = {name: Transitions(name, actor.policy.trained[name], view) for name, view in views.items()}  # type: ignore[union-attr]
 
     def reset(self, run: int = 0, cap: int | None = None) -> None:
         """Reset the envs as `EnvBatch.reset` does, and the model's state with them."""
@@ -36,7 +44,8 @@ class RolloutLoop:
 
     def state_dict(self) -> dict[str, Any]:
         memory: dict[str, Any] = {name: self._inputs[name] for name in ("state", "first") if name in self._inputs}
-        return {"first_env": self._envs.indices.start, "run": self._run, **map_leaves(np.copy, memory)}
+        opened = {"open": {name: it.open for name, it in self._transitions.items()}} if self._transitions else {}
+        return {"first_env": self._envs.indices.start, "run": self._run, **map_leaves(np.copy, memory), **opened}
 
     def load_states(self, saved: Sequence[dict[str, Any]]) -> None:
         """Take this node's envs from the `state_dict()` of any number of nodes. Restore the envs first."""
@@ -46,8 +55,16 @@ class RolloutLoop:
             for column, env in enumerate(range(state["first_env"], state["first_env"] + len(state["first"]))):
                 if env in envs.indices and not envs.restarted[row := env - envs.indices.start]:
                     inputs["first"][row] = state["first"][column]
-                    for name, leaf in state["state"].items():
-                        inputs["state"][name][row] = leaf[column]
+                    _copy_row(state["state"], column, inputs["state"], row, len(envs.indices))
+                    for name, transitions in self._transitions.items():
+                        _copy_row(state["open"][name], column, transitions.open, row, len(envs.indices))
+
+    def trajectories(self, copy: bool = False) -> Any:
+        """The tree for `ctx.trajectories`, once after each `play`. With several agents it has each policy's."""
+        if not self._transitions:
+            return self.rollout.tree(copy)
+        each = {name: it.of(self.rollout.arrays, self._restarted) for name, it in self._transitions.items()}
+        return to_tree(map_leaves(torch.from_numpy, each))
 
     def _begin(self, run: int) -> None:
         envs, self._run = self._envs, run
@@ -55,7 +72,9 @@ class RolloutLoop:
             self._shards = shards_for(envs.indices, shard_ranges(self._cfg, envs.spaces), self._cfg.seed, run)
             for shard in self._shards:
                 shard.passes = envs.steps
-        if "first" in self._inputs:
+        if self._players:
+            self._players.begin(self._inputs, envs.indices, run)
+        elif "first" in self._inputs:
             self._inputs["first"].fill(True)
 
     @runs_env_code
@@ -64,12 +83,15 @@ class RolloutLoop:
         envs, rollout, inputs, forward = self._envs, self.rollout, self._inputs, self._actor.forward
         first, began, done = inputs.get("first"), envs.steps, 0
         episodes: list[Episode] = []
+        if players := self._players:
+            self._restarted = envs.restarted
         try:
             for step in range(rollout.steps):
                 self._before(step)
                 chosen = decide(forward(inputs, self._shards), step)
                 rollout.put(step, chosen)
-                episodes += envs.step(chosen["action"])
+                if ended := envs.step(chosen["action"]):
+                    episodes += players.scored(ended, inputs, envs.outcome) if players else ended
                 self._after(step)
                 done += 1
                 if first is not None:
@@ -96,3 +118,14 @@ class RolloutLoop:
                 ended.setdefault(episode.env, episode)
                 owing.discard(episode.env)
         return [ended[env] for env in wanted]
+
+
+def _copy_row(source: Tree, column: int, target: Tree, row: int, rows: int) -> None:
+    """An array that `target` lacks is made, with the same values in all of its `rows`."""
+    for name, leaf in source.items():
+        if type(leaf) is dict:
+            _copy_row(leaf, column, target.setdefault(name, {}), row, rows)
+            continue
+        if name not in target:
+            target[name] = leaf[[column] * rows]
+        target[name][row] = leaf[column]

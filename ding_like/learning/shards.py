@@ -18,13 +18,19 @@ _BYTES_A_PASS, _FEWEST_ROWS, _MOST_ROWS = 2**17, 8, 128
 
 
 class Shard:
-    def __init__(self, rows: slice, rng: np.random.Generator, before: int = 0, after: int = 0) -> None:
+    def __init__(self, rows: slice, rng: np.random.Generator | int, before: int = 0, after: int = 0) -> None:
         """`rows` are among this node's envs. `before` and `after` count the shard's envs that other nodes have."""
-        self.rows, self.passes, self._seed = rows, 0, int(rng.integers(2**62))
+        self.rows, self.passes, self._seed = rows, 0, rng if isinstance(rng, int) else int(rng.integers(2**62))
+        self._others = before, after
         self.padded_rows: Any = rows
         self.padding, self.unpadded = before + after, slice(before, -after or None)
         if before or after:  # with copies, since zeros may be no legal observation
             self.padded_rows = np.pad(np.arange(rows.start, rows.stop), (before, after), "edge")
+
+    def widened(self, count: int, model: int) -> "Shard":
+        """This step's pass of one of several models, which has `count` rows for each env."""
+        rows = slice(*(end and end * count for end in (self.rows.start, self.rows.stop)))
+        return Shard(rows, self._seed + self.passes + (model << 40), *(it * count for it in self._others))
 
     def next_seed(self) -> int:
         """The seed for the numbers that the model draws in its next pass."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from ding_like.errors import ConfigError
 from ding_like.learning.policy import Policy
 from ding_like.model.layers import Mlp, layers_of
 from ding_like.model.networks import ActorCritic, ActorWithQ, Critics, RecurrentActorCritic
@@ -16,7 +17,16 @@ def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) ->
     """The stock actor-critic, whose actor gives `actions` logits and means."""
     model = policy.cfg.model
     for_actor, features = policy.encoder_with_size(encoder, gain=math.sqrt(2))
-    for_critic = None if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]
+    for_critic: nn.Module | None
+    if policy.sees_team_state:
+        if model.shared:
+            raise ConfigError(
+                "model.shared must be off, since the critic reads the team's state and the actor does not"
+            )
+        hidden = [*model.hidden, *[features] * (model.hidden[-1:] != [features])]
+        for_critic = policy.encoder_with_size(None, math.sqrt(2), hidden, with_team_state=True)[0]
+    else:
+        for_critic = None if model.shared else policy.encoder_with_size(copy.deepcopy(encoder), gain=math.sqrt(2))[0]
     kind = RecurrentActorCritic if model.rnn else ActorCritic
     network = kind(for_actor, for_critic, features, actions, policy.spaces.continuous, model)
     if any(isinstance(module, Scaler) for module in for_actor.modules()):

@@ -7,6 +7,7 @@ from torch import nn
 from ding_like.model.encoders import Encoder, Flat, Image, OneHot, Rows
 from ding_like.model.layers import Core, Dense, Mlp, Noisy
 from ding_like.model.memory import RecurrentEncoder, WithMemory
+from ding_like.model.mixer import Mixer
 from ding_like.model.networks import ActorCritic, ActorWithQ, Critics, RecurrentActorCritic
 from ding_like.model.q_networks import NoisyCategoricalNetwork, NoisyHead, QNetwork, QuantileNetwork
 from ding_like.model.renorm import BatchRenorm, RenormMlp
@@ -14,7 +15,7 @@ from ding_like.model.scaler import ImageScaler, Scaler
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NETWORKS = (ActorCritic, QNetwork, QuantileNetwork, ActorWithQ)
-_WITH_TWINS = (*_NETWORKS, Critics, Mlp, Encoder, Flat, Scaler, OneHot, Dense, nn.ModuleList)
+_WITH_TWINS = (*_NETWORKS, Critics, Mlp, Encoder, Flat, Scaler, OneHot, Dense, Mixer, nn.ModuleList)
 _RECURRENT = (RecurrentActorCritic, WithMemory, RecurrentEncoder, Core, nn.LSTMCell, nn.GRUCell)
 _SMALL = (*_WITH_TWINS, *_RECURRENT, NoisyCategoricalNetwork, NoisyHead, Noisy, RenormMlp, BatchRenorm)
 _LARGE = (Image, ImageScaler, Rows, nn.Conv2d, nn.LSTM)

@@ -1,13 +1,16 @@
 """The algorithms."""
 
+from ding_like.learning.agents.policies import Policies
 from ding_like.learning.objective import Objective
 from ding_like.learning.policy import Policy
 from ding_like.policy.a2c import A2CPolicy
 from ding_like.policy.crossq import CrossQPolicy
 from ding_like.policy.dqn import DQNPolicy
 from ding_like.policy.impala import IMPALAPolicy
+from ding_like.policy.mappo import MAPPOPolicy
 from ding_like.policy.ppo import PPOPolicy
 from ding_like.policy.pqn import PQNPolicy
+from ding_like.policy.qmix import QMIXPolicy
 from ding_like.policy.qrdqn import QRDQNPolicy
 from ding_like.policy.rainbow import RainbowPolicy
 from ding_like.policy.sac import SACPolicy
@@ -19,10 +22,13 @@ __all__ = [
     "CrossQPolicy",
     "DQNPolicy",
     "IMPALAPolicy",
+    "MAPPOPolicy",
     "Objective",
     "PPOPolicy",
     "PQNPolicy",
+    "Policies",
     "Policy",
+    "QMIXPolicy",
     "QRDQNPolicy",
     "RainbowPolicy",
     "SACPolicy",

@@ -11,6 +11,7 @@ from ding_like.config import Count, Key, NonNegative, Scheduled, Share
 
 ATARI = r"ALE/\w+-v5|\w+NoFrameskip-v4"
 MUJOCO = r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer|Walker2d)-v[45]"
+SPREAD, FORAGING = r"mpe2\.simple_spread_v\d:parallel_env", r"Foraging-.*"
 ATARI_ON_POLICY = {
     "max_env_step": 10_000_000,
     "model": {"hidden": [], "shared": True},

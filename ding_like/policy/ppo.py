@@ -22,10 +22,18 @@ from ding_like.policy.common_settings import (
     ATARI,
     ATARI_ON_POLICY,
     MUJOCO,
+    SPREAD,
     falling,
     without_input_scaling,
 )
 
+_BOARD_GAME = {
+    "env": {"num": 64, "eval_num": 25},
+    "model": {"encoder": "mlp", "hidden": [256, 256], "activation": "relu"},
+    "collect": {"n_sample": 4096},
+    "learn": {"batch_size": 256, "epochs": 4, "learning_rate": falling(1e-3), "entropy_weight": 0.05},
+    "eval": {"every": 100_000},
+}
 _PRESETS: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
         "max_env_step": 100_000,
@@ -85,7 +93,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "max_env_step": 1_000_000,
         "env": {"normalize": True},
         "model": {"hidden": [128, 128], "log_std": -0.5},
-        "learn": {"batch_size": 128, "learning_rate": falling(3e-4), "discount": 0.995, "gae_lambda": 0.98},
+        "learn": {"batch_size": 128, "learning_rate": falling(3e-4), "discount": 0.995},
         "eval": {"every": 100_000},
     },
     MUJOCO: {
@@ -95,6 +103,22 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {"learning_rate": falling(3e-4)},
         "eval": {"every": 100_000},
     },
+    SPREAD: {
+        "max_env_step": 2_000_000,
+        "env": {"num": 16, "normalize": True},
+        "model": {"hidden": [128, 128]},
+        "collect": {"n_sample": 1600},
+        "learn": {
+            "batch_size": 600,
+            "epochs": 8,
+            "learning_rate": falling(1e-3),
+            "discount": 0.95,
+            "entropy_weight": 0.01,
+        },
+        "eval": {"every": 100_000, "episodes": 50},
+    },
+    r"pettingzoo\.classic\.tictactoe_v\d:env": {**_BOARD_GAME, "max_env_step": 1_000_000},
+    r"pettingzoo\.classic\.connect_four_v\d:env": {**_BOARD_GAME, "max_env_step": 2_000_000},
     ATARI: {
         **ATARI_ON_POLICY,
         "env": {"clip_reward": 1.0},

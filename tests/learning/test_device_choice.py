@@ -18,7 +18,7 @@ from ding_like.errors import ConfigError
 from ding_like.learning import device
 from ding_like.learning.arithmetic import estimate_arithmetic
 from ding_like.learning.device import device_for
-from ding_like.policy.lookup import policy_class
+from ding_like.learning.policy import policy_class
 from tests import conftest
 from tests.pipelines import train
 from tests.support import run, short

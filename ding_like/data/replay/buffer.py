@@ -22,6 +22,8 @@ class ReplayBuffer:
 
     keeps_order = False
     """Whether it holds single steps with their order, for a sampler that joins them. A `Timeline` sets this."""
+    has_pusher = False
+    """Whether a `data_pusher` fills it."""
 
     def __init__(self, size: int) -> None:
         if not isinstance(size, int) or size < 1:

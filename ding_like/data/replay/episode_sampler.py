@@ -96,6 +96,8 @@ class EpisodeSampler(Sampler):
         before = self._timeline.steps_before(starts)[:, None]
         offsets = np.maximum(np.arange(-self.cfg.replay.burn_in, 1), -before)  # an episode's first step repeats
         rows, exists = self._timeline.around(starts, offsets)
-        has_burn_in = exists.all(1)
+        # A piece of an agent's long episode is stored as an episode, but its memory does not begin there.
+        is_first = (offsets == -before) & self.buffer.read("first", rows)
+        has_burn_in = exists.all(1) & (is_first[:, 0] | (before[:, 0] >= self.cfg.replay.burn_in))
         state = Stored(("state",), np.where(has_burn_in, rows[:, 0], starts))
-        return rows, {"state": state, "first": offsets == -before, "has_burn_in": has_burn_in}
+        return rows, {"state": state, "first": is_first, "has_burn_in": has_burn_in}

@@ -17,6 +17,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ding_like.envs import contract
+from ding_like.envs.adapters.agent_apis import as_joint_env, has_tuple_of_agents
 from ding_like.envs.adapters.wrappers import check_outer_wrappers
 from ding_like.envs.attributes import get_attribute, has_attribute
 from ding_like.envs.buffers import Buffers
@@ -27,7 +28,7 @@ from ding_like.envs.managers.protocol import ENV_FAILURES, Fault, Job, Phase, Ti
 from ding_like.envs.managers.watchdog import Announce, watched
 from ding_like.envs.sharing import SharedState, compare_copies, release
 from ding_like.envs.spaces import MASK, MaskSource, Spaces
-from ding_like.errors import DingLikeError, PayloadError, RunError
+from ding_like.errors import ConfigError, DingLikeError, PayloadError, RunError
 from ding_like.framework.parallel.transport.pickling import dumps
 from ding_like.framework.runtime.long_waits import reporting_hangs
 from ding_like.system.console import console
@@ -131,8 +132,11 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
                 make: Callable[[], Any] = partial(recipe.make_vector, 2)
             else:
                 make = recipe.make_any if manager == "auto" else recipe.make
-            with _built(make, announce) as env:
+            with _built(make, announce) as built:
+                env = as_joint_env(built, None) if has_tuple_of_agents(built) else built
                 spaces = replace(contract.spaces_of(env), normalized=recipe.take_over_wrappers(env))
+                if spaces.agents and spaces.normalized:
+                    raise ConfigError("an env of several agents takes no normalising wrapper. Set env.normalize.")
                 if spaces.normalized:
                     announce(0, phase := Phase.STEP)
                     check_outer_wrappers(env)
@@ -148,7 +152,7 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
             if recipe.may_give_one_env_twice():
                 phase = Phase.BUILD
                 with _built(make, announce) as second:
-                    return found._replace(shared_state=compare_copies(env, second) or found.shared_state)
+                    return found._replace(shared_state=compare_copies(built, second) or found.shared_state)
         except DingLikeError:
             raise
         except ENV_FAILURES as error:
@@ -184,6 +188,9 @@ def _time_steps(env: Any, spaces: Spaces, timeouts: Timeouts, announce: Announce
             if job.spaces.mask:
                 parts = np.split(buffers.now[-1][0], job.spaces.mask_starts[1:])
                 buffers.action.flat[: len(parts)] = [part.argmax() for part in parts]
+                began = time.perf_counter()
+            elif spaces.agents:
+                spaces.agents.put_legal_actions(spaces.stored(buffers.now), buffers.action)
                 began = time.perf_counter()
             events = group.step()
             quickest = min(quickest, time.perf_counter() - began)

@@ -1,7 +1,8 @@
 """The base class of middleware that are built with the run's config."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, overload
 
 from ding_like.data.batches import as_float32_tensor
 from ding_like.errors import PipelineError
@@ -24,7 +25,11 @@ class BaseMiddleware:
     def run_config(self) -> Any:
         return self.cfg
 
-    def expect(self, value: object, kind: type[_Kind], spelling: str) -> _Kind:
+    @overload
+    def expect(self, value: object, kind: type[_Kind], spelling: str) -> _Kind: ...
+    @overload
+    def expect(self, value: object, kind: UnionType, spelling: str) -> Any: ...
+    def expect(self, value: object, kind: Any, spelling: str) -> Any:
         """Return an argument if it is a `kind`. `spelling` tells the user what to pass instead."""
         if not isinstance(value, kind):
             raise PipelineError(f"{type(self).__name__} takes {spelling}, but got a {type(value).__name__}")

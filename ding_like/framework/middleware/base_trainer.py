@@ -57,7 +57,7 @@ class Trainer(BaseMiddleware):
         lead, router = running_scope.get(Scope()).lead, current_router()
         if lead and router and lead.plan.assistants and self.learner.team is None:
             for place, step in enumerate(lead.plan.steps):
-                if step.fn is self:
+                if getattr(step.fn, "middleware", step.fn) is self:
                     self.learner.join(Leader(self.learner, router, [router.node_id, *lead.plan.assistants], place))
 
     def close(self) -> None:

@@ -15,10 +15,11 @@ from ding_like.envs import EnvBatch
 from ding_like.envs.descriptions import describe, spaces_from
 from ding_like.errors import ConfigError, UsageError
 from ding_like.framework import Snapshot, task
-from ding_like.policy import Policy
+from ding_like.policy import Policies, Policy
 from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
 from ding_like.run.files import write_atomically, writing
 from ding_like.run.options import current_options
+from ding_like.run.plain_config import plain
 from ding_like.run.saves import Saves
 from ding_like.run.task_formats import upgraded_task
 
@@ -30,8 +31,9 @@ _UNCHANGED: dict[str, Any] = {"attributes": {}, "digest": None}
 class Checkpoints:
     """The run's `latest` and `best` checkpoints. A saver opens it in its `setup`, and closes it in its `close`."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy | Policies) -> None:
         self._policy, self._saves, self._best = policy, Saves(), -math.inf
+        self._by_name: dict[str, Policy] = policy.by_name if isinstance(policy, Policies) else {}
         self._task: dict[str, Any] = _UNCHANGED
         """What the program had changed in the evaluator's envs at the last evaluation."""
         self.is_outdated = False
@@ -52,20 +54,29 @@ class Checkpoints:
         state = {
             **self._about,
             **{name: getattr(ctx, name) for name in ("env_step", "train_iter", "env_episode")},
-            **self._policy.learn_mode.state_dict(),
+            **self._described(self._policy.learn_mode.state_dict(), getattr(ctx, "fixed_players", None)),
             "task": self._lead.state(),
             "before_script": self._lead.record.config_before_script,
         }
-        if isinstance(weights := getattr(ctx, "weights", None), Snapshot) and not self._policy.learn_mode.has(weights):
+        weights = getattr(ctx, "weights", None)  # those of several policies are saved with the other kept fields
+        if (
+            isinstance(self._policy, Policy)
+            and isinstance(weights, Snapshot)
+            and not self._policy.learn_mode.has(weights)
+        ):
             state["published"] = weights
         state["replays"] = [files.list_parts() for files in self._replays]
         self._saves.begin(self._lead.folder.checkpoint("latest"), state, self._replays)
 
-    def save_weights(self, name: str, fields: dict[str, Any], score: float | None = None) -> None:
+    def save_weights(
+        self, name: str, fields: dict[str, Any], score: float | None = None, rating: float | None = None
+    ) -> None:
         """Save the policy of `fields["weights"]` alone, with any `env_step` and `train_iter` among the fields."""
-        data = fields["weights"].data
-        state = {"model": self._policy.learn_mode.weights.by_name(data)}
-        state |= {key: data[key] for key in ["normalizer"] if key in data}
+        if isinstance(self._policy, Policy):
+            state = _by_name(self._policy, fields["weights"])
+        else:
+            each = {key: _by_name(it, fields["weights"][key]) for key, it in self._by_name.items()}
+            state = self._described({"policies": each, "rating": rating}, fields.get("fixed_players"))
         counters = {key: fields.get(key) for key in ("env_step", "train_iter")}
         write_checkpoint(self._lead.folder.checkpoint(name), {**self._about, **counters, "eval_return": score, **state})
 
@@ -78,9 +89,10 @@ class Checkpoints:
                 self._retire_best()
                 self._lead.record.restart_best(score if score > -math.inf else None)
             self._task = played
-        if score > self._best and sent.get("weights") is not None:
-            self._best = score
-            self.save_weights("best", sent, score)  # the weights on the ticket: the learner may have trained on since
+        rating = output.get("rating") if isinstance(output := written.get("eval_output"), dict) else None
+        if (rank := score if rating is None else rating) > self._best and sent.get("weights") is not None:
+            self._best = rank
+            self.save_weights("best", sent, score, rating)  # those on the ticket: the learner may have trained on
 
     def check(self) -> None:
         """Raise the error of a save that has failed in the background."""
@@ -103,9 +115,10 @@ class Checkpoints:
             logger.warning("The next evaluation gives a new best checkpoint: %s", error)
         if best is not None:  # `best` may be newer than `latest`
             self._best, self._task = best["eval_return"], best.get("eval_task", _UNCHANGED)
+            self._best = self._best if best.get("rating") is None else best["rating"]
             if self._scored_differently(best):
                 self._retire_best()
-        best_score = self._best if self._best > -math.inf else None
+        best_score = best["eval_return"] if best and self._best > -math.inf else None
         self._lead.record.restart_best(best_score)
         if latest is None:
             logger.warning("The run has no checkpoint yet, so it starts from its first step.")
@@ -159,9 +172,16 @@ class Checkpoints:
                 kept = path.rename(next(name for name in names if not name.exists()))
             logger.info("The evaluator's task has changed, so `best` starts afresh. The old one is now %s.", kept.name)
 
+    def _described(self, state: dict[str, Any], opponents: Any) -> dict[str, Any]:
+        """Add what it takes to build each of several policies again, and the other runs' that play beside them."""
+        for name, policy in self._by_name.items():
+            config = plain(policy.cfg) | {"run_dir": None}
+            state["policies"][name] |= {"config": config, "spaces": describe(policy.spaces), "own_module": policy.own}
+        return state | {"runs": opponents["runs"] if opponents else {}} if self._by_name else state
+
     @property
     def _about(self) -> dict[str, Any]:
-        own = {"own_module": self._policy.own, "own_env": self._own_env, "eval_task": self._task}
+        own = {"own_module": getattr(self._policy, "own", None), "own_env": self._own_env, "eval_task": self._task}
         return {"config": {**self._config, "run_dir": None}, "spaces": describe(self._policy.spaces), **own}
 
     @cached_property
@@ -182,9 +202,16 @@ class Checkpoints:
         then, now = spaces_from(saved["spaces"]), spaces_from(self._about["spaces"])
         if not then.fits(now):
             raise ConfigError(f"the run that this resumes had an env with {then}, and this one has {now}")
+        for name, policy in self._by_name.items():
+            refuse_changes(saved["policies"][name]["config"], plain(policy.cfg))
         if then.normalized != now.normalized:
             raise ConfigError("the env has other normalising wrappers than in the run that this resumes")
         return saved
+
+
+def _by_name(policy: Policy, weights: Snapshot) -> dict[str, Any]:
+    statistics = {key: weights.data[key] for key in ["normalizer"] if key in weights.data}
+    return {"model": policy.learn_mode.weights.by_name(weights.data), **statistics}
 
 
 def _evaluated_task(config: dict[str, Any], own_env: bool) -> str:
@@ -192,4 +219,5 @@ def _evaluated_task(config: dict[str, Any], own_env: bool) -> str:
     scoring = env.get("score_key"), settings.get("sample", False), settings["max_episode_steps"]
     # A script's own env function may read `user`. As JSON, a tuple equals a list.
     parts = env["kwargs"] | env["eval_kwargs"], scoring, config["user"] if own_env else None
-    return json.dumps(parts, sort_keys=True)
+    opponents = (config.get("agents", {}).get("self_play") or {}).get("opponents")
+    return json.dumps([parts, opponents], sort_keys=True)

@@ -12,7 +12,7 @@ from ding_like.framework import Role, Snapshot, tag, task
 from ding_like.framework.middleware.env_user import EnvUser
 from ding_like.framework.middleware.noise import Noise
 from ding_like.framework.middleware.set_up_first import SetUpFirst
-from ding_like.learning import Actor, RolloutLoop, collector_envs
+from ding_like.learning import Actor, Players, RolloutLoop, collector_envs, returns_by_agent
 
 _ENV = attrgetter("env")
 
@@ -23,23 +23,25 @@ class StepCollector(EnvUser):
     _loop: Any = SetUpFirst()
     _state = Snapshot(0, {})
 
-    def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
+    def __init__(self, cfg: Any, policy: Actor | Players, env: EnvBatch) -> None:
         super().__init__(cfg, env, "collector")
-        self._actor = self.expect(policy, Actor, "policy.collect_mode")
+        self._actor: Any = self.expect(policy, Actor | Players, "policy.collect_mode")
         self.needs_copies = type(self) is not StepCollector
         self.lag = cfg.collect.max_policy_lag
-        algorithm = policy.policy
+        algorithm, self._has_agents = self._actor.policy, isinstance(policy, Players)
+        self._has_opponents = isinstance(policy, Players) and policy.policy.needs_opponents
         reads = ["weights", *["collect_kwargs"] * algorithm.needs_eps, *["env_step"] * algorithm.warms_up_at_random]
-        self._is_recurrent = algorithm.memory is not None
-        self._marks_restarts = algorithm.off_policy and cfg.replay.nstep > 1
-        tag(Role.COLLECTOR, reads, writes=["trajectories", "env_step", "env_episode"])(self)
+        self._changes_each_time = self._has_agents or algorithm.memory is not None
+        self._marks_restarts = not self._has_agents and algorithm.off_policy and cfg.replay.nstep > 1
+        writes = ["trajectories", "env_step", "env_episode", *["pool_outcomes"] * self._has_opponents]
+        tag(Role.COLLECTOR, reads + ["fixed_players"] * self._has_opponents, writes)(self)
 
     def setup(self, ctx: Any) -> None:
         self._state = Snapshot(0, {})
         if not (indices := collector_envs(self._actor, self._envs, task.seat)):
             task.stay_idle()
             return
-        self._envs.open(indices)
+        self._envs.open(indices, with_state=self._has_agents and self._actor.needs_state)
         self._loop = RolloutLoop(self._actor, self._envs, self.cfg.collect.n_sample // self.cfg.env.num)
         self._noise = Noise(self._actor.policy, indices, self._envs.next_run)
         self._loop.reset(self._envs.next_run)
@@ -48,7 +50,7 @@ class StepCollector(EnvUser):
         """Return the same snapshot until the state changes, so that it is sent only once."""
         if envs := self._envs.indices:
             before = self._state.data.get(envs.start)
-            if self._is_recurrent or not before or before["noise"] is not self._noise.state:
+            if self._changes_each_time or not before or before["noise"] is not self._noise.state:
                 self._state = Snapshot(0, {envs.start: {"noise": self._noise.state, "loop": self._loop.state_dict()}})
         return self._state
 
@@ -64,25 +66,41 @@ class StepCollector(EnvUser):
     def __call__(self, ctx: Any) -> None:
         loop, policy = self._loop, self._actor.policy
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
-        kwargs = self.read_field(ctx, "collect_kwargs", "eps") if policy.needs_eps else {}
-        if policy.warms_up_at_random:
-            kwargs = {**kwargs, "at_random": ctx.env_step < self.cfg.replay.warmup}
+        if self._has_opponents:
+            self._actor.load_opponents(ctx.fixed_players)
+        if self._has_agents:
+            kwargs = {name: self._settings(ctx, it, name) for name, it in policy.trained.items()}
+        else:
+            kwargs = self._settings(ctx, policy, None)
         noise = self._noise.take(self._envs.steps, loop.rollout.steps)
         restarted = self._envs.restarted if self._marks_restarts else None
         episodes = loop.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
 
         if restarted is not None:
             loop.rollout.put(0, {"restarted": restarted})
-        ctx.trajectories = loop.rollout.tree(copy=task.on_lead)
+        ctx.trajectories = loop.trajectories(copy=task.on_lead)
         ctx.env_step += int(np.count_nonzero(loop.rollout.arrays["valid"]))
         ctx.env_episode += len(episodes)
         # Sort by env, so that the metric rows do not depend on how the envs are divided among nodes.
-        for episode in sorted(episodes, key=_ENV):
+        episodes.sort(key=_ENV)
+        for episode in episodes:
             task.log(self._row(episode))
+        if self._has_opponents:
+            ctx.pool_outcomes = [
+                [it.agents.opponent, it.agents.outcome] for it in episodes if it.agents.opponent is not None
+            ]
+
+    def _settings(self, ctx: Any, policy: Any, name: str | None) -> dict[str, Any]:
+        """The keyword arguments of a policy's `explore`."""
+        given = self.read_field(ctx, "collect_kwargs", name or "eps") if policy.needs_eps else {}
+        given = given[name] if name and given else given
+        return {**given, "at_random": ctx.env_step < policy.cfg.replay.warmup} if policy.warms_up_at_random else given
 
     def _row(self, episode: Episode) -> dict[str, float]:
         row = {} if math.isnan(episode.score) else {"collect/return": episode.score}
         row["collect/length"] = episode.length
+        if episode.agents:
+            row |= {f"collect/{name}": value for name, value in returns_by_agent([episode]).items()}
         for key in self._envs.info_keys:
             if key not in episode.info:
                 row[f"collect/missing/{key}"] = 1

@@ -11,7 +11,7 @@ from ding_like.envs import EnvBatch
 from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.env_user import EnvUser
 from ding_like.framework.middleware.set_up_first import SetUpFirst
-from ding_like.learning import Actor, evaluate, evaluator_envs, summarize
+from ding_like.learning import Actor, Players, Ratings, evaluate, evaluator_envs, summarize
 
 logger = logging.getLogger("ding_like")
 
@@ -25,16 +25,23 @@ class interaction_evaluator(EnvUser):
 
     _open_envs: Any = SetUpFirst()
 
-    def __init__(self, cfg: Any, policy: Actor, env: EnvBatch) -> None:
+    def __init__(self, cfg: Any, policy: Actor | Players, env: EnvBatch) -> None:
         super().__init__(cfg, env, "evaluator")
-        self._actor = self.expect(policy, Actor, "policy.eval_mode")
+        self._actor: Any = self.expect(policy, Actor | Players, "policy.eval_mode")
+        self._has_opponents = isinstance(policy, Players) and policy.policy.needs_opponents
+        self._ratings = Ratings() if cfg.agents.self_play else None
+        self.holds += filter(None, [self._ratings])
         self.lag = cfg.eval.lag
         self._is_due = Every(cfg.eval.every)
         self._evaluated: list[object] = []
         self._warned: set[str] = set()
         writes = ["eval_value", "eval_output", "eval_task", "last_eval_value", "last_eval_iter"]
         stops = [] if cfg.eval.stop_value is None else ["finish"]
-        tag(Role.EVALUATOR, reads=["weights", "env_step", "train_iter"], writes=writes + stops)(self)
+        tag(
+            Role.EVALUATOR,
+            reads=["weights", "env_step", "train_iter", *["fixed_players"] * self._has_opponents],
+            writes=writes + stops,
+        )(self)
 
     def due(self, ctx: Any) -> bool:
         if due := self._is_due(ctx.env_step):
@@ -50,12 +57,14 @@ class interaction_evaluator(EnvUser):
             if task.seat.rank == 1:
                 logger.warning("Only the first of the %d evaluators has work.", task.seat.size)
             return
-        self._envs.open(evaluator_envs(self.cfg, self._envs))
+        self._envs.open(evaluator_envs(self.cfg, self._envs), with_state=False)
         self._open_envs = self._envs
         self._envs.reset()  # now, so that envs which cannot be built end the run before it trains
 
     def __call__(self, ctx: Any) -> None:
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
+        if self._has_opponents:
+            self._actor.load_opponents(ctx.fixed_players)
         episodes = evaluate(self.cfg, self._actor, self._open_envs)
         row = summarize(self.cfg, episodes)
         for key in self._envs.info_keys:
@@ -65,6 +74,8 @@ class interaction_evaluator(EnvUser):
         ctx.eval_value = ctx.last_eval_value = mean = -math.inf if math.isnan(row["return"]) else row["return"]
         returns, lengths = np.array([it.score for it in episodes]), np.array([it.length for it in episodes])
         ctx.eval_output = {"returns": returns, "lengths": lengths}
+        if self._ratings:
+            ctx.eval_output["rating"] = row["rating"] = self._ratings.add(ctx.env_step, episodes)
         if keys := self.cfg.env.info_keys:
             ctx.eval_output["info"] = {key: np.array([it.info.get(key, math.nan) for it in episodes]) for key in keys}
         ctx.eval_task = self._envs.describe_changes()

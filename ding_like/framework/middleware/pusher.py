@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ding_like.data import NStep, ReplayBuffer
+from ding_like.data import NStep, ReplayBuffer, WholeEpisodes
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.base import BaseMiddleware
 
@@ -14,15 +14,20 @@ class data_pusher(BaseMiddleware):
     def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
         super().__init__(cfg)
         self._buffer = self.expect(buffer, ReplayBuffer, "a ReplayBuffer")
-        self.holds = [buffer]
+        self.holds, buffer.has_pusher = [buffer], True
+        self._episodes = WholeEpisodes() if cfg.agents.policies else None
         self._nstep = NStep(cfg.replay.nstep) if cfg.replay.nstep > 1 else None
-        if self._nstep:
-            self.state_dict, self.load_state_dict = self._nstep.state_dict, self._nstep.load_state_dict
+        if waiting := self._episodes or self._nstep:
+            self.state_dict, self.load_state_dict = waiting.state_dict, waiting.load_state_dict
 
     def __call__(self, ctx: Any) -> None:
-        rollout = self.read_tensors(ctx, "trajectories")
-        if self._nstep is None or self._buffer.keeps_order:  # its sampler joins the steps
-            self._buffer.push(rollout)
-            return
-        for transitions in self._nstep.add(rollout):
-            self._buffer.push(transitions)
+        rollout, buffer = self.read_tensors(ctx, "trajectories"), self._buffer
+        joins_here = self._nstep is not None and not buffer.keeps_order  # or else the buffer's sampler joins the steps
+        if self._episodes and (joins_here or buffer.keeps_order):
+            parts: Any = self._episodes.add(rollout, self.cfg.replay.nstep if joins_here else None)
+        elif self._nstep and joins_here:
+            parts = self._nstep.add(rollout)
+        else:
+            parts = [{key: leaf for key, leaf in rollout.items() if key != "restarted" or not self._episodes}]
+        for part in parts:
+            buffer.push(part)

@@ -9,7 +9,9 @@ from ding_like.framework import Role, tag, task
 from ding_like.framework.middleware.base import BaseMiddleware
 from ding_like.framework.middleware.checkpoints import Checkpoints
 from ding_like.framework.middleware.set_up_first import SetUpFirst
-from ding_like.policy import Policy
+from ding_like.policy import Policies, Policy
+
+_ONE_OR_SEVERAL: Any = Policy | Policies
 
 
 @tag(Role.LEARNER, reads=["env_step", "train_iter"])
@@ -18,9 +20,9 @@ class CkptSaver(BaseMiddleware):
 
     _lead: Any = SetUpFirst()
 
-    def __init__(self, cfg: Any, policy: Policy) -> None:
+    def __init__(self, cfg: Any, policy: Policy | Policies) -> None:
         super().__init__(cfg)
-        self._policy = self.expect(policy, Policy, "the policy itself")  # type: ignore[type-abstract]
+        self._policy: Policy | Policies = self.expect(policy, _ONE_OR_SEVERAL, "the policy itself")
         self._checkpoints = Checkpoints(policy)
         self._is_due, self._due_at = Every(cfg.checkpoint.every), math.inf
 

@@ -74,7 +74,8 @@ class multistep_trainer(Trainer):
         if self.learner.policy.memory is None:
             usual = self.cfg.collect.n_sample
             size = learn.batch_size or max(usual, count_rows(data))
-            return epochs(to_device(data, device), size, count, self.rng, device, usual)
+            varies = self.learner.policy.spaces.members  # agents wait and leave, so their rows have no usual count
+            return epochs(to_device(data, device), size, count, self.rng, device, None if varies else usual)
         if missing := [name for name in ("state", "first", "env") if name not in data]:
             raise PipelineError(f"a recurrent model trains on sequences, for which ctx.train_data lacks {missing}")
         return sequences(data, learn.batch_size or sys.maxsize, learn.sequence_length, count, self.rng, device)
@@ -143,7 +144,8 @@ class OffPolicyLearner(Trainer):
 
     def _is_warm(self, ctx: Any) -> bool:
         warmup = max(self.cfg.replay.warmup, 1)
-        if not self._buffer and ctx.env_step > warmup + self.cfg.collect.n_sample * self.cfg.replay.nstep:
+        is_fed = self._buffer or self._buffer.has_pusher
+        if not is_fed and ctx.env_step > warmup + self.cfg.collect.n_sample * self.cfg.replay.nstep:
             raise PipelineError("the replay stays empty. Put data_pusher(cfg, buffer) before OffPolicyLearner.")
         return len(self._buffer) >= warmup
 

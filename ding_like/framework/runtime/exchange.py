@@ -14,11 +14,12 @@ from ding_like.errors import PayloadError
 from ding_like.framework.context import Context, clock_of
 from ding_like.framework.parallel.transport.router import Away, Router
 from ding_like.framework.plan import Plan, Section
+from ding_like.framework.runtime.held_snapshots import HeldSnapshots
 from ding_like.framework.runtime.section import Message, SectionWorker, read_fields
 from ding_like.framework.scope import running_scope
 from ding_like.framework.states import Stateful, States, apply_changes
 from ding_like.system.interrupts import Interrupts
-from ding_like.values.packing import Snapshot, clone
+from ding_like.values.packing import clone
 
 TICKETS = "ticket"
 
@@ -69,7 +70,7 @@ class Exchange:
         self._behind: set[int] = set()
         """The nodes that have yet to confirm the latest deal. Their replies until then are for the one before."""
         self._open: deque[Ticket] = deque()
-        self._snapshots: dict[str, Snapshot] = {}
+        self._snapshots = HeldSnapshots()
         self._ticket_fields: dict[tuple[int, ...], list[str]] = {}
         self._copies = any(getattr(step.fn, "needs_copies", True) or step.run is not step.fn for step in section.steps)
         """Whether a local section's messages are copied. Not needed if it neither keeps nor changes their values."""
@@ -166,7 +167,7 @@ class Exchange:
         states = self.dealt_states(len(nodes))
         self._set_nodes(nodes)
         self._deals += 1
-        self._snapshots.clear()
+        self._snapshots = HeldSnapshots()
         for ticket in self._open:
             ticket.answers.clear()
         self._hand_out(states)
@@ -189,7 +190,7 @@ class Exchange:
                     self._send(
                         node, {"role": self.section.role, "due": ticket.due, "ctx": ticket.fields, "unchanged": []}
                     )
-            self._snapshots.clear()
+            self._snapshots = HeldSnapshots()
 
     def _set_nodes(self, nodes: Sequence[int]) -> None:
         self.nodes, self._remote = nodes, [node for node in nodes if node != self._plan.lead_node]
@@ -244,17 +245,11 @@ class Exchange:
         return fields
 
     def _dispatch(self, ticket: Ticket) -> None:
-        changed, unchanged = {}, []
-        for name, value in ticket.fields.items():
-            if type(value) is Snapshot:
-                if self._snapshots.get(name) is value:
-                    unchanged.append(name)
-                    continue
-                self._snapshots[name] = value
-            changed[name] = value
-        message = {"role": self.section.role, "due": ticket.due, "ctx": changed, "unchanged": unchanged}
-        for node in self._remote:
-            self._send(node, message)
+        message = {"role": self.section.role, "due": ticket.due, "ctx": dict(ticket.fields)}
+        if self._remote:
+            changed, unchanged = self._snapshots.leave_out(ticket.fields)
+            for node in self._remote:
+                self._send(node, message | {"ctx": changed, "unchanged": unchanged})
         if self._local is not None:
             with self._interrupts.abandonable():
                 reply = self._local.serve(carry(self.section, "ticket", clone, message) if self._copies else message)

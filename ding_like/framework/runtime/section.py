@@ -13,10 +13,10 @@ from ding_like.framework.context import Context
 from ding_like.framework.field_guards import section_view
 from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.plan import Plan, Section
+from ding_like.framework.runtime.held_snapshots import HeldSnapshots
 from ding_like.framework.scope import Measurements, Scope, running_scope
 from ding_like.framework.states import Stateful
 from ding_like.run.options import current_options
-from ding_like.values.packing import Snapshot
 
 Message = dict[str, Any]
 
@@ -30,7 +30,7 @@ class SectionWorker:
         self._section = section
         self._view = section_view(ctx, plan.fields, section.writes)
         self._initial = read_fields(ctx, ["total_step", *plan.ticket_fields(section.steps)])
-        self._snapshots: dict[str, Snapshot] = {}
+        self._snapshots = HeldSnapshots()
         self._logged: list[Measurements] = []
         options = current_options()
         self._is_guest = options.party_size > 0
@@ -57,9 +57,7 @@ class SectionWorker:
         self._in_scope(self._scope.lifetimes.set_up, self._section.steps, self._view(dict(self._initial)))
 
     def serve(self, ticket: Message) -> Message:
-        fields = ticket["ctx"]
-        self._snapshots.update({name: value for name, value in fields.items() if type(value) is Snapshot})
-        fields.update({name: self._snapshots[name] for name in ticket["unchanged"]})
+        fields = ticket["ctx"] if self._scope.on_lead else self._snapshots.put_back(ticket["ctx"], ticket["unchanged"])
         self._in_scope(self._run_chain, [] if self._scope.idle else ticket["due"], self._view(fields))
         logged, self._logged = self._logged, []
         steps = self._section.steps
