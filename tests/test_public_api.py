@@ -14,10 +14,15 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "ding_like"
 MIDDLEWARE = PACKAGE / "framework/middleware"
-PUBLIC_PARTS = {"base": "BaseMiddleware", "base_trainer": "Trainer", "checkpoints": "Checkpoints"}
+PUBLIC_PARTS = {
+    "base": "BaseMiddleware",
+    "base_trainer": "Trainer",
+    "checkpoints": "Checkpoints",
+    "for_policy": "for_policy",
+}
 """The files behind public classes, which serve a user's middleware as they serve the stock ones."""
 OWN_FILES = {
-    "policy": [path for path in (PACKAGE / "policy").glob("*.py") if path.stem not in ("__init__", "lookup")],
+    "policy": [path for path in (PACKAGE / "policy").glob("*.py") if path.stem != "__init__"],
     "example": list((PACKAGE / "example").rglob("*.py")),
     "middleware": [path for path in MIDDLEWARE.glob("*.py") if path.stem not in ("__init__", *PUBLIC_PARTS)],
 }

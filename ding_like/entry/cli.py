@@ -230,7 +230,7 @@ def export(**flags: Any) -> None:
 
 @main.command()
 @click.argument("run_dirs", metavar="RUN_DIR...", nargs=-1, required=True)
-@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Repeatable.  [default: both returns]")
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Repeatable.  [default: the returns]")
 @click.option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf.  [default: curves.png in the first run]")
 def plot(**flags: Any) -> None:
     """Draw learning curves. Runs that differ only in their seed become one band."""

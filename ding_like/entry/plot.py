@@ -1,6 +1,7 @@
 """`ditask plot`."""
 
 import io
+import re
 import warnings
 from bisect import bisect_right
 from collections import defaultdict
@@ -50,7 +51,9 @@ def draw(folders: Sequence[RunFolder], metrics: Sequence[str]) -> Figure:
     for name in metrics:
         if name not in known:
             raise UsageError(f"no run has logged {name!r}.{suggest(name, known) or ' There are: ' + ', '.join(known)}")
-    if not (metrics := metrics or [name for name in _TITLES if name in known] or known[: 2 * _COLUMNS]):
+    by_agent = [name for name in known if re.fullmatch("eval/(.+/return|win_rate|rating)", name)]
+    usual = [*(name for name in _TITLES if name in known), *by_agent][: 3 * _COLUMNS]
+    if not (metrics := metrics or usual or known[: 2 * _COLUMNS]):
         raise UsageError("the run has logged nothing yet")
     columns = min(len(metrics), _COLUMNS)
     rows, (title, groups) = -(-len(metrics) // columns), group(folders)

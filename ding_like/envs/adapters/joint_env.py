@@ -151,6 +151,9 @@ class JointEnv(gym.Env[Any, Any]):
         try:
             first = {self._agent(it): look for it, look in self._begin(0).items()}
             state = self._state_space()
+            # An agent that waits for its turn may already have its mask.
+            infos = self.env.infos if self.takes_turns else {}
+            first = {self._agent(it): (None, info) for it, info in infos.items() if info and MASK in info} | first
         except Breach as breach:
             raise ConfigError(f"the env cannot be used, since {breach}") from None
         spaces = {name: replace(it, mask=_mask_source(it, list(own.values()), first)) for name, it in own.items()}

@@ -187,7 +187,7 @@ class Players:
         view, actor, count = self.views[name], self.actors[name], self.rows_per_env(name)
         acts = learns[:, view.agents]
         picked = acts.argmax(1) if self._agents.takes_turns else None
-        inputs = map_leaves(lambda leaf: _rows(leaf, picked), view.seen(joint))
+        inputs = map_leaves(lambda leaf: _rows(leaf, picked).copy(), view.seen(joint))
         widened = [] if actor.row_by_row else [shard.widened(count, int(view.agents[0])) for shard in shards]
         if actor.policy.memory is None:
             return picked, actor.forward(inputs, widened), {}

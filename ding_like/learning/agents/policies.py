@@ -43,12 +43,12 @@ class Policies:
         members = assignment.members_by_policy(self.agents, self.players)
         assignment.check_names(build, list(members), "Policies' `build`")
         trained = assignment.trained_among(list(members), cfg.agents)
+        note_in_run_config(cfg, "policies", self.players)
         shares_config = len(members) == 1 and not cfg.agents.settings
         self.by_name = {name: self._built(name, own, build.get(name), shares_config) for name, own in members.items()}
         self.trained = {name: self.by_name[name] for name in trained}
         self.sides = assignment.sides_of(self.agents, {name: members[name] for name in trained}, cfg.agents.self_play)
         self._check_self_play()
-        note_in_run_config(cfg, "policies", self.players)
         if apart := {name: own_settings(cfg, it.cfg) for name, it in self.by_name.items() if it.cfg is not cfg}:
             note_in_run_config(cfg, "settings", apart)
         self.needs_eps = any(it.needs_eps for it in self.trained.values())
