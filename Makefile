@@ -44,6 +44,7 @@ learn: .venv/installed-all $(ROBOTS)/installed
 bench: .venv/installed-all $(PEERS)/installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/peers.py $(PEERS)/bin/python
+	$(BIN)/python benchmarks/several_agents.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/scaling.py
@@ -76,7 +77,7 @@ fuzz: .venv/installed
 
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv --clear $(PEERS)
-	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl benchmarl mpe2
 	touch $@
 
 # Gymnasium-Robotics 1.4.2 fails with MuJoCo 4.

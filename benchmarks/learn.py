@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -29,6 +30,21 @@ EPISODES = 100
 EXAMPLES = ROOT / "ding_like/example"
 POLE, PENDULUM, BITS, ORDERS = "CartPole, no velocities", "Pendulum, no velocity", "15 bits, share solved", "Orders"
 FETCH, NO_MEMORY, SHORT = "FetchReach-v4", ("model.rnn=null",), ("max_env_step=100000",)
+SPREAD, FORAGING = "simple_spread_v4", "Foraging-2s-8x8-2p-2f-coop-v3, team"
+TIC_TAC_TOE, CONNECT_FOUR = "Tic-tac-toe, share not lost", "Connect four, share won"
+ENV_IDS = {
+    FETCH: f"gymnasium_robotics:{FETCH}",
+    SPREAD: f"mpe2.{SPREAD}:parallel_env",
+    FORAGING: "lbforaging:Foraging-2s-8x8-2p-2f-coop-v3",
+    TIC_TAC_TOE: "pettingzoo.classic.tictactoe_v3:env",
+    CONNECT_FOUR: "pettingzoo.classic.connect_four_v3:env",
+}
+SCORES = {
+    FORAGING: itemgetter("team_return"),
+    TIC_TAC_TOE: lambda result: 1 - result["loss_rate"],
+    CONNECT_FOUR: itemgetter("win_rate"),
+}
+SELF_PLAY = ("agents.self_play=true",)
 WITHOUT = "Without memory or hindsight"
 CONFIGS = {
     (POLE, "ppo"): "memory",
@@ -61,10 +77,7 @@ class Row(NamedTuple):
 
     @property
     def flags(self):
-        algo, env = (
-            self.family.lower().replace("-", ""),
-            f"gymnasium_robotics:{FETCH}" if self.env == FETCH else self.env,
-        )
+        algo, env = self.family.lower().replace("-", ""), ENV_IDS.get(self.env, self.env)
         config = CONFIGS.get((env, algo))
         source = f"--config={EXAMPLES / config}.yaml" if config else f"--env={env}"
         return [algo, source, *(f"--set={setting}" for setting in self.settings)]
@@ -100,11 +113,17 @@ ROWS = [
     Row("PPO", "HalfCheetah-v5", 1_000_000, "5,819; CleanRL 1,443", 3000),
     Row("SAC", "HalfCheetah-v5", 100_000, "XuanCe 4,048", 4000, settings=SHORT),
     Row("CrossQ", "HalfCheetah-v5", 100_000, "", None, settings=SHORT),
-    Row("PPO", "Hopper-v5", 1_000_000, "2,410; CleanRL 2,383", 2400, seeds=range(2001, 2004)),
+    Row("PPO", "Hopper-v5", 1_000_000, "2,410; CleanRL 2,383", 2400, seeds=range(3001, 3004)),
     Row("DQN, hindsight", BITS, 150_000, "", 0.9),
     Row("DQN, plain", BITS, 150_000, "", 0.1, stays_below=True, settings=("replay.hindsight=false",)),
     Row("TQC, hindsight", FETCH, 20_000, "-1.66", -2.5),
     Row("PPO", ORDERS, 200_000, "", 95),
+    Row("PPO", SPREAD, 2_000_000, "", -9.5),
+    Row("MAPPO", SPREAD, 2_000_000, "XuanCe -18.1, and -11.5 at 10M", -9.5),
+    Row("QMIX", SPREAD, 2_000_000, "XuanCe's VDN -14.7, weighted QMIX -12.6", -14),
+    Row("QMIX", FORAGING, 2_000_000, "EPyMARL 1.00", 0.9),
+    Row("PPO, self-play", TIC_TAC_TOE, 1_000_000, "", 0.97, settings=SELF_PLAY),
+    Row("PPO, self-play", CONNECT_FOUR, 2_000_000, "RLlib's mark is 0.95", 0.95, settings=SELF_PLAY),
 ]
 
 
@@ -125,13 +144,14 @@ def result_of(row, seed, robots):
         )
         write_atomically(folder / "score.json", score.encode())
     result = json.loads((folder / "summary.json").read_text()) | json.loads((folder / "score.json").read_text())
-    line = f"{folder.name:44} {result['env_step']:10,} steps {result['wall_s']:5.0f} s {result['mean_return']:8.2f}\n"
+    result["score"] = SCORES.get(row.env, itemgetter("mean_return"))(result)
+    line = f"{folder.name:44} {result['env_step']:10,} steps {result['wall_s']:5.0f} s {result['score']:8.2f}\n"
     print(line, end="", flush=True)  # in one piece, since other threads print too
     return result
 
 
 def score_of(results):
-    return median(result["mean_return"] for result in results)
+    return median(result["score"] for result in results)
 
 
 def bar_of(row, results):
@@ -150,7 +170,7 @@ def misses(row, results):
 def table(results):
     lines = ["| Env | Algorithm | Env steps | Seeds | Their scores | Median | Bar | Published |", "|---" * 8 + "|"]
     for row, own in results.items():
-        scores, steps = [result["mean_return"] for result in own], sorted(result["env_step"] for result in own)
+        scores, steps = [result["score"] for result in own], sorted(result["env_step"] for result in own)
         span = " to ".join(dict.fromkeys(f"{count / 1000:,.0f}k" for count in (steps[0], steps[-1])))
         cells = [row.env, row.algorithm, span, f"{row.seeds[0]} to {row.seeds[-1]}"]
         form = ",.0f" if abs(bar := bar_of(row, results)) > 10 else ".2f"
@@ -161,24 +181,27 @@ def table(results):
 
 def picture():
     """A panel for each env, with a line for each seed."""
-    figure, envs = Figure(figsize=(12, 8.2), layout="constrained"), list(dict.fromkeys(row.env for row in ROWS))
+    figure, envs = Figure(figsize=(12, 10.6), layout="constrained"), list(dict.fromkeys(row.env for row in ROWS))
     names, handles = list(dict.fromkeys(row.family for row in ROWS)), {}
-    colors = dict(zip(names, [*(f"C{number}" for number in range(10)), "navy"], strict=True))
-    for axes, env in zip(figure.subplots(3, 4).flat, envs, strict=True):
+    colors = dict(zip(names, [*(f"C{number}" for number in range(10)), "navy", "teal", "gold"], strict=True))
+    for axes, env in zip(figure.subplots(4, 4).flat, envs, strict=True):
         for row in (rows := [row for row in ROWS if row.env == env]):
             for seed in row.seeds:
                 curve = read_curves(RunFolder(row.folder(seed)))["eval/return"]
                 style = {"ls": ":"} if row.stays_below else {"marker": ".", "ms": 3}
                 (line,) = axes.plot(*curve, color=colors[row.family], lw=1.3, alpha=0.85, **style)
                 handles[WITHOUT if row.stays_below else row.family] = line
-        handles["Score to reach"] = axes.axhline(rows[0].bar, color="black", lw=0.8, ls="--")
+        if env not in SCORES:  # their bars are for other numbers than the return
+            handles["Score to reach"] = axes.axhline(rows[0].bar, color="black", lw=0.8, ls="--")
         if len({row.steps for row in rows}) > 1:
             axes.set_xscale("log")
         else:
             axes.set_xlim(left=0)
             axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.set(title=env, xlabel="Env steps" if env in envs[8:] else None)
+        axes.set(
+            title=env.partition(",")[0] if env in SCORES else env, xlabel="Env steps" if env in envs[12:] else None
+        )
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel("Evaluation return, a line for each seed", fontsize=11)
     names += [WITHOUT, "Score to reach"]

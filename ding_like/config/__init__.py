@@ -1,6 +1,7 @@
 """The typed config."""
 
 from ding_like.config.algorithms import Key
+from ding_like.config.by_policy import has_agents
 from ding_like.config.resolve import compile_config
 from ding_like.config.schedule import Every, progress_of, scheduled
 from ding_like.config.schema import NO_LIMIT, Count, CountOrZero, NonNegative, Number, Positive, Scheduled, Share
@@ -19,6 +20,7 @@ __all__ = [
     "Share",
     "compile_config",
     "generator",
+    "has_agents",
     "progress_of",
     "scheduled",
 ]

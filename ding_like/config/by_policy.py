@@ -52,6 +52,15 @@ def config_for(cfg: Any, name: str, algo: str | None) -> Any:
     return own_cfg
 
 
+def has_agents(cfg: Any) -> bool:
+    """Whether the config is that of a run with several agents, or of one of its policies. `Policies` lists them all."""
+    return bool(cfg.agents.policies)
+
+
+def is_new_run(cfg: Any) -> bool:
+    return not is_stored(vars(cfg).get(AS_GIVEN, plain(cfg)))
+
+
 def note_in_run_config(cfg: Any, key: str, values: Mapping[str, Any]) -> None:
     """Add entries under `agents` that were chosen for the user, so that the stored config has them for a resume."""
     for config in (cfg, vars(cfg).get(AS_COMPILED, cfg)):

@@ -96,5 +96,7 @@ def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None
         for key, value in now.items()
         if f"{key}.".startswith(fixed) and as_stored(then.get(key, value)) != as_stored(value)
     ]
+    if "agents.self_play" in now and any(key.startswith("agents.self_play.") for key in then):
+        changes.append("agents.self_play is on there, and off here")
     if changes:
         raise ConfigError(f"this config does not fit the run that it resumes: {'; '.join(changes)}. Start a new run.")

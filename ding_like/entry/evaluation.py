@@ -142,7 +142,7 @@ def _described(result: dict[str, Any]) -> str:
         )
     lines += [f"  {name}: return {mean:.6g}" for name, mean in result.get("agents", {}).items()]
     teams = result.get("teams") or ({"the trained agents": result["team_return"]} if "team_return" in result else {})
-    lines += [f"  {name} together: {mean:.6g}" for name, mean in teams.items()]
+    lines += [f"  {name} together: {mean:.6g}" for name, mean in teams.items() if name not in result["agents"]]
     for label, it in result.get("against", {}).items():
         lines.append(
             f"against {label}: {it['win_rate']:.1%} won, {it['draw_rate']:.1%} drawn, {it['loss_rate']:.1%} lost"

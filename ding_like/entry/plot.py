@@ -24,7 +24,12 @@ from ding_like.values.tree import leaves
 
 POINTS = 100
 """A longer curve is averaged over so many windows."""
-_TITLES = {"collect/return": "Training return", "eval/return": "Evaluation return"}
+_TITLES = {
+    "collect/return": "Training return",
+    "eval/return": "Evaluation return",
+    "eval/win_rate": "Share of matches won",
+    "eval/rating": "Rating",
+}
 _NO_DIFFERENCE = ("seed", "run_dir", "env.shards", "env.manager", "checkpoint.every", "log.every", "log.tensorboard")
 _FORMATS, _COLUMNS = (".png", ".svg", ".pdf"), 3
 Curve = tuple[NDArray[Any], NDArray[Any]]
@@ -51,7 +56,7 @@ def draw(folders: Sequence[RunFolder], metrics: Sequence[str]) -> Figure:
     for name in metrics:
         if name not in known:
             raise UsageError(f"no run has logged {name!r}.{suggest(name, known) or ' There are: ' + ', '.join(known)}")
-    by_agent = [name for name in known if re.fullmatch("eval/(.+/return|win_rate|rating)", name)]
+    by_agent = [name for name in known if re.fullmatch("eval/.+/return", name)]
     usual = [*(name for name in _TITLES if name in known), *by_agent][: 3 * _COLUMNS]
     if not (metrics := metrics or usual or known[: 2 * _COLUMNS]):
         raise UsageError("the run has logged nothing yet")

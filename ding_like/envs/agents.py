@@ -126,7 +126,7 @@ class Agents:
 
     def __str__(self) -> str:
         each = [f"{listed([self.names[it] for it in kind.agents])} with {kind.spaces}" for kind in self.kinds]
-        return f"the agents {'; '.join(each)}"
+        return f"agents that {'take turns' if self.takes_turns else 'act at once'}: {'; '.join(each)}"
 
 
 def listed(names: Any) -> str:

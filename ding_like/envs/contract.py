@@ -168,5 +168,6 @@ def numeric(value: Any, name: str) -> NDArray[Any]:
     except (ValueError, TypeError, RuntimeError) as error:
         raise Breach(f"its {name} cannot be read as an array: {error}") from None
     if array.dtype.kind not in "biuf":
-        raise Breach(f"its {name} is {value!r:.80}, but must be numeric")
+        hint = ". An env with several agents needs PettingZoo's API" * isinstance(value, Mapping)
+        raise Breach(f"its {name} is {value!r:.80}, but must be numeric{hint}")
     return array

@@ -71,7 +71,7 @@ class Recipe:
             else:  # Gymnasium's checker only warns, once for each env. We raise errors instead.
                 # Each wrapper slows every step, and our envs are always reset first.
                 env = gym.make(replace(source, order_enforce=False), **{"disable_env_checker": True, **kwargs})
-        if not isinstance(env, gym.Env | VectorEnv) and is_pettingzoo(env):
+        if is_pettingzoo(env):
             return as_joint_env(env, self.agents)
         if is_legacy(env):
             env = LegacyEnv(env)
@@ -183,6 +183,8 @@ class Recipe:
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, gym.error.DependencyNotInstalled) as error:
             extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
             hint = " For a function of your own, write module:callable." if "." in (self.env_id or "") else ""
+            if re.fullmatch(r"[\w.]+_v\d+", self.env_id or ""):
+                hint = f" For a PettingZoo env, write {self.env_id}:parallel_env or {self.env_id}:env."
             if extra and not (extra == "atari" and find_spec("ale_py") and find_spec("cv2")):
                 hint = f" Install ding_like's `{extra}` extra: in its clone, pip install '.[{extra}]'"
             raise ConfigError(f"{self._what}: {str(error).rstrip('.')}.{hint}") from None

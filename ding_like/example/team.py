@@ -22,7 +22,7 @@ from ding_like.policy import DQNPolicy, Policies
 CONFIG = {
     "algo": "mappo",
     "max_env_step": 300_000,
-    "env": {"id": "mpe2.simple_tag_v3:parallel_env"},
+    "env": {"id": "mpe2.simple_tag_v4:parallel_env"},
     "agents": {"policies": {"adversary_*": "hunters", "agent_0": "prey"}},
     "learn": {"discount": 0.95, "batch_size": 256},
 }

@@ -14,7 +14,7 @@ from ding_like.envs.scores import Episode, Scores, wanted_keys
 from ding_like.learning import sizes
 from ding_like.learning.actor import Actor
 from ding_like.learning.agents.players import Players
-from ding_like.learning.agents.ratings import label_of, shares_of
+from ding_like.learning.agents.ratings import labels_of, shares_of
 from ding_like.learning.rollout_loop import RolloutLoop
 from ding_like.model.layers import Array
 
@@ -68,10 +68,10 @@ def _play(cfg: Any, actor: Actor | Players, envs: EnvBatch, before_step: Callabl
 
 def summarize(cfg: Any, episodes: Sequence[Episode]) -> dict[str, float]:
     """An evaluation's means. A number that an episode did not give is left out, and counted under `missing/`."""
-    by_opponent = defaultdict(list)
-    for episode in episodes:
-        if episode.agents and episode.agents.opponent is not None:
-            by_opponent[label_of(episode.agents.opponent)].append(episode)
+    met = [(it.agents.opponent, it) for it in episodes if it.agents and it.agents.opponent is not None]
+    labels, by_opponent = labels_of({opponent for opponent, _ in met}), defaultdict(list)
+    for opponent, episode in met:
+        by_opponent[labels[opponent]].append(episode)
     # The pool changes, so a score against it would not compare with an earlier one.
     episodes = [it for it in episodes if not (it.agents and isinstance(it.agents.opponent, int))]
     scores = [episode.score for episode in episodes if not math.isnan(episode.score)] or [math.nan]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ding_like.envs.spaces import Spaces
+from ding_like.envs.spaces import AGENT_INDEX, Spaces
 from ding_like.errors import ConfigError
 from ding_like.learning.modes import evaluating
 from ding_like.learning.recurrent_state import Memory
@@ -127,6 +127,8 @@ def _trying(module: nn.Module, spaces: Spaces, *lead: int) -> Iterator[Any]:
     except Exception as error:
         shown = map_leaves(lambda leaf: f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}", obs)
         error.add_note(f"Raised by a trial of the model on observations of {shown}.")
+        if spaces.members and any(leaf.path == (AGENT_INDEX,) for leaf in spaces.leaves):
+            error.add_note("A shared policy gets a dict with `agent_index`, unless agents.tell_apart is false.")
         if isinstance(module, WithMemory):
             error.add_note("Under model.rnn, only the module from encoder_with_size may read the network's `obs`.")
         raise

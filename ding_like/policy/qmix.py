@@ -8,22 +8,25 @@ from torch.nn import functional as F
 
 from ding_like.config import Count, Key
 from ding_like.learning import Measured, Mixer, Tree, q_loss
-from ding_like.policy.common_settings import FORAGING, SEQUENCES_FROM_REPLAY, SPREAD, falling
+from ding_like.policy.common_settings import FORAGING, SPREAD, falling
 from ding_like.policy.dqn import DQNPolicy
 
 _PRESETS: dict[str, dict[str, Any]] = {
     SPREAD: {
-        "max_env_step": 2_000_000,
+        "max_env_step": 500_000,
         "env": {"num": 16},
-        "collect": {"n_sample": 128, "eps": {"fraction": 0.05}},
+        "collect": {"n_sample": 128},
         "learn": {"learning_rate": falling(1e-3), "discount": 0.95},
         "eval": {"every": 100_000, "episodes": 50},
     },
+    # An agent that sees only its neighbourhood needs a memory to search the field.
     FORAGING: {
-        "max_env_step": 2_000_000,
-        "env": {"num": 16},
-        "collect": {"n_sample": 128},
-        "learn": {"learning_rate": falling(1e-3)},
+        "max_env_step": 1_200_000,
+        "env": {"num": 16, "normalize": "reward"},
+        "model": {"hidden": [64], "rnn": "gru"},
+        "collect": {"n_sample": 128, "eps": {"fraction": 0.07}},
+        "learn": {"updates": 2, "learning_rate": {"start": 2e-3, "end": 2e-4}, "discount": 0.97},
+        "replay": {"nstep": 5, "burn_in": 4},
         "eval": {"every": 100_000, "episodes": 50},
     },
 }
@@ -45,7 +48,7 @@ class QMIXPolicy(DQNPolicy):
         "learn": {"batch_size": 128, "updates": 4, "learning_rate": 5e-4, "max_grad_norm": 10.0, "target_update": 2000},
         "replay": {"nstep": 3},
     }
-    config_by_spaces: ClassVar = {"memory": SEQUENCES_FROM_REPLAY}
+    config_by_spaces: ClassVar = {"memory": {"learn": {"batch_size": 512, "sequence_length": 16}}}
     config_presets: ClassVar = _PRESETS
 
     def add_to_model(self, model: nn.Module) -> None:

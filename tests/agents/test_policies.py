@@ -14,7 +14,9 @@ from ding_like.config.algorithms import STOCK
 from ding_like.entry import evaluation, export
 from ding_like.envs import make_envs
 from ding_like.errors import ConfigError, RunError, UsageError
-from ding_like.framework import Role, tag, task
+from ding_like.framework import OnlineRLContext, Role, tag, task
+from ding_like.framework import middleware as stock
+from ding_like.framework.middleware import Trainer
 from ding_like.policy import DQNPolicy, Policies, PPOPolicy
 from ding_like.run import read_checkpoint
 from tests.agents import games
@@ -82,7 +84,9 @@ def test_every_algorithm_trains_independent_learners(algo):
         ({"policies": {"mouse": f"{GAMES}:absent"}}, "of the agent 'mouse'.*no function"),
         ({"policies": {"mouse": f"{GAMES}:illegal"}}, "of the agent 'mouse' chose .*, which the action_mask forbids"),
         ({"policies": {"mouse": f"{GAMES}:outside"}}, "of the agent 'mouse' chose 9, which is outside Discrete"),
-        ({"policies": {"mouse": "./nowhere"}}, "nowhere"),
+        ({"policies": {"mouse": "./nowhere"}}, "'./nowhere' is neither random nor module:function"),
+        ({"policies": {"mouse": "my.flee"}}, "a new policy named 'my.flee'. Write module:function"),
+        ({"policies": {"mouse": "randon"}}, "a new policy named 'randon'. Write random"),
         ({"self_play": {"sides": [["cat_*"], ["cat_0", "mouse"]]}}, "the agent 'cat_0' in 2"),
         ({"self_play": True, "policies": {"cat_*": "random"}}, "two sides that train, but has only 'mouse'"),
     ],
@@ -130,6 +134,34 @@ def test_what_does_not_suit_the_number_of_agents_is_refused():
         policies_of("Signal", "qmix", agents={"self_play": True})
     with pytest.raises(ConfigError, match=r"`logits` depends on obs\['team_state'\]"):
         policies_of("WithState", "mappo", model={"module": f"{GAMES}:peeking"})
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (
+            lambda cfg, cat, mouse: stock.gae_estimator(cat.cfg, cat.learn_mode),
+            r"write for_policy\(NAME, gae_estimator",
+        ),
+        (lambda cfg, cat, mouse: stock.for_policy("cats", stock.gae_estimator(cat.cfg, cat.learn_mode)), "mean 'cat'"),
+        (lambda cfg, cat, mouse: stock.for_policy("cat", stock.gae_estimator(cfg, cat.learn_mode)), "another cfg"),
+        (lambda cfg, cat, mouse: stock.for_policy("cat", stock.gae_estimator(cat.cfg, mouse.learn_mode)), "learn_mode"),
+        (lambda cfg, cat, mouse: stock.for_policy("cat", Trainer(cat.cfg, cat.learn_mode)), "of the policy 'mouse'"),
+    ],
+)
+def test_a_script_that_mixes_its_policies_up_is_refused(step, message):
+    policies = policies_of()
+    with task.start(ctx=OnlineRLContext()):
+        task.use(stock.StepCollector(policies.cfg, policies.collect_mode, make_envs(policies.cfg)[0]))
+        task.use(step(policies.cfg, *policies.by_name.values()))
+        task.use(lambda ctx: None)
+        with pytest.raises(UsageError, match=message):
+            task.run()
+
+
+@pytest.mark.parametrize("form", ["env", "parallel_env"])
+def test_a_wrapped_env_may_keep_a_plain_value_as_its_state(form):
+    assert policies_of(f"pettingzoo.classic.rps_v2:{form}", "mappo").agents.state is None
 
 
 def test_returns_are_logged_for_each_agent_and_for_the_team():

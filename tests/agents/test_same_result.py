@@ -18,6 +18,7 @@ from tests.support import ditask, read_json, write_config
 HERE = "tests.agents.test_same_result"
 BOARD = "pettingzoo.classic.tictactoe_v3:env"
 POOL = {"every": 128, "pool": 2, "latest": 0.3}
+QUICK = ("n-step", "mixed", "self-play")
 MEMORY = {"rnn": "gru", "rnn_size": 8}
 SEQUENCES = {"sequence_length": 4, "batch_size": 32}
 CONFIGS = {
@@ -34,6 +35,7 @@ CONFIGS = {
             "settings": {"mouse": {"algo": "dqn", "replay": {"warmup": 50}, "learn": {"updates": 2}}},
         },
     ),
+    "foraging": games.config("qmix", "lbforaging:Foraging-5x5-2p-2f-v3", env={"kwargs": {"max_episode_steps": 7}}),
     "self-play": games.config("ppo", BOARD, agents={"self_play": POOL}, collect={"max_policy_lag": 1}),
     "self-play dqn": games.config("dqn", BOARD, agents={"self_play": POOL}, model=MEMORY, learn=SEQUENCES),
 }
@@ -54,7 +56,7 @@ def stored(name, run_dir):
     return CONFIGS[name] | {"run_dir": run_dir, "checkpoint": saves, "use": f"{HERE}:stop_once"}
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [it if it in QUICK else pytest.param(it, marks=pytest.mark.slow) for it in CONFIGS])
 def test_after_two_crashes(name):
     whole = ding_like.train(stored(name, "whole"))
     for step, resume in ((256, False), (448, True)):
@@ -66,7 +68,7 @@ def test_after_two_crashes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["turns", "qmix", "mixed", "self-play", "self-play dqn"])
 def test_after_a_kill_on_four_workers_and_a_resume_on_five(name):
     whole = ding_like.train(stored(name, "whole"))
     Path("stop-384").write_text("kill")

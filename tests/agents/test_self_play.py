@@ -1,4 +1,5 @@
 from collections import Counter
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,8 @@ from ding_like.envs import make_envs
 from ding_like.example.envs.nim import Nim
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware import opponent_handler
-from ding_like.learning.agents.ratings import rating_from
+from ding_like.learning import evaluate
+from ding_like.learning.agents.ratings import labels_of, rating_from
 from ding_like.policy import Policies
 from ding_like.run import read_checkpoint
 from tests.agents import games
@@ -80,6 +82,22 @@ def test_hard_opponents_are_drawn_more_often_and_the_easiest_is_dropped():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_example_keeps_to_pettingzoos_contract():
     api_test(Nim())
+
+
+def test_an_evaluation_meets_every_snapshot_on_both_sides():
+    cfg = compile_config(games.config("ppo", "Relay", env=RELAY, agents={"self_play": True}, eval={"episodes": 40}))
+    with closing(make_envs(cfg)[1]) as envs:
+        policies = Policies(cfg, envs.spaces)
+        pool = {number: {"weights": policies.learn_mode.snapshot()} for number in range(20)}
+        policies.eval_mode.load_opponents({"runs": {}, "pool": pool})
+        envs.open(range(5))
+        met = [(it.agents.opponent, *it.agents.returns) for it in evaluate(cfg, policies.eval_mode, envs)[40:]]
+    assert met == [(number, side) for number in pool for side in "ab"]
+
+
+def test_opponents_with_the_same_name_keep_their_results_apart():
+    labels = labels_of(["a/prey", "b/prey", "runs/pool", "my:flee", 7])
+    assert list(labels.values()) == ["a/prey", "b/prey", "runs/pool", "flee", "pool"]
 
 
 def test_a_rating_is_on_elos_scale():

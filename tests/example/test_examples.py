@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.support import EXAMPLES, ditask, read_json, run, short, write_config
+from tests.support import EXAMPLES, ditask, read_json, read_metrics, run, short, write_config
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +21,14 @@ def test_the_examples_finish_on_any_worker_count(algo, workers, tmp_path):
     assert len({node["pid"] for node in nodes}) == workers
     assert done.stderr.count("max_env_step = 640") == 1
     assert "Warning" not in done.stderr
+
+
+def test_the_examples_with_several_agents_run():
+    brief = ["--set=max_env_step=256", "--set=collect.n_sample=128", "--set=eval.episodes=2"]
+    ditask("--main", "ding_like.example.team.main", *brief, "--set=replay.warmup=64", "--run-dir=team")
+    assert all(read_metrics("team", f"eval/{name}/team_return") for name in ("hunters", "prey"))
+    ditask("train", "--config", EXAMPLES / "board_game.yaml", *brief, "--run-dir=nim")
+    assert "against perfect" in ditask("eval", "nim").stdout
 
 
 def test_the_ppo_example_solves_cartpole_as_a_script(tmp_path):

@@ -21,9 +21,10 @@ _HIDDEN_LIMITS = {"lbforaging": "_max_episode_steps", "rware": "max_steps"}
 
 
 def is_pettingzoo(env: Any) -> bool:
-    return not isinstance(env, type) and (
-        callable(getattr(env, "action_space", None)) or hasattr(env, "possible_agents")
-    )
+    if isinstance(env, type | gym.vector.VectorEnv):
+        return False
+    has_agents = not isinstance(env, gym.Env) and hasattr(env, "possible_agents")
+    return has_agents or callable(getattr(env, "action_space", None))
 
 
 def has_tuple_of_agents(env: Any) -> bool:
@@ -42,7 +43,7 @@ def has_tuple_of_agents(env: Any) -> bool:
 
 
 def as_joint_env(env: Any, agents: Agents | None) -> JointEnv:
-    if isinstance(env, gym.Env):
+    if not is_pettingzoo(env):
         return _TupleOfAgents(env, agents)
     return (_InTurns if hasattr(type(env), "last") else _AllAtOnce)(env, agents)
 
@@ -167,9 +168,13 @@ class _TupleOfAgents(JointEnv):
         return {f"agent_{place}": pair for place, pair in enumerate(pairs)}
 
     def _begin(self, seed: int | None) -> FirstLook:
-        obs, info = contract.reset_result(self.env.reset(seed=seed))
         core, self._steps = self.env.unwrapped, 0
-        self._limit = getattr(core, _HIDDEN_LIMITS.get(type(core).__module__.partition(".")[0], ""), None)
+        package = type(core).__module__.partition(".")[0]
+        # Its reset avoids the places where the last episode ended, so a resume could not repeat it.
+        for player in core.players if package == "lbforaging" else ():
+            player.position = None
+        obs, info = contract.reset_result(self.env.reset(seed=seed))
+        self._limit = getattr(core, _HIDDEN_LIMITS.get(package, ""), None)
         return dict(zip(self._ids, zip(self._each(obs, "observation"), self._infos(info), strict=True), strict=True))
 
     def _advance(self, actions: list[Any], acting: list[int]) -> None:

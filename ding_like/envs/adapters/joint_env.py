@@ -160,8 +160,9 @@ class JointEnv(gym.Env[Any, Any]):
         return Agents(spaces, self.takes_turns, state)
 
     def _state_space(self) -> gym.spaces.Box | None:
-        try:
-            state = self._state() if callable(getattr(self.env, "state", None)) else None
+        try:  # a wrapper has the method also where the env keeps a plain value under that name
+            has_method = all(callable(getattr(it, "state", None)) for it in (self.env, _core_of(self.env)))
+            state = self._state() if has_method else None
         except NotImplementedError:
             return None
         if state is None:
@@ -170,6 +171,10 @@ class JointEnv(gym.Env[Any, Any]):
         if isinstance(declared := getattr(self.env, "state_space", None), gym.spaces.Box) and declared.shape == shape:
             return declared
         return gym.spaces.Box(-np.inf, np.inf, shape)
+
+
+def _core_of(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
 
 
 def _spaces_of(agent_id: Any, observation: Any, action: Any) -> Spaces:

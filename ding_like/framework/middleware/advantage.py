@@ -25,5 +25,8 @@ class gae_estimator(BaseMiddleware):
                 "Use data_pusher and OffPolicyLearner."
             )
 
+    def setup(self, ctx: Any) -> None:
+        self.expect_one_policy(ctx)
+
     def __call__(self, ctx: Any) -> None:
         ctx.train_data = to_tree(training_rows(self._learner, self.read_tensors(ctx, "trajectories")))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import UnionType
 from typing import Any, TypeVar, overload
 
+from ding_like.config import has_agents
 from ding_like.data.batches import as_float32_tensor
 from ding_like.errors import PipelineError
 from ding_like.framework.context import USUAL_WRITERS
@@ -34,6 +35,12 @@ class BaseMiddleware:
         if not isinstance(value, kind):
             raise PipelineError(f"{type(self).__name__} takes {spelling}, but got a {type(value).__name__}")
         return value
+
+    def expect_one_policy(self, ctx: Any) -> None:
+        """For `setup`. Raise if the run has several agents, and this middleware is not inside `for_policy`."""
+        if has_agents(self.cfg) and not hasattr(ctx, "policy_name"):
+            name = type(self).__name__
+            raise PipelineError(f"{name} serves one policy. With several agents, write for_policy(NAME, {name}(...)).")
 
     def read_tensors(self, ctx: Any, name: str) -> Tree:
         """Return a field that holds a tree as a dict of tensors, with sorted keys."""

@@ -47,6 +47,7 @@ class Trainer(BaseMiddleware):
         tag(Role.LEARNER, ["env_step", *reads, *for_statistics], _WRITES)(self)
 
     def setup(self, ctx: Any) -> None:
+        self.expect_one_policy(ctx)
         self._log_is_due = Every(self.cfg.log.every)
         replays = [it.size for it in getattr(self, "holds", ()) if isinstance(it, ReplayBuffer)]
         sizes.check_training(self.cfg, self.learner.policy.spaces, replays)

@@ -31,6 +31,7 @@ class StepCollector(EnvUser):
         algorithm, self._has_agents = self._actor.policy, isinstance(policy, Players)
         self._has_opponents = isinstance(policy, Players) and policy.policy.needs_opponents
         reads = ["weights", *["collect_kwargs"] * algorithm.needs_eps, *["env_step"] * algorithm.warms_up_at_random]
+        self.holds += [algorithm] * self._has_agents  # where for_policy finds the policies
         self._changes_each_time = self._has_agents or algorithm.memory is not None
         self._marks_restarts = not self._has_agents and algorithm.off_policy and cfg.replay.nstep > 1
         writes = ["trajectories", "env_step", "env_episode", *["pool_outcomes"] * self._has_opponents]

@@ -75,7 +75,9 @@ class interaction_evaluator(EnvUser):
         returns, lengths = np.array([it.score for it in episodes]), np.array([it.length for it in episodes])
         ctx.eval_output = {"returns": returns, "lengths": lengths}
         if self._ratings:
-            ctx.eval_output["rating"] = row["rating"] = self._ratings.add(ctx.env_step, episodes)
+            row["rating"] = self._ratings.add(ctx.env_step, episodes)
+            if self._actor.policy.is_symmetric:  # then it chooses `best`
+                ctx.eval_output["rating"] = row["rating"]
         if keys := self.cfg.env.info_keys:
             ctx.eval_output["info"] = {key: np.array([it.info.get(key, math.nan) for it in episodes]) for key in keys}
         ctx.eval_task = self._envs.describe_changes()

@@ -15,6 +15,9 @@ class eps_greedy_handler(BaseMiddleware):
 
     _ceiling = 1.0
 
+    def setup(self, ctx: Any) -> None:
+        self.expect_one_policy(ctx)
+
     def __call__(self, ctx: Any) -> None:
         ctx.collect_kwargs["eps"] = min(_eps_at(self.cfg, ctx.env_step), self._ceiling)
 

@@ -10,14 +10,18 @@ from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag, task
 from ding_like.framework.call_chain import CallChain
 from ding_like.framework.compose import as_step
+from ding_like.framework.middleware.base import BaseMiddleware
 from ding_like.framework.scope import running_scope
 from ding_like.framework.tags import Middleware, held_by
+from ding_like.learning import Learner
+from ding_like.learning.agents.assignment import check_names
+from ding_like.policy import Policies, Policy
 from ding_like.system.activity import label
 from ding_like.values.tensors import is_tensor_tree, to_dict, to_tree
 
 BY_POLICY = frozenset({"trajectories", "train_data", "train_output", "weights", "collect_kwargs"})
 """With several agents, these fields have an entry for each policy."""
-_WITH_CTX = ("setup", "due", "due_at_end", "on_iteration_end", "on_run_end")
+_WITH_CTX = ("due", "due_at_end", "on_iteration_end", "on_run_end")
 _AS_THEY_ARE = ("close", "assist_learner", "on_section_reply", "on_metrics_row")
 
 
@@ -45,6 +49,13 @@ class for_policy:
     def holds(self) -> list[Any]:
         return [*held_by(self.middleware), self.middleware]
 
+    def setup(self, ctx: Any) -> None:
+        for policies in task.lead.held(Policies):
+            check_names([self._name], list(policies.trained), "for_policy")
+            self._check_parts(policies.trained[self._name])
+        if hook := self._step.hook("setup"):
+            self._call_hook(hook, ctx)
+
     def __call__(self, ctx: Any) -> Iterator[None]:
         with ExitStack() as after_yield, CallChain() as chain:
             with self._naming_logs(ctx):
@@ -64,6 +75,15 @@ class for_policy:
                 self._call_hook(hook, ctx)
             finally:
                 lead.earlier_config = run_config
+
+    def _check_parts(self, policy: Policy) -> None:
+        parts = getattr(self.middleware, "__dict__", {}).values()
+        is_others = any(isinstance(it, Learner) and it is not policy.learn_mode for it in parts)
+        if is_others or (isinstance(self.middleware, BaseMiddleware) and self.middleware.cfg is not policy.cfg):
+            raise PipelineError(
+                f"{self.__name__} has another {'learn_mode' if is_others else 'cfg'} than its policy. "
+                f"Give it that of policies.by_name[{self._name!r}]."
+            )
 
     def _call_hook(self, hook: Callable[[Any], Any], ctx: Any) -> Any:
         return hook(_PolicyContext(ctx, self._name))
@@ -86,21 +106,21 @@ class for_policy:
 
 class _PolicyContext:
     _ctx: Any
-    _name: str
+    policy_name: str
 
     def __init__(self, ctx: Any, name: str) -> None:
-        vars(self).update(_ctx=ctx, _name=name)
+        vars(self).update(_ctx=ctx, policy_name=name)
 
     def __getattr__(self, field: str) -> Any:
         if field not in BY_POLICY:
             return getattr(self._ctx, field)
         if field == "collect_kwargs":
-            return self._ctx.collect_kwargs.setdefault(self._name, {})
-        return self._entries(field).get(self._name)
+            return self._ctx.collect_kwargs.setdefault(self.policy_name, {})
+        return self._entries(field).get(self.policy_name)
 
     def __setattr__(self, field: str, value: Any) -> None:
         # A new dict, since a ticket may hold the old one.
-        setattr(self._ctx, field, self._entries(field) | {self._name: value} if field in BY_POLICY else value)
+        setattr(self._ctx, field, self._entries(field) | {self.policy_name: value} if field in BY_POLICY else value)
 
     def _entries(self, field: str) -> dict[str, Any]:
         value = getattr(self._ctx, field)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ding_like.config import has_agents
 from ding_like.data import NStep, ReplayBuffer, WholeEpisodes
 from ding_like.framework import Role, tag
 from ding_like.framework.middleware.base import BaseMiddleware
@@ -15,10 +16,13 @@ class data_pusher(BaseMiddleware):
         super().__init__(cfg)
         self._buffer = self.expect(buffer, ReplayBuffer, "a ReplayBuffer")
         self.holds, buffer.has_pusher = [buffer], True
-        self._episodes = WholeEpisodes() if cfg.agents.policies else None
+        self._episodes = WholeEpisodes() if has_agents(cfg) else None
         self._nstep = NStep(cfg.replay.nstep) if cfg.replay.nstep > 1 else None
         if waiting := self._episodes or self._nstep:
             self.state_dict, self.load_state_dict = waiting.state_dict, waiting.load_state_dict
+
+    def setup(self, ctx: Any) -> None:
+        self.expect_one_policy(ctx)
 
     def __call__(self, ctx: Any) -> None:
         rollout, buffer = self.read_tensors(ctx, "trajectories"), self._buffer

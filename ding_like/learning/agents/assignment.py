@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from ding_like.envs.agents import Agents, listed
@@ -24,6 +25,20 @@ def is_function(player: str) -> bool:
 
 def is_run(player: str) -> bool:
     return not (player.lower() == RANDOM or is_function(player))
+
+
+def refuse_mistyped(mapping: dict[str, str]) -> None:
+    """Raise if a new policy's name looks like a fixed player, which would else be trained in silence."""
+    for name in (it for it in mapping.values() if not is_fixed(it)):
+        meant = {
+            "module:function for a function": "." in name,
+            f"./{name} for that run": (Path(name) / "ckpt").is_dir(),
+            RANDOM: bool(suggest(name, [RANDOM], cutoff=0.8)),
+        }
+        for spelling in (it for it, fits in meant.items() if fits):
+            raise ConfigError(
+                f"agents.policies would train a new policy named {name!r}. Write {spelling}, or choose another name."
+            )
 
 
 def assign(agents: Agents, mapping: dict[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from ding_like.envs.descriptions import spaces_from
 from ding_like.envs.global_generators import OwnGenerators
 from ding_like.envs.reachable import can_reach_global_generators
 from ding_like.envs.spaces import AGENT_INDEX, MASK, Spaces
-from ding_like.errors import ConfigError, RunError
+from ding_like.errors import ConfigError, RunError, UsageError
 from ding_like.learning.actor import Actor
 from ding_like.learning.agents.assignment import is_function, is_run
 from ding_like.learning.agents.view import View, added_leaves, spaces_for
@@ -130,7 +130,10 @@ class ModelPlayer:
 
 def snapshot_of_run(name: str) -> Snapshot:
     """Another run's policies, so that they reach every node, and stay the same whatever becomes of that run."""
-    saved = read_named(name)
+    try:
+        saved = read_named(name)
+    except UsageError as error:
+        raise ConfigError(f"the player {name!r} is neither random nor module:function, and as a run, {error}") from None
     policies = saved.get("policies", {"": saved})
     if own := next(filter(None, (it["own_module"] for it in policies.values())), None):
         raise ConfigError(

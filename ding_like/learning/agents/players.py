@@ -11,7 +11,7 @@ import numpy as np
 from ding_like.config.seeds import generator
 from ding_like.envs.agents import ACTS, APPEARED, RETURN, TERMINATED, TRUNCATED, listed
 from ding_like.envs.scores import Episode, Results
-from ding_like.errors import UsageError
+from ding_like.errors import PipelineError, UsageError
 from ding_like.learning.actor import Actor
 from ding_like.learning.agents.assignment import is_fixed, is_run
 from ding_like.learning.agents.fixed_players import ModelPlayer, Player, Turn, fixed_player, memory_in, snapshot_of_run
@@ -58,7 +58,14 @@ class Players:
 
     def load(self, weights: Tree | None, first_iteration: bool = False) -> None:
         for name, actor in self.actors.items():
-            actor.load(weights.get(name) if isinstance(weights, dict) else None, first_iteration)
+            if first_iteration and weights is None:
+                continue
+            if not (isinstance(weights, dict) and name in weights):
+                raise PipelineError(
+                    f"ctx.weights has no snapshot of the policy {name!r}. Give it a trainer, through for_policy, or "
+                    "leave it out of agents.train and add opponent_handler."
+                )
+            actor.load(weights[name])
 
     def load_opponents(self, opponents: Tree) -> None:
         self.runs, self.pool = opponents["runs"], opponents["pool"]
@@ -155,14 +162,15 @@ class Players:
     def _begin_episode(self, state: Tree, env: int) -> None:
         state["is_new"][env], state["step"][env], state["side"][env] = True, 0, _NO_MATCH
         state["episode"][env] += 1
-        number, sides = state["env"][env] + state["episode"][env], len(self._sides)
-        if self.opponents:
+        index, episode, sides = state["env"][env], state["episode"][env], len(self._sides)
+        if self.opponents:  # an evaluation, whose envs are all here. `opponent` is a place in that list
+            number = episode * len(state["env"]) + index
             state["side"][env], state["opponent"][env] = number % sides, number // sides % len(self.opponents)
         elif self._collects and self.pool and (self_play := self.policy.cfg.agents.self_play):
             with_itself, share = self._rng_for(state, len(self._agents.names), env).random(2)
             if with_itself >= self_play.latest:
                 odds = np.cumsum([member["odds"] for member in self.pool.values()])
-                state["side"][env] = number % sides
+                state["side"][env] = (index + episode) % sides
                 state["opponent"][env] = list(self.pool)[odds.searchsorted(share * odds[-1])]
 
     def _opponent_in(self, state: Tree, env: int) -> int | str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ding_like.config.algorithms import STOCK, class_named
-from ding_like.config.by_policy import config_for, note_in_run_config, own_settings
+from ding_like.config.by_policy import config_for, is_new_run, note_in_run_config, own_settings
 from ding_like.envs.agents import listed
 from ding_like.envs.spaces import AGENT_INDEX, IS_PRESENT, TEAM_STATE, Spaces
 from ding_like.errors import ConfigError
@@ -38,6 +38,8 @@ class Policies:
             raise ConfigError("Policies is for an env with several agents. Build this env's one policy by its class.")
         self.cfg, self.spaces, self.agents, build = cfg, spaces, spaces.agents, build or {}
         mapping = plain(cfg.agents.policies)
+        if is_new_run(cfg):
+            assignment.refuse_mistyped(mapping)
         self.players = assignment.assign(self.agents, mapping)
         """The name of each agent's policy, or of its fixed player."""
         members = assignment.members_by_policy(self.agents, self.players)
@@ -49,6 +51,9 @@ class Policies:
         self.trained = {name: self.by_name[name] for name in trained}
         self.sides = assignment.sides_of(self.agents, {name: members[name] for name in trained}, cfg.agents.self_play)
         self._check_self_play()
+        kinds = [sorted(self.agents.places[self.agents.index(it)][0].keys for it in side) for side in self.sides]
+        self.is_symmetric = all(it == kinds[0] for it in kinds)
+        """Whether all sides have the same spaces. Otherwise one may always have the higher return, and so win."""
         if apart := {name: own_settings(cfg, it.cfg) for name, it in self.by_name.items() if it.cfg is not cfg}:
             note_in_run_config(cfg, "settings", apart)
         self.needs_eps = any(it.needs_eps for it in self.trained.values())
@@ -95,7 +100,8 @@ class Policies:
         try:
             return (build or kind)(cfg, spaces_for(self.agents, members, added))
         except ConfigError as error:
-            raise ConfigError(f"for the policy {name!r}, which plays {listed(members)}, {error}") from None
+            hint = f" For this policy that key is agents.settings.{name}.algo." * ("Set algo" in str(error))
+            raise ConfigError(f"for the policy {name!r}, which plays {listed(members)}, {error}{hint}") from None
 
     def _check_self_play(self) -> None:
         if not self.cfg.agents.self_play:

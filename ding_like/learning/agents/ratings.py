@@ -1,6 +1,7 @@
 """Sums up matches: the shares of wins, draws and losses, and a rating on Elo's scale."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import PurePath
 from statistics import fmean
 
@@ -18,10 +19,14 @@ def shares_of(episodes: Sequence[Episode]) -> dict[str, float]:
     return {name: fmean(it == outcome for it in outcomes) for name, outcome in _SHARES.items() if outcomes}
 
 
-def label_of(opponent: int | str) -> str:
-    """The opponent's name in the metrics."""
-    if isinstance(opponent, int):
-        return "pool"
+def labels_of(opponents: Collection[int | str]) -> dict[int | str, str]:
+    """The opponents' names in the metrics: a function's or a folder's own, or all of it where two are alike."""
+    short = {it: _short_name(it) for it in opponents if isinstance(it, str)}
+    counts = Counter([*short.values(), "pool"])
+    return {it: "pool" if isinstance(it, int) else short[it] if counts[short[it]] == 1 else it for it in opponents}
+
+
+def _short_name(opponent: str) -> str:
     return opponent.rpartition(":")[2] if is_function(opponent) else PurePath(opponent).name
 
 
