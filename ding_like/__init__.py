@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ding_like.entry.loading import LoadedPolicy, load_policy
+    from ding_like.entry.recording import record
     from ding_like.entry.stock import train
 
-__all__ = ["LoadedPolicy", "__version__", "load_policy", "train"]
+__all__ = ["LoadedPolicy", "__version__", "load_policy", "record", "train"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "LoadedPolicy": "ding_like.entry.loading",
     "load_policy": "ding_like.entry.loading",
+    "record": "ding_like.entry.recording",
     "train": "ding_like.entry.stock",
 }
 

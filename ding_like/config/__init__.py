@@ -3,7 +3,7 @@
 from ding_like.config.algorithms import Key
 from ding_like.config.by_policy import has_agents
 from ding_like.config.resolve import compile_config
-from ding_like.config.schedule import Every, progress_of, scheduled
+from ding_like.config.schedule import Every, clock_of, progress_of, scheduled
 from ding_like.config.schema import NO_LIMIT, Count, CountOrZero, NonNegative, Number, Positive, Scheduled, Share
 from ding_like.config.seeds import generator
 
@@ -18,6 +18,7 @@ __all__ = [
     "Positive",
     "Scheduled",
     "Share",
+    "clock_of",
     "compile_config",
     "generator",
     "has_agents",

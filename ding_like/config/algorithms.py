@@ -34,6 +34,9 @@ STOCK = {
     "td3": "TD3Policy",
     "mappo": "MAPPOPolicy",
     "qmix": "QMIXPolicy",
+    "bc": "BCPolicy",
+    "td3bc": "TD3BCPolicy",
+    "iql": "IQLPolicy",
 }
 SECTIONS_BY_SPACES = ("env", "model", "collect", "learn", "replay")
 _KINDS_OF_SPACES = ("continuous actions", "discrete actions", "small observations", "large images", "memory")

@@ -7,6 +7,7 @@ from typing import Any
 from easydict import EasyDict
 
 from ding_like.config.algorithms import class_if_any, schema_of
+from ding_like.config.inheriting import inherited
 from ding_like.config.layers import merged
 from ding_like.config.open_keys import mark_open
 from ding_like.config.resolve import AS_GIVEN, refuse_unused, resolve
@@ -34,6 +35,8 @@ def config_for(cfg: Any, name: str, algo: str | None) -> Any:
         )
     given = merged(vars(cfg).get(AS_GIVEN, run), _differences(run, vars(cfg).get(AS_COMPILED, run)))
     was_stored, known = is_stored(given), known_keys(schema_of(class_if_any(own.get("algo", run["algo"]))))
+    if run["init_from"] and not was_stored:
+        given = merged(inherited(run["init_from"], own.get("algo", run["algo"]), name), given)
     for section in ("model", "collect", "learn", "replay"):
         given[section] = {key: it for key, it in given.get(section, {}).items() if f"{section}.{key}" in known}
     try:

@@ -17,6 +17,7 @@ from ding_like.config.algorithms import (
     spelled,
     unused_keys,
 )
+from ding_like.config.inheriting import inherited
 from ding_like.config.layers import merged
 from ding_like.config.open_keys import mark_open
 from ding_like.config.problems import explain
@@ -33,6 +34,10 @@ logger = logging.getLogger("ding_like")
 
 AS_GIVEN = "_as_given"
 """The attribute in which a config keeps the values that the user gave."""
+_ONLY_WITH_A_COLLECTOR = (
+    *("max_env_step", "env.num", "collect.n_sample", "collect.max_policy_lag"),
+    *("replay.size", "replay.warmup", "replay.data_share"),
+)
 _FOR_SELF_PLAY = {"eval": {"every": 20_000, "episodes": 100}}
 """A rate of wins needs more episodes than a mean return."""
 
@@ -46,6 +51,11 @@ def compile_config(config: Source) -> EasyDict:
     given = [read_layer(config), *options.layers]
     resolved = resolve(given[0], given[1:])
     refuse_unused(resolved["algo"], given, options.stock)
+    _refuse_for_other_clock(resolved, given)
+    taken_over = {}
+    if resolved["init_from"] and not any(map(is_stored, given)):
+        taken_over = inherited(resolved["init_from"], resolved["algo"])
+        resolved = resolve(taken_over, given)
     resuming.refuse_changes(dict(options.overrides).get(STORED, {}), resolved)
     if resolved["use"] and not options.stock:
         raise ConfigError("the key `use` adds to the stock pipeline, but this script has its own. Call task.use there.")
@@ -63,7 +73,7 @@ def compile_config(config: Source) -> EasyDict:
     cfg = EasyDict(resolved)
     vars(cfg)[AS_COMPILED], vars(cfg)[AS_GIVEN] = resolved, merged(*given)
     if not any(map(is_stored, given)):
-        mark_open(cfg, merged(*given))
+        mark_open(cfg, merged(taken_over, *given))
     options.compiled.append(cfg)
     return cfg
 
@@ -101,6 +111,17 @@ def refuse_unused(algo: str, layers: Sequence[Mapping[str, Any]], in_stock_pipel
                 key.startswith("replay") and "replay" in unused
             )
             raise ConfigError(f"{algo} does not use the config key {key}, so it would change nothing.{why} Remove it.")
+
+
+def _refuse_for_other_clock(resolved: Mapping[str, Any], layers: Sequence[Mapping[str, Any]]) -> None:
+    is_offline = resolved["max_train_iter"] is not None
+    unused = _ONLY_WITH_A_COLLECTOR if is_offline else ("eval.held_out",)
+    for key, _ in (leaf for layer in layers if not is_stored(layer) for leaf in leaves(merged(layer))):
+        if key.startswith(unused):
+            how = (
+                "counts gradient steps up to max_train_iter, and collects nothing" if is_offline else "has a collector"
+            )
+            raise ConfigError(f"the config key {key} would change nothing, since this run {how}. Remove it.")
 
 
 def _check_like_declared(values: Any, defaults: Any, key: str) -> None:

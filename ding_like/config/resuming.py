@@ -96,6 +96,8 @@ def refuse_changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> None
         for key, value in now.items()
         if f"{key}.".startswith(fixed) and as_stored(then.get(key, value)) != as_stored(value)
     ]
+    if then and (then["max_train_iter"] is None) != (now.get("max_train_iter") is None):
+        changes.append("only one of them has max_train_iter, and so no collector")
     if "agents.self_play" in now and any(key.startswith("agents.self_play.") for key in then):
         changes.append("agents.self_play is on there, and off here")
     if changes:

@@ -30,8 +30,22 @@ def _share(progress: Any, begin: float, end: float) -> Any:
     return min(max(share, 0.0), 1.0) if isinstance(share, float) else share.clamp(0, 1)
 
 
+def clock_of(cfg: Any) -> tuple[str, int]:
+    """The context's field that the budget, the schedules and each `every` follow, and the budget."""
+    return (
+        ("env_step", cfg["max_env_step"])
+        if cfg.get("max_train_iter") is None
+        else ("train_iter", cfg["max_train_iter"])
+    )
+
+
 def progress_of(cfg: Any, env_step: int) -> float:
-    """The run's progress from 0 to 1, as of the latest rollout's start, so that the last rollout's rate is above 0."""
+    """The run's progress from 0 to 1, as of the latest rollout's start, so that the last rollout's rate is above 0.
+
+    Under `max_train_iter`, `env_step` is the number of gradient steps.
+    """
+    if cfg.get("max_train_iter") is not None:
+        return float(min(env_step / cfg.max_train_iter, 1.0))
     return float(min(max((env_step - cfg.collect.n_sample) / cfg.max_env_step, 0.0), 1.0))
 
 

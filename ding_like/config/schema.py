@@ -196,6 +196,7 @@ class Learn(_Section):
     gae_lambda: Share = 0.95
     recompute_advantage: bool = False
     max_grad_norm: Positive | None = 0.5
+    critic_warmup: CountOrZero = 0
 
 
 class Replay(_Section):
@@ -206,6 +207,7 @@ class Replay(_Section):
     alpha: Share = 0.6
     beta: Scheduled = Field(default_factory=lambda: Schedule(start=0.4, end=1.0))
     on_device: bool = True
+    data_share: Annotated[Share, Field(gt=0, lt=1)] = 0.5
     burn_in: Annotated[CountOrZero, Field(le=1000)] = 8
     hindsight: Annotated[Share | bool, WrapValidator(_switch_or_share)] = False
 
@@ -217,6 +219,7 @@ class Eval(_Section):
     stop_value: Number | None = None
     lag: Annotated[CountOrZero, Field(le=64)] = 0
     max_episode_steps: Count = 100_000
+    held_out: Annotated[Share, Field(lt=1)] = 0.1
 
 
 class SelfPlay(_Section):
@@ -249,7 +252,10 @@ class Config(_Section):
     algo: str
     seed: CountOrZero = 0
     max_env_step: Count = 100_000
+    max_train_iter: Count | None = None
     run_dir: str | None = None
+    init_from: str | None = None
+    data: Annotated[list[str], _ONE_OR_MORE] = []
     use: Annotated[list[_ImportName], _ONE_OR_MORE] = []
     env: Env = Field(default_factory=Env)
     agents: Agents = Field(default_factory=Agents)

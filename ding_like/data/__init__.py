@@ -1,6 +1,7 @@
 """Rollouts, batches and replay."""
 
 from ding_like.data.batches import count_rows, epochs, sequences, to_device, valid_rows
+from ding_like.data.datasets.dataset import Dataset
 from ding_like.data.replay.buffer import ReplayBuffer
 from ding_like.data.replay.episode_sampler import EpisodeSampler
 from ding_like.data.replay.nstep import NStep
@@ -11,6 +12,7 @@ from ding_like.data.rollout import Rollout
 from ding_like.values.tensors import to_tree
 
 __all__ = [
+    "Dataset",
     "EpisodeSampler",
     "NStep",
     "ReplayBuffer",

@@ -123,6 +123,8 @@ _SHARED = [
     click.option("--drop-damaged-replay", is_flag=True, help="With --resume, go on without damaged replay files."),
     click.option("--profile", is_flag=True, help="At the end, print each middleware's share of each node's time."),
     click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
+    click.option("--init-from", metavar="RUN", help="Start from the policy of RUN, or of RUN:latest."),
+    click.option("--data", multiple=True, metavar="PATH|ID", help="A Minari data set or an .npz file. Repeatable."),
     click.option("--seed", type=int, metavar="N", help="The run's seed."),
     _SET,
 ]
@@ -178,6 +180,7 @@ def train(context: click.Context, /, algo: str | None, env: str | None, **flags:
 
     ALGO is ppo, a2c, impala, pqn, dqn, qrdqn, rainbow, sac, tqc, crossq, td3 or module:Class.
     An env with several agents takes any of them, and also mappo or qmix.
+    bc, td3bc and iql learn from --data alone, and need no env.
 
     With --resume or --config, ALGO and --env may be left out.
     """
@@ -226,6 +229,18 @@ def evaluate(**flags: Any) -> None:
 def export(**flags: Any) -> None:
     """Write a run's policy as ONNX, from raw observations to the env's actions."""
     _show("export", needs_torch=True, **flags)
+
+
+@main.command()
+@_flags(_POLICY)
+@click.option("--episodes", type=click.IntRange(min=1), required=True, metavar="N")
+@click.option("-o", "--output", required=True, metavar="DIR", help="A new folder.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="For other episodes.")
+@click.option("--env", metavar="ENV", help="In place of the run's env.id.")
+@_SET
+def record(**flags: Any) -> None:
+    """Write episodes of a run's policy as a Minari data set."""
+    _show("recording", needs_torch=True, **flags)
 
 
 @main.command()

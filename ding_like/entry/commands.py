@@ -50,7 +50,7 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
         options.tagged = True
         if stored == {} and not options.resume:  # the first launcher will send the stored config
             return partial(_train, named)
-        if stored and not stored.get("env", {}).get("id"):
+        if stored and not (stored.get("env", {}).get("id") or (stored.get("data") and stored.get("max_train_iter"))):
             raise UsageError(
                 "the run's envs came from a script, so go on with that: "
                 f"ditask --main MODULE.FUNC --resume --run-dir {shlex.quote(str(options.run_dir))}"
@@ -59,7 +59,7 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
             raise UsageError("name the algorithm, as in `ditask train ppo --env CartPole-v1`")
         given = dict(leaves(merged(named, *options.layers)))
         spelled(given.get("algo"))  # the nodes check the rest, since an algorithm's keys come with torch
-        if not (given.get("env.id") or given.get("env") or ":" in str(given.get("algo"))):
+        if not (given.get("env.id") or given.get("env") or given.get("data") or ":" in str(given.get("algo"))):
             raise UsageError("name the env with --env, such as --env CartPole-v1")
         return partial(_train, named)
 

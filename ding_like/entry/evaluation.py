@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from ding_like.config.layers import merged
 from ding_like.config.resolve import resolve
 from ding_like.config.sources import read_assignment
 from ding_like.entry.loading import LoadedPolicy, load_named
+from ding_like.envs.attributes import call_attribute, set_attribute
 from ding_like.envs.batch import EnvBatch, make_envs
+from ding_like.envs.fewer_actions import with_fewer_actions
 from ding_like.errors import ConfigError, RunError, UsageError
 from ding_like.framework.runtime.long_waits import reporting_hangs
 from ding_like.learning import Players
@@ -53,28 +56,12 @@ def command(
         raise UsageError("--video needs ding_like's `video` extra: in its clone, pip install '.[video]'")
     policy = load_named(run_dir, **names)
     flags = {"seed": seed, "eval.episodes": episodes, "eval.sample": sample, "env.id": env}
-    changes = merged(
-        *map(read_assignment, assignments), nested({key: it for key, it in flags.items() if it is not None})
-    )
-    cfg = _config(policy, changes)
+    cfg, task = _task_for(policy, assignments, flags)
     if against is not None:
         if not isinstance(policy._actor, Players):
             raise UsageError("--against is for an env with several agents, but the run's has one")
         policy._actor.meet(against)
-    is_other_env = "id" in changes.get("env", {})
-    if not is_other_env and (policy._own_env or not cfg.env.id):
-        raise UsageError("the run's env came from a function in its script. Name one with --env MODULE:CALLABLE.")
-    arguments = plain(cfg.env.kwargs) | plain(cfg.env.eval_kwargs)
-    # The stored attributes are set after the env is built, so they would undo an argument from --set.
-    asked = {name for key in ("kwargs", "eval_kwargs") for name in changes.get("env", {}).get(key, ())}
-    attributes = {name: it for name, it in policy._eval_task["attributes"].items() if name not in asked}
-    calls = [] if asked else policy._eval_task["calls"]
-    if lost := [call["name"] for call in calls if "args" not in call]:
-        raise UsageError(
-            f"the run changed its task with call({lost[0]!r}, ...), whose arguments a checkpoint cannot hold. "
-            "Give the env the task as an argument, with --set env.kwargs.NAME=VALUE."
-        )
-    task = {"attributes": attributes, "calls": calls}
+    arguments, attributes, calls = plain(cfg.env.kwargs) | plain(cfg.env.eval_kwargs), task["attributes"], task["calls"]
     with single_threaded(), reporting_hangs("the evaluation"), ending_programs():
         path = Path(run_dir).expanduser() / "video.mp4"
         recorded = {"video": str(_record(cfg, policy, task, path))} if video else {}
@@ -92,6 +79,7 @@ def command(
         **(_by_agent(row) if policy.spaces.agents else {}),
         "which": policy.which,
         "env_step": policy.env_step,
+        "step": policy._step,
         "sample": cfg.eval.sample,
         "env": cfg.env.id,
         "env_kwargs": arguments,
@@ -100,6 +88,39 @@ def command(
         **recorded,
     }
     return json.dumps(result) if as_json else _described(result)
+
+
+def env_for(policy: LoadedPolicy, env: str | None, assignments: Sequence[str]) -> Any:
+    """One env as the run's evaluator had it. The caller closes it."""
+    cfg, task = _task_for(policy, assignments, {"env.id": env})
+    built = _envs_for(cfg, policy).make_one()
+    for name, value in task["attributes"].items():
+        set_attribute(built, name, value)
+    for call in task["calls"]:
+        call_attribute(built, call["name"], call["args"], call["kwargs"])
+    return built
+
+
+def _task_for(policy: LoadedPolicy, assignments: Sequence[str], flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config, and the changes that the run had made to its evaluator's envs."""
+    changes = merged(
+        *map(read_assignment, assignments), nested({key: it for key, it in flags.items() if it is not None})
+    )
+    cfg = _config(policy, changes)
+    is_other_env = "id" in changes.get("env", {})
+    if not is_other_env and (policy._own_env or not cfg.env.id):
+        why = "the run's env came from a function in its script" if policy._own_env else "the run had no env"
+        raise UsageError(f"{why}. Name one with --env MODULE:CALLABLE.")
+    # The stored attributes are set after the env is built, so they would undo an argument from --set.
+    asked = {name for key in ("kwargs", "eval_kwargs") for name in changes.get("env", {}).get(key, ())}
+    attributes = {name: it for name, it in policy._eval_task["attributes"].items() if name not in asked}
+    calls = [] if asked else policy._eval_task["calls"]
+    if lost := [call["name"] for call in calls if "args" not in call]:
+        raise UsageError(
+            f"the run changed its task with call({lost[0]!r}, ...), whose arguments a checkpoint cannot hold. "
+            "Give the env the task as an argument, with --set env.kwargs.NAME=VALUE."
+        )
+    return cfg, {"attributes": attributes, "calls": calls}
 
 
 def _by_agent(row: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +152,7 @@ def _as_typed(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
 def _described(result: dict[str, Any]) -> str:
     changes = [f"{name}={value}" for name, value in result["env_attributes"].items()] + result["env_calls"]
     lines = [
-        f"The {result['which']} checkpoint, from step {result['env_step']:,}, over {result['episodes']} "
+        f"The {result['which']} checkpoint, from step {result['step']:,}, over {result['episodes']} "
         f"{'sampled' if result['sample'] else 'greedy'} episodes of "
         f"{_as_typed(result['env'], [], result['env_kwargs'])}{', with ' * bool(changes)}{', '.join(changes)}:"
     ]
@@ -154,13 +175,21 @@ def _described(result: dict[str, Any]) -> str:
     return "\n".join(lines + [f"The video is {result.get('video')}"] * ("video" in result))
 
 
+def _envs_for(cfg: Any, policy: LoadedPolicy) -> EnvBatch:
+    envs = make_envs(cfg)[1]
+    # A run without an env knows only the range of the recorded actions.
+    if not (policy.config.env.id or policy._own_env) and policy.spaces.action != envs.spaces.action:
+        envs = make_envs(cfg, partial(with_fewer_actions, cfg.env.id, policy.spaces.action))[1]
+    if not policy.spaces.fits(envs.spaces) or bool(policy.spaces.mask) != bool(envs.spaces.mask):
+        raise ConfigError(f"the policy was trained for {policy.spaces}, but the env has {envs.spaces}")
+    if envs.spaces.normalized and not policy.spaces.normalized:
+        raise ConfigError("the env has a normalising wrapper, and the policy was trained without it")
+    return envs
+
+
 @contextmanager
 def _opened(cfg: Any, policy: LoadedPolicy, task: dict[str, Any]) -> Iterator[EnvBatch]:
-    with closing(make_envs(cfg)[1]) as envs:
-        if not policy.spaces.fits(envs.spaces) or bool(policy.spaces.mask) != bool(envs.spaces.mask):
-            raise ConfigError(f"the policy was trained for {policy.spaces}, but the env has {envs.spaces}")
-        if envs.spaces.normalized and not policy.spaces.normalized:
-            raise ConfigError("the env has a normalising wrapper, and the policy was trained without it")
+    with closing(_envs_for(cfg, policy)) as envs:
         for name, value in task["attributes"].items():
             envs.set_attr(name, value)
         envs.open(evaluator_envs(cfg, envs), with_state=False)

@@ -16,7 +16,7 @@ def command(run_dir: str, output: str | None, sample: bool | None, policy: str |
         own = path.with_stem(f"{path.stem}-{quote(name, safe='')}") if len(actors) > 1 else path
         session = write_onnx(actor, own, loaded._samples(sample))
         what = f"The policy {name!r} of the" if name else "The"
-        lines.append(f"{what} {loaded.which} checkpoint, from step {loaded.env_step:,}, is in {own}")
+        lines.append(f"{what} {loaded.which} checkpoint, from step {loaded._step:,}, is in {own}")
         for side, ends in {"input": session.get_inputs(), "output": session.get_outputs()}.items():
             lines += [f"  {side:7}{end.name}  {end.type[7:-1]} [{', '.join(map(str, end.shape))}]" for end in ends]
         if any(end.name == f"obs.{AGENT_INDEX}" for end in session.get_inputs()):

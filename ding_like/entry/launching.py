@@ -64,9 +64,18 @@ def _options_of(flags: Flags) -> RunOptions:
     if flags["config"] is not None:
         options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
     options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
+    for key in ("init_from", "data"):
+        if given := flags[key]:
+            value = _anywhere(given) if isinstance(given, str) else list(map(_anywhere, given))
+            options.overrides.append((f"--{key.replace('_', '-')}", {key: value}))
     if flags["seed"] is not None:
         options.overrides.append(("--seed", {"seed": flags["seed"]}))
     return options
+
+
+def _anywhere(name: str) -> str:
+    """A path that a resume finds from any folder. An id stays as it is."""
+    return str(Path(name).absolute()) if Path(name).exists() else name
 
 
 def _placed(flags: Flags, spec: Spec) -> Flags:

@@ -23,7 +23,8 @@ from ding_like.learning import Actor, Players, Policies
 from ding_like.learning.agents.view import added_values
 from ding_like.learning.export import write_onnx
 from ding_like.learning.shards import Shard
-from ding_like.learning.stored_policy import built_with, config_in, read_policy
+from ding_like.learning.stored_policy import built_with, config_in
+from ding_like.run.checkpoint import read_policy
 from ding_like.system.import_by_name import find_callable
 from ding_like.values.tree import Tree
 
@@ -58,7 +59,8 @@ class LoadedPolicy:
     def __init__(self, saved: Tree, which: str, model: Modules, encoder: Modules) -> None:
         self.config: Any = config_in(saved)
         self.spaces = spaces = spaces_from(saved["spaces"])
-        self.which, self.env_step = which, saved["env_step"]
+        self.which, self.env_step = which, saved["env_step"] or 0
+        self._step = self.env_step if self.config.max_train_iter is None else saved["train_iter"]
         self._own_env, self._eval_task = saved["own_env"], {"attributes": {}, "calls": [], **saved.get("eval_task", {})}
         self._rng, given = generator(self.config.seed, "sampling"), {"model": model, "encoder": encoder}
         self._agents: dict[str | None, _OneAgent] = {}

@@ -29,6 +29,7 @@ _TITLES = {
     "eval/return": "Evaluation return",
     "eval/win_rate": "Share of matches won",
     "eval/rating": "Rating",
+    "eval/loss": "Held-out loss",
 }
 _NO_DIFFERENCE = ("seed", "run_dir", "env.shards", "env.manager", "checkpoint.every", "log.every", "log.tensorboard")
 _FORMATS, _COLUMNS = (".png", ".svg", ".pdf"), 3

@@ -12,7 +12,7 @@ from ding_like.config.resolve import compile_config
 from ding_like.config.resuming import stored_config
 from ding_like.config.sources import Source, read_layer
 from ding_like.errors import ConfigError, StopTraining
-from ding_like.framework import OnlineRLContext, Task
+from ding_like.framework import OfflineRLContext, OnlineRLContext, Task
 from ding_like.framework.parallel.launch.control_pipe import call_launcher
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.run.options import STORED, current_options, using_options
@@ -30,6 +30,7 @@ def train(
     workers: int = 1,
     on_eval: OnEval | None = None,
     *,
+    data: Any = None,
     resume: bool = False,
     drop_damaged_replay: bool = False,
 ) -> dict[str, Any]:
@@ -37,6 +38,7 @@ def train(
 
     `on_eval(row)` runs in the caller after each evaluation. It finishes the run by raising `StopTraining`.
     Any other exception fails the run, and is raised here.
+    `data` takes the place of the config's, and may also be a dict of arrays.
     With `resume`, the run in the config's `run_dir` goes on, under its stored config with this one laid over it.
     """
     launch = Launch(workers, preload=PRELOAD)
@@ -54,7 +56,7 @@ def train(
     asks_to_stop = on_eval and partial(_asks_to_stop, on_eval)
     if workers == 1:
         with using_options(launch.options if resume else current_options()):
-            summary = run_stock_pipeline(merged(*layers), asks_to_stop)
+            summary = run_stock_pipeline(merged(*layers), asks_to_stop, data=data)
     else:
         from ding_like.framework.parallel.launcher import run_nodes
 
@@ -62,7 +64,7 @@ def train(
         launch.script = any("__main__:" in str(value) for value in given.values())
         # An env that the caller registered, in a notebook say, is unknown to the nodes.
         spec = sys.modules["gymnasium"].registry.get(env_id) if "gymnasium" in sys.modules else None
-        arguments = (merged(*layers), on_eval and call_launcher, spec)
+        arguments = (merged(*layers), on_eval and call_launcher, spec, data)
         summary = run_nodes(launch, run_stock_pipeline, arguments, on_call=asks_to_stop)[0]
     return summary or {"status": "interrupted"}
 
@@ -77,32 +79,29 @@ def _asks_to_stop(on_eval: OnEval, row: dict[str, Any]) -> bool:
 
 @ending_programs()
 def run_stock_pipeline(
-    config: Mapping[str, Any], asks_to_stop: OnEval | None = None, env_spec: Any = None
+    config: Mapping[str, Any], asks_to_stop: OnEval | None = None, env_spec: Any = None, data: Any = None
 ) -> dict[str, Any] | None:
     # Imported here, since a launcher has no use for torch.
     import gymnasium
 
+    from ding_like.data import Dataset
     from ding_like.entry.stock_middleware import learning_middleware
-    from ding_like.envs import make_envs
     from ding_like.framework import middleware
     from ding_like.learning.policy import policy_class
-    from ding_like.policy import Policies
 
     if env_spec is not None:
         gymnasium.registry[env_spec.id] = env_spec
     current_options().stock = True
     cfg = compile_config(config)
-    kind = policy_class(cfg.algo)
+    policy_class(cfg.algo)  # refused before any env is built
+    ctx = OnlineRLContext() if cfg.max_train_iter is None else OfflineRLContext()
 
     # A middleware that the config names declares its fields on the global task.
-    with (framework.task if cfg.use else Task()).start(ctx=OnlineRLContext()) as task:
-        collector_env, evaluator_env = make_envs(cfg)
-        spaces = collector_env.spaces
-        policy = Policies(cfg, spaces) if spaces.agents else kind(cfg, spaces)
-        pipeline = learning_middleware(cfg, policy, collector_env, evaluator_env)
+    with (framework.task if cfg.use else Task()).start(ctx=ctx) as task:
+        policy, pipeline = learning_middleware(cfg, None if data is None else Dataset(data))
 
         def report(row: dict[str, Any]) -> None:
-            if asks_to_stop and "eval/return" in row and asks_to_stop(row):
+            if asks_to_stop and row.keys() & {"eval/return", "eval/loss"} and asks_to_stop(row):
                 task.finish = True
 
         pipeline += [middleware.CkptSaver(cfg, policy), middleware.online_logger(cfg, [report] if asks_to_stop else [])]

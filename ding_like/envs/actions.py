@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ding_like.envs.spaces import Leaf, action_leaves, choices_of, first_values, nest
 
-_ROUNDING = 1e-6
+_ROUNDING = 1e-5
 
 
 def action_layout(space: Any) -> tuple[tuple[int, ...], type]:
@@ -84,26 +84,35 @@ def action_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:
     return each
 
 
-def policy_action(space: Any, action: Any) -> NDArray[np.float32]:
-    """The flat action for one of the env's. It raises a ValueError if that is not in the space."""
+def policy_actions(space: Any, leaves: Sequence[NDArray[Any]]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """Flat actions from the env's, which are a `[N, ...]` array for each leaf, and whether each is in the space."""
     columns = action_columns(space)
-    flat = np.empty(max(own.stop for _, own in columns), np.float32)
-    for leaf, own in columns:
-        try:
-            value = np.asarray(reduce(getitem, leaf.path, action), np.float64).reshape(leaf.space.shape).ravel()
-        except (LookupError, TypeError, ValueError):
-            raise ValueError(f"does not have the form of {space}") from None
+    flat = np.empty((len(leaves[0]), max(own.stop for _, own in columns)), np.float32)
+    is_legal = np.ones(len(flat), bool)
+    for (leaf, own), given in zip(columns, leaves, strict=True):
+        value = given.reshape(len(flat), -1).astype(np.float64)
         if isinstance(leaf.space, Box):
             middle, radius, low, high = scale_of(leaf.space)
             slack = _ROUNDING * radius
-            is_legal = np.isfinite(value) & (low - slack <= value) & (value <= high + slack)
-            flat[own] = (value - middle) / np.where(radius > 0, radius, 1)
+            is_legal &= (np.isfinite(value) & (low - slack <= value) & (value <= high + slack)).all(1)
+            flat[:, own] = (value.clip(low, high) - middle) / np.where(radius > 0, radius, 1)
         else:
-            flat[own] = value = value - first_values(leaf.space)
-            is_legal = (value >= 0) & (value < choices_of(leaf.space)) & (value == value.round())
-        if not is_legal.all():
-            raise ValueError(f"is outside {space}")
-    return flat
+            flat[:, own] = value = value - first_values(leaf.space)
+            is_legal &= ((value >= 0) & (value < choices_of(leaf.space)) & (value == value.round())).all(1)
+    return flat, is_legal
+
+
+def policy_action(space: Any, action: Any) -> NDArray[np.float32]:
+    """The flat action for one of the env's. It raises a ValueError if that is not in the space."""
+    try:
+        parts = [(reduce(getitem, leaf.path, action), leaf.space.shape) for leaf in action_leaves(space)]
+        leaves = [np.asarray(part, np.float64).reshape(1, *shape) for part, shape in parts]
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"does not have the form of {space}") from None
+    flat, is_legal = policy_actions(space, leaves)
+    if not is_legal[0]:
+        raise ValueError(f"is outside {space}")
+    return flat.ravel()
 
 
 def _nesting_adapter(space: Any) -> Callable[[NDArray[Any]], Sequence[Any]]:

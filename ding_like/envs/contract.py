@@ -63,18 +63,22 @@ def number(value: Any, name: str) -> float:
 
 
 def write_observation(arrays: Sequence[NDArray[Any]], at: int | slice, spaces: Spaces, obs: Any) -> None:
-    for array, leaf in zip(arrays, spaces.leaves, strict=False):
-        value = obs
+    write_leaves(arrays, at, spaces.leaves, obs)
+
+
+def write_leaves(arrays: Sequence[NDArray[Any]], at: int | slice, leaves: Sequence[Leaf], nested: Any) -> None:
+    for array, leaf in zip(arrays, leaves, strict=False):
+        value = nested
         for depth, key in enumerate(leaf.path):
             try:
                 value = value[key]
             except (LookupError, TypeError):
-                name = Leaf(leaf.path[:depth], None).name
+                name = Leaf(leaf.path[:depth], None, leaf.whole).name
                 raise Breach(f"its {name}, a {type(value).__name__}, lacks the key {key!r} of its space") from None
         if type(value) is np.ndarray and value.dtype is array.dtype and value.shape == (target := array[at, ...]).shape:
             target[...] = value
         else:
-            write(array[at, ...], value, leaf.name if leaf.path else "observation")
+            write(array[at, ...], value, leaf.name if leaf.path else leaf.whole)
 
 
 def write(target: NDArray[Any], value: Any, name: str) -> None:

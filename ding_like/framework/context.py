@@ -119,15 +119,18 @@ class OfflineRLContext(Context):
 
     train_iter: int = 0
     train_epoch: int = 0
+    weights: Any = None
     last_eval_iter: int = -1
     last_eval_value: float = -math.inf
 
     train_data: Any = None
     train_output: Any = None
     eval_output: Any = None
+    eval_task: Any = None
     eval_value: float = -math.inf
+    held_out_loss: float | None = None
 
-    _kept = Context._kept | {"train_iter", "train_epoch", "last_eval_iter", "last_eval_value"}
+    _kept = Context._kept | {"train_iter", "train_epoch", "weights", "last_eval_iter", "last_eval_value"}
     _merges: ClassVar[Mapping[str, Merge]] = {"train_iter": "sum"}
     _clock: ClassVar[tuple[str, ...]] = ("train_iter",)
 

@@ -22,10 +22,11 @@ from ding_like.learning.losses import (
 )
 from ding_like.learning.modes import evaluating
 from ding_like.learning.q_critic import count_actions, critic_then_actor, normal_and_uniform, q_values, squash
+from ding_like.learning.recorded import Recorded
 from ding_like.learning.returns import by_step, gae, vtrace
 from ding_like.learning.rollout_loop import RolloutLoop
-from ding_like.learning.soft_actor import SoftActor
-from ding_like.learning.stock_networks import actor_with_q, actor_with_value
+from ding_like.learning.soft_actor import ActorWithCritics, SoftActor
+from ding_like.learning.stock_networks import actor_alone, actor_with_q, actor_with_value, state_value_for
 from ding_like.learning.target import Target
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array, Noisy
@@ -36,6 +37,7 @@ from ding_like.values.tree import Tree
 
 __all__ = [
     "Actor",
+    "ActorWithCritics",
     "Array",
     "BatchRenorm",
     "EpsilonGreedy",
@@ -50,11 +52,13 @@ __all__ = [
     "QNetwork",
     "QuantileNetwork",
     "Ratings",
+    "Recorded",
     "RenormMlp",
     "RolloutLoop",
     "SoftActor",
     "Target",
     "Tree",
+    "actor_alone",
     "actor_critic_loss",
     "actor_with_q",
     "actor_with_value",
@@ -78,6 +82,7 @@ __all__ = [
     "returns_by_agent",
     "squash",
     "squashed_sample",
+    "state_value_for",
     "summarize",
     "training_rows",
     "vtrace",

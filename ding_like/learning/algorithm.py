@@ -129,6 +129,11 @@ class Algorithm(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Restore what `state_dict` returned. Called after `start_learning`."""
 
+    def start_from(self, state: dict[str, Any]) -> None:
+        """Take what suits a new run from the `state_dict()` of one with this algorithm: here the target network."""
+        if "target" in state and (target := getattr(self, "stock_target", None)):
+            target.load(state["target"])
+
     def forward(self, batch: Tree, prefix: str = "", model: nn.Module | None = None) -> dict[str, Tensor]:
         """The model's outputs for a minibatch, under its mask. With the prefix `next_`, for the next observations."""
         is_present, model = not prefix and model is None, self.model if model is None else model

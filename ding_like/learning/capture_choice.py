@@ -26,6 +26,8 @@ def plan_capture(policy: Algorithm, device: torch.device) -> Plan:
 
 def _planned_steps(cfg: Any, off_policy: bool) -> float:
     learn, rollout = cfg.learn, cfg.collect.n_sample
+    if cfg.max_train_iter is not None:
+        return float(cfg.max_train_iter)
     if off_policy:
         return float((cfg.max_env_step - cfg.replay.warmup) / rollout * learn.updates)
     return float(cfg.max_env_step / min(learn.batch_size or rollout, rollout) * learn.epochs)

@@ -28,12 +28,14 @@ from ding_like.learning.device import device_for
 from ding_like.learning.loss_batch import LossBatch
 from ding_like.learning.losses import Measured
 from ding_like.learning.minibatch_share import Share
+from ding_like.learning.model_checks import acting_parameters
 from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics, may_have_modes
 from ding_like.learning.normalizer import Normalizer
 from ding_like.learning.objective import Loss, Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
 from ding_like.learning.team_rows import by_agent
 from ding_like.learning.update import Scalar, UpdateStep
+from ding_like.learning.warm_start import statistics_of_loaded
 from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
 from ding_like.model.scaler import Scaler
@@ -55,6 +57,7 @@ class Team(Protocol):
     """Connects this learner to the others. `data_parallel/` implements it for the lead and for the extra learners."""
 
     is_in_step: bool
+    leads: bool
 
     def assemble(self) -> None: ...
     def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]: ...
@@ -68,8 +71,12 @@ class Learner:
     Every node builds a learner, but only its first use looks for a GPU, so the other nodes never initialise CUDA.
     """
 
-    def __init__(self, policy: Algorithm) -> None:
+    def __init__(self, policy: Algorithm, has_users_weights: bool = False) -> None:
         self.policy, self._cfg = policy, policy.cfg
+        self._first_layer = None if has_users_weights else as_array(next(policy.model.parameters())).copy()
+        self._taken_over: Tree = {}
+        self._held: list[str] = []
+        """The actor's parameters that are frozen while the critic catches up."""
         self._versions = 0
         self.team: Team | None = None
         self._forwards: dict[tuple[str, ...], RolloutForward] = {}
@@ -106,13 +113,25 @@ class Learner:
         weights = FlatWeights(self.policy.model.to(self.device))
         self._trained_at_first = {name: it.requires_grad for name, it in weights.module.named_parameters()}
         self.policy.start_learning(weights)
+        self.policy.start_from(self._taken_over.get("algorithm", {}))
         return weights
 
     @cached_property
     def normalizer(self) -> Normalizer:
-        return Normalizer(
+        normalizer = Normalizer(
             self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device, non_blocking=True)
         )
+        if statistics := self._taken_over.get("normalizer") or statistics_of_loaded(self.policy, self._first_layer):
+            normalizer.load(statistics)
+        return normalizer
+
+    def start_from(self, state: Tree) -> None:
+        """Begin with another run's `normalizer` and `algorithm`."""
+        if vars(self).keys() & {"_weights", "normalizer"}:
+            raise PipelineError(
+                "call policy.init_from before the first use of policy.learn_mode, and before task.run()"
+            )
+        self._taken_over = state
 
     @cached_property
     def _progress(self) -> Scalar:
@@ -156,6 +175,8 @@ class Learner:
 
     def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
+        if self.team is None or self.team.leads:  # the others get the frozen parts from the lead
+            self._hold_actor(env_step < self._cfg.learn.critic_warmup)
         self._follow_program()
         steps, learn, model = self._steps, self._cfg.learn, self.policy.model
         parts = batches if self.team is None else self.team.shares(batches, env_step)
@@ -175,6 +196,21 @@ class Learner:
             if last:
                 self._update_layer_statistics(last)
         return measured
+
+    def policy_loss(self, batch: Batch) -> float:
+        """What the last objective measures as `policy_loss`, or else its loss, without a step or a random draw."""
+        objective = self._steps[-1].objective
+        with torch.no_grad(), evaluating(self.policy.model), torch.random.fork_rng(devices=[]):
+            loss, measured = objective.loss(as_tree(batch), self._progress.tensor)
+        return float(measured.get("policy_loss", loss))
+
+    def _hold_actor(self, holds: bool) -> None:
+        if holds != bool(self._held):
+            parameters = dict(self.weights.module.named_parameters())
+            names = self._held or [it for it in acting_parameters(self.policy) if parameters[it].requires_grad]
+            for name in names:
+                parameters[name].requires_grad_(not holds)
+            self._held = names if holds else []
 
     def _take_steps(self, batches: Iterable[Any], last: deque[Any]) -> dict[str, Tensor]:
         steps, rounds = self._steps, []
@@ -233,7 +269,7 @@ class Learner:
         with torch.no_grad():
             for module in self.weights.module.modules() if len(listed[0]) else ():
                 if isinstance(module, Encoder):
-                    module.fit_scalers(spaces.nested(listed), weight)
+                    module.fit_scalers(spaces.nested(listed), weight, keeps=bool(self._cfg.init_from))
 
     def value(self, obs: Any) -> Tensor:
         """The critic's estimates for raw `[B, ...]` observations, on their device."""
@@ -292,6 +328,7 @@ class Learner:
         return {
             "model": self.weights.by_name(self.weights.dump()),
             "requires_grad": self.freezing(),
+            "held": list(self._held),
             **{_optimizer_key(step): step.state_dict() for step in self._steps},
             "algorithm": self.policy.state_dict(),
             "version": self._versions,
@@ -307,6 +344,7 @@ class Learner:
             self.team.is_in_step = False
         self.weights.load_named(state["model"])
         self.set_freezing(self.freezing() | state.get("requires_grad", {}))
+        self._held = list(state.get("held", ()))
         self._follow_program()  # now, or what has changed since `__init__` would discard the state of the capture
         self._forwards_code.has_changed()
         for step in self._steps:

@@ -93,6 +93,17 @@ def check_acts_alone(model: nn.Module, memory: Memory | None, spaces: Spaces, ou
         )
 
 
+def acting_parameters(policy: Any) -> list[str]:
+    """The names of the parameters that the actions depend on, unlike a critic's."""
+    model, memory = copy.deepcopy(policy.model).cpu().requires_grad_(), policy.memory
+    with _trying(model, policy.spaces, _ROWS) as obs, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        first = torch.ones(1, _ROWS, dtype=torch.bool)
+        out = memory.unroll(model, obs, memory.initial(model, _ROWS), first)[0] if memory else model(obs)
+        acting = [out[name].sum() for name in policy.outputs if name != "value" and out[name].requires_grad]
+        grads = torch.autograd.grad(acting, list(model.parameters()), allow_unused=True)
+    return [name for (name, _), grad in zip(model.named_parameters(), grads, strict=True) if grad is not None]
+
+
 def with_random_weights(model: nn.Module) -> nn.Module:
     """A copy, which is the same on every node."""
     model, rng = copy.deepcopy(model), torch.Generator().manual_seed(0)

@@ -106,7 +106,8 @@ class Normalizer:
         """Take in a rollout of `[T, N, ...]` arrays."""
         valid = rollout.get("valid", np.ones(rollout["reward"].shape, bool))
         observations = self._spaces.listed(rollout["obs"])
-        for place, moments in self._leaves.items():
+        # After a warm start they stay as they are, since the weights were trained for them.
+        for place, moments in () if self._cfg.init_from else self._leaves.items():
             moments.add(observations[place][valid].reshape(-1, *moments.shift.shape))  # a row may hold a team
         if self._returns is not None:
             returns = self._clipped(rollout["reward"]).astype(np.float64)

@@ -1,5 +1,6 @@
 """The base class of every algorithm: it builds and checks the model, and the three modes that use it."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,11 @@ from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.learner import Learner
 from ding_like.learning.normalizer import paths_to_scale
 from ding_like.learning.recurrent_state import Memory
+from ding_like.learning.warm_start import take_over
+from ding_like.learning.weights import named_arrays
 from ding_like.model.encoders import Encoder, is_large_image
 from ding_like.model.memory import RecurrentEncoder, WithMemory
+from ding_like.run.options import current_options
 from ding_like.system.import_by_name import call_by_name
 from ding_like.system.threads import torch_threads
 
@@ -51,6 +55,7 @@ class Policy(Algorithm):
         self.outputs = self.output_shapes()
         with torch_threads(1):  # an orthogonal initialisation's bits depend on the thread count
             model, encoder = self._given_or_named(model, encoder)
+        is_users = model is not None or encoder is not None
         if model is None:
             sizes.check_model(cfg, spaces)
         with torch_threads(1):
@@ -61,7 +66,17 @@ class Policy(Algorithm):
         if self.memory:
             fill_open(cfg, defaults_by_spaces(type(self), None, ["memory"]), "memory")
         self._check_model()
-        self.collect_mode, self.eval_mode, self.learn_mode = Actor(self), Actor(self), Learner(self)
+        self.collect_mode, self.eval_mode, self.learn_mode = Actor(self), Actor(self), Learner(self, is_users)
+        if cfg.init_from:
+            self.init_from(cfg.init_from)
+
+    def init_from(self, run: str | os.PathLike[str]) -> None:
+        """Start from the policy of `RUN` or `RUN:latest`, with its statistics. A resumed run keeps its own."""
+        self.cfg.init_from = os.fspath(run)
+        if not current_options().has_checkpoint:
+            self.learn_mode.start_from(state := take_over(self, self.cfg.init_from))
+            for actor in (self.collect_mode, self.eval_mode):
+                actor.load_saved({"model": named_arrays(self.model), **state})
 
     def encoder_with_size(
         self,
@@ -154,6 +169,11 @@ class Policy(Algorithm):
         name = type(self).__name__
         if self.off_policy and self.cfg.learn.batch_size is None:
             raise ConfigError(f"{name} draws its minibatches from replay, so learn.batch_size must be a number")
+        if (self.cfg.data or self.cfg.max_train_iter) and (self.spaces.members or not self.off_policy):
+            raise ConfigError(
+                f"{'data' if self.cfg.data else 'max_train_iter'} is for one agent, and an algorithm that learns from "
+                "replay. For another, train bc on the data, and go on with --init-from."
+            )
         if self.cfg.model.rnn and self.memory is None:
             raise ConfigError(f"model.rnn is set, but {name}'s model is not recurrent: it has no initial_state(n)")
         if self.spaces.mask and not self.outputs.keys() & self.masked_outputs:

@@ -59,6 +59,10 @@ def check_training(cfg: Any, spaces: Spaces, replays: list[int]) -> None:
         _check_epochs(cfg)
 
 
+def check_data(spaces: Spaces, steps: int) -> None:
+    require_memory(steps * _step_bytes(spaces, shares_frames=True), f"data of {steps:,} steps", "Use a part of it")
+
+
 def _check_rollout(cfg: Any, spaces: Spaces) -> None:
     """Raise if the rollouts would not fit in the memory of the learner, which holds every collector's part."""
     rows, envs = cfg.collect.n_sample, cfg.env.num

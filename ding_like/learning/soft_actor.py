@@ -20,15 +20,10 @@ from ding_like.model.layers import Array
 from ding_like.values.tree import Tree
 
 
-class SoftActor(Policy):
-    """For Discrete actions, or a Box with finite bounds. A subclass gives the network, and as `loss` the critics'."""
+class ActorWithCritics(Policy):
+    """Acts as SAC does, on Discrete actions or a Box with finite bounds, and has Q-critics."""
 
     off_policy = warms_up_at_random = has_q_critic = True
-    config_keys: ClassVar = {
-        "learn.temperature": Key(1.0, Positive),
-        "learn.temperature_learning_rate": Key(None, Scheduled | None),
-        "learn.target_entropy": Key(None, Number | None),
-    }
     stock_actions: SquashedGaussian | SoftCategorical
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -51,6 +46,16 @@ class SoftActor(Policy):
 
     def draw(self, out: dict[str, Tensor]) -> Tensor:
         return self.stock_actions.draw(out)
+
+
+class SoftActor(ActorWithCritics):
+    """Learns the actor and the temperature. A subclass gives the network, and as `loss` the critics'."""
+
+    config_keys: ClassVar = {
+        "learn.temperature": Key(1.0, Positive),
+        "learn.temperature_learning_rate": Key(None, Scheduled | None),
+        "learn.target_entropy": Key(None, Number | None),
+    }
 
     def start_learning(self, weights: FlatWeights) -> None:
         self._log_temperature = weights.flat.new_full((), math.log(self.cfg.learn.temperature)).requires_grad_()
@@ -99,6 +104,11 @@ class SoftActor(Policy):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._log_temperature.detach().fill_(state["log_temperature"])
+
+    def start_from(self, state: dict[str, Any]) -> None:
+        super().start_from(state)
+        if "log_temperature" in state:
+            SoftActor.load_state_dict(self, state)
 
     def _temperature_loss(self, batch: Tree, progress: Tensor) -> Measured:
         """The temperature rises while the entropy is below its target."""

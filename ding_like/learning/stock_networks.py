@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -33,6 +34,26 @@ def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) ->
         # The scalers get their statistics between the first rollout and its update, which must not change the policy.
         nn.init.zeros_(layers_of(network.actor)[-1].dense.weight)
     return network
+
+
+def actor_alone(policy: Policy, encoder: nn.Module | None, actions: int) -> nn.Module:
+    """The stock actor-critic without its critic."""
+    model, (for_actor, features) = policy.cfg.model, policy.encoder_with_size(encoder, gain=math.sqrt(2))
+    kind = RecurrentActorCritic if model.rnn else ActorCritic
+    return kind(for_actor, None, features, actions, policy.spaces.continuous, model, has_critic=False)
+
+
+def state_value_for(policy: Policy, model: nn.Module) -> nn.Module:
+    """A module that gives `[values [B]]` for what the model's `critic` takes, without an action."""
+    settings, critic = policy.cfg.model, getattr(model, "critic", None)
+    if isinstance(critic, Critics):
+        first: Any = critic.heads[0]
+        encoder, features = critic.encoder, first.layers[0].in_features - policy.spaces.continuous
+    elif hasattr(model, "initial_state"):
+        raise ConfigError("a recurrent model of your own needs a module `state_value`, which takes its `critic_input`")
+    else:
+        encoder, features = policy.encoder_with_size(None, hidden=())
+    return Critics(encoder, [Mlp([features, *settings.hidden, *settings.critic_hidden, 1], settings.activation)], ())
 
 
 def actor_with_q(

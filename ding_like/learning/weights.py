@@ -140,6 +140,10 @@ class FlatWeights:
         return list(found.values())
 
 
+def named_arrays(module: nn.Module) -> dict[str, NDArray[Any]]:
+    return {name: as_array(it) for name, it in (*module.named_parameters(), *module.named_buffers())}
+
+
 def _on_host(tensor: torch.Tensor) -> NDArray[Any]:
     array: NDArray[Any] = as_array(tensor)
     return array.copy() if tensor.is_cpu else array

@@ -56,9 +56,9 @@ class Encoder(nn.Module):
             x = activate(F.linear(x, layer.weight, layer.bias))
         return x
 
-    def fit_scalers(self, obs: Any, weight: float) -> None:
-        """Add a batch that stands for `weight` steps. A frozen encoder keeps the statistics that it has."""
-        is_frozen = {parameter.requires_grad for parameter in self.parameters()} == {False}
+    def fit_scalers(self, obs: Any, weight: float, keeps: bool = False) -> None:
+        """Add a batch that stands for `weight` steps. A frozen encoder `keeps` the statistics that it has."""
+        is_frozen = keeps or {parameter.requires_grad for parameter in self.parameters()} == {False}
         for path, part in zip(self._paths, self.parts, strict=True):
             if (scaler := getattr(part, "scaler", None)) is not None and not (is_frozen and scaler.is_fitted):
                 scaler.fit(part.arranged(reduce(getitem, path, obs)), weight)

@@ -22,6 +22,7 @@ class _Heads(nn.Module):
         actions: int,
         continuous: int,
         settings: Any,
+        has_critic: bool = True,
     ) -> None:
         """Without a `critic_encoder` both heads share `encoder`. `settings` is the config's `model`.
 
@@ -31,7 +32,7 @@ class _Heads(nn.Module):
         self.encoder, self.critic_encoder = encoder, critic_encoder
         inputs = settings.rnn_size if settings.rnn else features
         self.actor = head(inputs, settings.actor_hidden, actions, settings.activation, gain=0.01)
-        self.critic = head(inputs, settings.critic_hidden, 1, settings.activation, gain=1.0)
+        self.critic = head(inputs, settings.critic_hidden, 1, settings.activation, gain=1.0) if has_critic else None
         self.log_std = nn.Parameter(torch.full((continuous,), float(settings.log_std))) if continuous else None
         self._logits = actions - continuous
         if settings.rnn:
@@ -39,11 +40,14 @@ class _Heads(nn.Module):
             self.cores: Any = nn.ModuleList(Core(settings.rnn, features, settings.rnn_size) for _ in range(count))
 
     def _outputs(self, for_actor: Tensor, for_critic: Tensor) -> dict[str, Tensor]:
-        action, value = self.actor(for_actor), self.critic(for_critic).squeeze(-1)
+        action, value = (
+            self.actor(for_actor),
+            {} if self.critic is None else {"value": self.critic(for_critic).squeeze(-1)},
+        )
         if self.log_std is None:
-            return {"logits": action, "value": value}
+            return {"logits": action, **value}
         out = self._named(action)
-        return {**out, "log_std": self.log_std.expand_as(out["mean"]), "value": value}
+        return {**out, "log_std": self.log_std.expand_as(out["mean"]), **value}
 
     def _named(self, action: Any) -> dict[str, Any]:
         split = self._logits

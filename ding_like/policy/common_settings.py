@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ding_like.config import Count, Key, NonNegative, Scheduled, Share
+from ding_like.config import Count, Key, NonNegative, Number, Scheduled, Share
 
 ATARI = r"ALE/\w+-v5|\w+NoFrameskip-v4"
 MUJOCO = r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer|Walker2d)-v[45]"
@@ -52,6 +52,19 @@ ATARI_FROM_REPLAY: dict[str, Any] = {
     "learn": {"batch_size": 32, "updates": 2, "learning_rate": 1e-4},
     "replay": {"warmup": 20_000},
     "eval": {"every": 250_000, "episodes": 5},
+}
+LOG_STD_KEYS = {"learn.min_log_std": Key(-2.5, Number)}
+OFFLINE_DEFAULTS: dict[str, Any] = {
+    "max_train_iter": 100_000,
+    "model": {"hidden": [256, 256], "activation": "relu"},
+    "learn": {"batch_size": 256, "updates": 100, "max_grad_norm": None},
+    "eval": {"every": 5000},
+    "checkpoint": {"every": 20_000},
+}
+OFFLINE_BY_SPACES: dict[str, Any] = {
+    "large images": {"model": {"shared": True}, "learn": {"batch_size": 64}},
+    # A recording has no states of the model, so a sequence's memory reaches only as far back as its burn-in.
+    "memory": {"learn": {"batch_size": 512, "sequence_length": 32}, "replay": {"burn_in": 32}},
 }
 
 

@@ -1,6 +1,7 @@
 """The checkpoint format: one safetensors file, with the structure around its arrays as JSON in the metadata."""
 
 import json
+import logging
 import os
 import zlib
 from collections.abc import Container
@@ -13,8 +14,11 @@ import safetensors.numpy
 
 from ding_like.errors import UsageError
 from ding_like.run.files import write_atomically
+from ding_like.run.folder import RunFolder
 from ding_like.run.handle import readable
 from ding_like.values.packing import Arrays, pack, unpack
+
+logger = logging.getLogger("ding_like")
 
 FORMAT_VERSION = 4
 _VERSION_KEY = "ding_like_format"
@@ -32,6 +36,22 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The content of a file under a run's `ckpt/`. Reading it runs no stored code."""
     return read_parts(path, None)
+
+
+def read_policy(run_dir: str | os.PathLike[str], which: str) -> tuple[dict[str, Any], str]:
+    """The content of the run's `best` or `latest` checkpoint, and which of them it is."""
+    if (which := str(which).lower()) not in ("best", "latest"):
+        raise UsageError(f"`which` is 'best' or 'latest', not {which!r}")
+    folder = RunFolder.find(Path(run_dir))
+    if not folder.checkpoint(which).exists():
+        if not folder.checkpoint("latest").exists():
+            raise UsageError(f"{folder.path} has no {which} checkpoint yet")
+        logger.warning("The run has no evaluation, and so no best checkpoint. This is its latest.")
+        which = "latest"
+    saved = read_checkpoint(folder.checkpoint(which))
+    if "model" not in saved and "policies" not in saved:
+        raise UsageError(f"{folder.checkpoint(which)} holds no policy")
+    return saved, which
 
 
 def read_parts(path: str | os.PathLike[str], keys: Container[str] | None) -> dict[str, Any]:

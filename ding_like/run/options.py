@@ -55,6 +55,11 @@ class RunOptions:
     """The configs that were compiled under these options."""
 
     @property
+    def has_checkpoint(self) -> bool:
+        """Whether the run goes on from a checkpoint."""
+        return bool(self.resume and self.run_dir and RunFolder.find(self.run_dir).checkpoint("latest").exists())
+
+    @property
     def layers(self) -> list[Mapping[str, Any]]:
         return [layer for _, layer in self.overrides]
 

@@ -20,9 +20,9 @@ def memory_limit() -> int:
     return min(limits)
 
 
-def require_memory(size: float, setting: str) -> None:
+def require_memory(size: float, setting: str, fix: str = "Lower it") -> None:
     """Raise a ConfigError if `size` bytes exceed the memory limit. `setting` names the key that asks for them."""
     if size > _ALWAYS_THERE and size > (limit := memory_limit()):
         raise ConfigError(
-            f"{setting} needs at least {size / 1e9:,.1f} GB of memory, but there are {limit / 1e9:,.1f} GB. Lower it."
+            f"{setting} needs at least {size / 1e9:,.1f} GB of memory, but there are {limit / 1e9:,.1f} GB. {fix}."
         )

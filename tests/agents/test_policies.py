@@ -59,7 +59,9 @@ def test_a_policy_with_another_algorithm_has_that_ones_defaults_under_the_users_
     assert cfg.agents.settings.mouse.algo == "dqn"
 
 
-@pytest.mark.parametrize("algo", [it for it in STOCK if it not in ("ppo", "dqn", "mappo", "qmix")])
+@pytest.mark.parametrize(
+    "algo", [it for it in STOCK if it not in ("ppo", "dqn", "mappo", "qmix", "bc", "td3bc", "iql")]
+)
 def test_every_algorithm_trains_independent_learners(algo):
     env = {"kwargs": {"mouse_glides": algo in CONTINUOUS}}
     agents = {"policies": {"cat_*": "random"}} if algo in CONTINUOUS else {}

@@ -22,6 +22,7 @@ from ding_like.entry import cli
 from tests.support import EXAMPLES, ROOT, free_ports
 
 BUDGET = "max_env_step=128 collect.n_sample=64 eval.episodes=1 eval.max_episode_steps=30"
+OFFLINE_BUDGET = "max_train_iter=4 eval.episodes=1 eval.max_episode_steps=30"
 NEEDS_A_CLUSTER = re.compile(r"--platform |--world-size |10\.0\.0\.\d|^(ray|export) ")
 MY_MODULE = """
 from tests.toys import Counting
@@ -74,8 +75,9 @@ def run_command(words):
         case ["ditask", *arguments]:
             script = Path(arguments[arguments.index("--main") + 1]).stem + ".py" if "--main" in arguments else None
             if arguments[0] == "train" or (script and "compile_config" in Path(script).read_text()):
-                arguments += [f"--set={setting}" for setting in BUDGET.split()]
-                if script or getattr(class_if_any(arguments[1]), "off_policy", False):
+                is_offline = arguments[1] in ("bc", "td3bc", "iql")
+                arguments += [f"--set={setting}" for setting in (OFFLINE_BUDGET if is_offline else BUDGET).split()]
+                if script or (getattr(class_if_any(arguments[1]), "off_policy", False) and not is_offline):
                     arguments.append("--set=replay.warmup=64")
             cli.main(arguments)
         case ["python", script]:

@@ -29,6 +29,8 @@ def test_a_block_that_is_wrong_fails(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+        if file.startswith("https:"):
+            continue
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

@@ -23,10 +23,18 @@ class EpisodeSampler(Sampler):
     """With `sequences`, a drawn row brings along the `learn.sequence_length` steps of its episode that it lies among.
 
     A shorter sequence repeats its steps, and is drawn that much less often. So every step has the same weight, and a
-    loss needs no mask. `rewards` rates other goals for `replay.hindsight`.
+    loss needs no mask. `rewards` rates other goals for `replay.hindsight`. Steps that were stored without a
+    model's state begin from `initial_state`, which has one row.
     """
 
-    def __init__(self, cfg: Any, buffer: ReplayBuffer, sequences: bool = False, rewards: Rewards | None = None) -> None:
+    def __init__(
+        self,
+        cfg: Any,
+        buffer: ReplayBuffer,
+        sequences: bool = False,
+        rewards: Rewards | None = None,
+        initial_state: Tree | None = None,
+    ) -> None:
         super().__init__(cfg, buffer)
         if bool(cfg.replay.hindsight) != (rewards is not None):
             raise PipelineError("an EpisodeSampler takes `rewards` if replay.hindsight is set, and only then")
@@ -36,6 +44,7 @@ class EpisodeSampler(Sampler):
                 f"({cfg.learn.batch_size}), which counts steps too. Raise the second."
             )
         self._timeline, self._sequences = Timeline(buffer), sequences
+        self._initial_state = initial_state
         self._hindsight = rewards and Hindsight(buffer, self._timeline, rewards, cfg.replay.hindsight)
         self.rows_per_draw = cfg.learn.sequence_length if sequences else 1
 
@@ -91,7 +100,7 @@ class EpisodeSampler(Sampler):
 
     def _lead_in(self, starts: Numbers) -> tuple[Numbers, Tree]:
         """The rows of the burn-in and then the sequence's first, and what a model needs to begin there."""
-        if "state" not in self.buffer.layout:
+        if "state" not in self.buffer.layout and self._initial_state is None:
             raise PipelineError("sequences are for a recurrent model, but the replay's steps have no `state`")
         before = self._timeline.steps_before(starts)[:, None]
         offsets = np.maximum(np.arange(-self.cfg.replay.burn_in, 1), -before)  # an episode's first step repeats
@@ -99,5 +108,7 @@ class EpisodeSampler(Sampler):
         # A piece of an agent's long episode is stored as an episode, but its memory does not begin there.
         is_first = (offsets == -before) & self.buffer.read("first", rows)
         has_burn_in = exists.all(1) & (is_first[:, 0] | (before[:, 0] >= self.cfg.replay.burn_in))
-        state = Stored(("state",), np.where(has_burn_in, rows[:, 0], starts))
+        state: Any = Stored(("state",), np.where(has_burn_in, rows[:, 0], starts))
+        if self._initial_state is not None:
+            state = {key: leaf.repeat(len(starts), 0) for key, leaf in self._initial_state.items()}
         return rows, {"state": state, "first": is_first, "has_burn_in": has_burn_in}

@@ -9,6 +9,7 @@ from ding_like.framework.middleware.evaluator import interaction_evaluator
 from ding_like.framework.middleware.exploration import eps_greedy_handler
 from ding_like.framework.middleware.for_policy import for_policy
 from ding_like.framework.middleware.logger import online_logger
+from ding_like.framework.middleware.offline import OfflineLearner
 from ding_like.framework.middleware.opponents import opponent_handler
 from ding_like.framework.middleware.pusher import data_pusher
 from ding_like.framework.middleware.saver import CkptSaver
@@ -20,6 +21,7 @@ __all__ = [
     "Checkpoints",
     "CkptSaver",
     "OffPolicyLearner",
+    "OfflineLearner",
     "StepCollector",
     "Trainer",
     "data_pusher",

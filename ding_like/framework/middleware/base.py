@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import UnionType
 from typing import Any, TypeVar, overload
 
-from ding_like.config import has_agents
+from ding_like.config import clock_of, has_agents
 from ding_like.data.batches import as_float32_tensor
 from ding_like.errors import PipelineError
 from ding_like.framework.context import USUAL_WRITERS
@@ -21,6 +21,16 @@ class BaseMiddleware:
         if not isinstance(cfg, Mapping) or not hasattr(cfg, "max_env_step"):
             raise PipelineError(f"{type(self).__name__}'s first argument must be what compile_config returned")
         self.cfg: Any = cfg
+        self.clock = clock_of(cfg)[0]
+        """The field that the budget and each `every` count: `env_step`, or under `max_train_iter` `train_iter`."""
+
+    @property
+    def budget(self) -> int:
+        return clock_of(self.cfg)[1]
+
+    def now(self, ctx: Any) -> int:
+        step: int = getattr(ctx, self.clock)
+        return step
 
     @property
     def run_config(self) -> Any:

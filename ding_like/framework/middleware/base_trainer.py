@@ -36,6 +36,9 @@ class Trainer(BaseMiddleware):
     It also keeps the input statistics up to date, logs the losses, and shares each minibatch among several learners.
     """
 
+    learns_statistics = True
+    """False in a trainer that sets the input statistics itself."""
+
     def __init__(self, cfg: Any, policy: Learner, reads: Iterable[str] = ("trajectories",)) -> None:
         super().__init__(cfg)
         self.learner = self.expect(policy, Learner, "policy.learn_mode")
@@ -43,8 +46,8 @@ class Trainer(BaseMiddleware):
         self._log_is_due = Every(cfg.log.every)
         self._fitted_at = 0
         """The env step at which the stock encoder's scalers were last fitted."""
-        for_statistics = ["trajectories"] * is_normalizing(cfg, policy.policy.spaces)
-        tag(Role.LEARNER, ["env_step", *reads, *for_statistics], _WRITES)(self)
+        for_statistics = ["trajectories"] * (self.learns_statistics and is_normalizing(cfg, policy.policy.spaces))
+        tag(Role.LEARNER, [self.clock, *reads, *for_statistics], _WRITES)(self)
 
     def setup(self, ctx: Any) -> None:
         self.expect_one_policy(ctx)
@@ -74,13 +77,13 @@ class Trainer(BaseMiddleware):
             ctx.train_output = measured
             ctx.train_iter += measured["loss"].shape[0]
         # After training, so that the loss saw the observations as the collectors did.
-        if learner.normalizer.learns:
+        if observes := self.learns_statistics and learner.normalizer.learns:
             learner.normalizer.update(map_leaves(as_array, self.read_tensors(ctx, "trajectories")))
         if fits:
             self._fit_scalers(ctx)
-        if measured or learner.normalizer.learns:
+        if measured or observes:
             ctx.weights = learner.snapshot()
-        if measured and self._log_is_due(ctx.env_step):
+        if measured and self._log_is_due(self.now(ctx)):
             means = torch.stack(list(measured.values())).mean(1).tolist()
             row = dict(zip(measured, means, strict=True)) | self.measure_data(ctx)
             task.log({f"learn/{name}": value for name, value in row.items()})
@@ -94,14 +97,14 @@ class Trainer(BaseMiddleware):
 
     def _scalers_are_due(self, ctx: Any) -> bool:
         """Whether to refit the input scalers now. Fits are more frequent early on, when there is little data."""
-        if not self.learner.scalers:
+        if not (self.learns_statistics and self.learner.scalers):
             return False
-        return not self._fitted_at or ctx.env_step - self._fitted_at >= min(self._fitted_at / 4, _FIT_EVERY)
+        return not self._fitted_at or self.now(ctx) - self._fitted_at >= min(self._fitted_at / 4, _FIT_EVERY)
 
     def _fit_scalers(self, ctx: Any) -> bool:
         if (rows := self.rows_like_batches(ctx)) is not None:
-            self.learner.fit_scalers(rows["obs"], max(ctx.env_step - self._fitted_at, 1))
-            self._fitted_at = max(ctx.env_step, 1)
+            self.learner.fit_scalers(rows["obs"], max(self.now(ctx) - self._fitted_at, 1))
+            self._fitted_at = max(self.now(ctx), 1)
         return rows is not None
 
     def assist_learner(self, ticket: dict[str, Any]) -> None:
@@ -114,12 +117,12 @@ class Trainer(BaseMiddleware):
 
     def on_run_resume(self, ctx: Any) -> None:
         if earlier := task.lead.earlier_config:
-            _report_stretched_schedules(EasyDict(earlier), self.cfg, ctx.env_step)
+            _report_stretched_schedules(EasyDict(earlier), self.cfg, self.now(ctx))
 
     def train(self, ctx: Any) -> dict[str, torch.Tensor]:
         """Take the iteration's gradient steps, and return what they measured. That is empty if there were none."""
         batches = self.batches(ctx)
-        return {} if batches is None else self.learner.update(batches, ctx.env_step)
+        return {} if batches is None else self.learner.update(batches, self.now(ctx))
 
     def batches(self, ctx: Any) -> Iterable[Batch] | None:
         """This iteration's minibatches, each a dict of tensors on the learner's device. None skips training."""

@@ -53,7 +53,7 @@ class Checkpoints:
         self.is_outdated = False
         state = {
             **self._about,
-            **{name: getattr(ctx, name) for name in ("env_step", "train_iter", "env_episode")},
+            **{name: getattr(ctx, name, 0) for name in ("env_step", "train_iter", "env_episode")},
             **self._described(self._policy.learn_mode.state_dict(), getattr(ctx, "fixed_players", None)),
             "task": self._lead.state(),
             "before_script": self._lead.record.config_before_script,
@@ -76,7 +76,8 @@ class Checkpoints:
             state = _by_name(self._policy, fields["weights"])
         else:
             each = {key: _by_name(it, fields["weights"][key]) for key, it in self._by_name.items()}
-            state = self._described({"policies": each, "rating": rating}, fields.get("fixed_players"))
+            state = self._described({"policies": each}, fields.get("fixed_players"))
+        state |= {} if rating is None else {"rating": rating}
         counters = {key: fields.get(key) for key in ("env_step", "train_iter")}
         write_checkpoint(self._lead.folder.checkpoint(name), {**self._about, **counters, "eval_return": score, **state})
 
@@ -118,7 +119,7 @@ class Checkpoints:
             self._best = self._best if best.get("rating") is None else best["rating"]
             if self._scored_differently(best):
                 self._retire_best()
-        best_score = best["eval_return"] if best and self._best > -math.inf else None
+        best_score = best["eval_return"] if best and min(self._best, best["eval_return"]) > -math.inf else None
         self._lead.record.restart_best(best_score)
         if latest is None:
             logger.warning("The run has no checkpoint yet, so it starts from its first step.")

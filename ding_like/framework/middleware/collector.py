@@ -95,7 +95,9 @@ class StepCollector(EnvUser):
         """The keyword arguments of a policy's `explore`."""
         given = self.read_field(ctx, "collect_kwargs", name or "eps") if policy.needs_eps else {}
         given = given[name] if name and given else given
-        return {**given, "at_random": ctx.env_step < policy.cfg.replay.warmup} if policy.warms_up_at_random else given
+        if not policy.warms_up_at_random:
+            return given
+        return {**given, "at_random": ctx.env_step < policy.cfg.replay.warmup and not policy.cfg.init_from}
 
     def _row(self, episode: Episode) -> dict[str, float]:
         row = {} if math.isnan(episode.score) else {"collect/return": episode.score}

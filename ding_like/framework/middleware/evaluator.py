@@ -39,12 +39,12 @@ class interaction_evaluator(EnvUser):
         stops = [] if cfg.eval.stop_value is None else ["finish"]
         tag(
             Role.EVALUATOR,
-            reads=["weights", "env_step", "train_iter", *["fixed_players"] * self._has_opponents],
+            reads=["weights", self.clock, "train_iter", *["fixed_players"] * self._has_opponents],
             writes=writes + stops,
         )(self)
 
     def due(self, ctx: Any) -> bool:
-        if due := self._is_due(ctx.env_step):
+        if due := self._is_due(self.now(ctx)):
             self._evaluated = [ctx.weights]
         return due
 
@@ -75,7 +75,7 @@ class interaction_evaluator(EnvUser):
         returns, lengths = np.array([it.score for it in episodes]), np.array([it.length for it in episodes])
         ctx.eval_output = {"returns": returns, "lengths": lengths}
         if self._ratings:
-            row["rating"] = self._ratings.add(ctx.env_step, episodes)
+            row["rating"] = self._ratings.add(self.now(ctx), episodes)
             if self._actor.policy.is_symmetric:  # then it chooses `best`
                 ctx.eval_output["rating"] = row["rating"]
         if keys := self.cfg.env.info_keys:
@@ -87,13 +87,13 @@ class interaction_evaluator(EnvUser):
             task.finish = True
 
     def on_run_resume(self, ctx: Any) -> None:
-        self._is_due(ctx.env_step)
+        self._is_due(self.now(ctx))
         if task.lead.ctx.train_iter in [
             ctx.last_eval_iter,
             *(it.get("train_iter") for it in task.lead.open_tickets(self)),
         ]:
             self._evaluated = [ctx.weights]
-            if (now := task.lead.ctx.env_step) >= (task.lead.earlier_config or {}).get("max_env_step", math.inf):
+            if (now := self.now(task.lead.ctx)) >= (task.lead.earlier_config or {}).get(f"max_{self.clock}", math.inf):
                 self._is_due(now)  # the run ended with an evaluation there
         if self._is_enough(ctx.last_eval_value):
             logger.warning("The run has already reached eval.stop_value. --set eval.stop_value=null trains on.")

@@ -28,15 +28,18 @@ class online_logger(BaseMiddleware):
         self._eval_return: float | None = None
         self._overshoots = 0
         self._progress = Progress(self._scores)
+        self._held_out_loss: float | None = None
+        if self.clock != "env_step":
+            tag(Role.LEARNER, [self.clock])(self)
 
     def setup(self, ctx: Any) -> None:
         self._lead = task.lead
 
     def __call__(self, ctx: Any) -> None:
-        self._progress.show(ctx.env_step, self.cfg.max_env_step)
-        self._overshoots += ctx.env_step >= self.cfg.max_env_step
+        self._progress.show(self.now(ctx), self.budget)
+        self._overshoots += self.now(ctx) >= self.budget
         if self._overshoots == 3:
-            logger.warning("The run goes on past max_env_step. termination_checker(cfg) would end it there.")
+            logger.warning("The run goes on past max_%s. termination_checker(cfg) would end it there.", self.clock)
 
     def close(self) -> None:
         self._progress.close()
@@ -46,7 +49,7 @@ class online_logger(BaseMiddleware):
             if score is not None:
                 result += f", which reaches eval.stop_value ({goal:g})." if goal is not None and score >= goal else "."
             print(
-                f"{summary['status'].capitalize()} after {summary['env_step']:,} steps in {summary['wall_s']:.1f} s."
+                f"{summary['status'].capitalize()} after {summary[self.clock]:,} steps in {summary['wall_s']:.1f} s."
                 f"{result}{self._gap_to_training(score)}\nThe run is in {summary['run_dir']}",
                 file=sys.stderr,
             )
@@ -58,6 +61,7 @@ class online_logger(BaseMiddleware):
         if "collect/return" in row:
             self._returns.append(row["collect/return"])
         self._eval_return = row.get("eval/return", self._eval_return)
+        self._held_out_loss = row.get("eval/loss", self._held_out_loss) if self.clock != "env_step" else None
         for sink in self._sinks:
             sink(dict(row))
 
@@ -75,4 +79,5 @@ class online_logger(BaseMiddleware):
 
     def _scores(self) -> str:
         scores = {"return": fmean(self._returns) if self._returns else None, "eval": self._eval_return}
+        scores["held-out loss"] = self._held_out_loss
         return ", ".join(f"{name} {score:.4g}" for name, score in scores.items() if score is not None)

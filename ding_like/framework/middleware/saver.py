@@ -25,6 +25,8 @@ class CkptSaver(BaseMiddleware):
         self._policy: Policy | Policies = self.expect(policy, _ONE_OR_SEVERAL, "the policy itself")
         self._checkpoints = Checkpoints(policy)
         self._is_due, self._due_at = Every(cfg.checkpoint.every), math.inf
+        if self.clock != "env_step":
+            tag(Role.LEARNER, [self.clock])(self)
 
     def setup(self, ctx: Any) -> None:
         self._lead = task.lead
@@ -40,7 +42,9 @@ class CkptSaver(BaseMiddleware):
 
     def on_iteration_end(self, ctx: Any) -> None:
         """Save if due. This hook makes a checkpoint hold a whole iteration, wherever the saver is in the pipeline."""
-        if self._is_due(ctx.env_step):
+        if (loss := getattr(ctx, "held_out_loss", None)) is not None:
+            self._checkpoints.save_if_best(vars(ctx), {"eval_output": {"rating": -loss}})
+        if self._is_due(self.now(ctx)):
             self._lead.settle()
             self._save(ctx)
         elif self._checkpoints.is_outdated or time.monotonic() >= self._due_at:
@@ -59,7 +63,7 @@ class CkptSaver(BaseMiddleware):
         return self._checkpoints.restore(ctx)
 
     def on_run_resume(self, ctx: Any) -> None:
-        self._is_due(ctx.env_step)
+        self._is_due(self.now(ctx))
 
     def _save(self, ctx: Any) -> None:
         self._checkpoints.save_latest(ctx)

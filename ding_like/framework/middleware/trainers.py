@@ -3,18 +3,27 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 
 from ding_like.config import generator, progress_of, scheduled
-from ding_like.data import EpisodeSampler, ReplayBuffer, Sampler, count_rows, epochs, sequences, to_device, valid_rows
+from ding_like.data import (
+    Dataset,
+    EpisodeSampler,
+    ReplayBuffer,
+    Sampler,
+    count_rows,
+    epochs,
+    sequences,
+    to_device,
+    valid_rows,
+)
 from ding_like.envs import EnvBatch, GoalEnv
 from ding_like.errors import PipelineError
 from ding_like.framework import task
 from ding_like.framework.middleware.base_trainer import Trainer
-from ding_like.learning import Learner, Tree, training_rows
+from ding_like.learning import Learner, Recorded, Tree, training_rows
 
 logger = logging.getLogger("ding_like")
 
@@ -82,9 +91,19 @@ class multistep_trainer(Trainer):
 
 
 class OffPolicyLearner(Trainer):
-    """Makes `learn.updates` gradient steps an iteration, once the replay holds `replay.warmup` transitions."""
+    """Makes `learn.updates` gradient steps an iteration, once the replay holds `replay.warmup` transitions.
 
-    def __init__(self, cfg: Any, policy: Learner, buffer: ReplayBuffer, sampler: Sampler | None = None) -> None:
+    With `data`, or the config's, a share `replay.data_share` of each minibatch comes from that.
+    """
+
+    def __init__(
+        self,
+        cfg: Any,
+        policy: Learner,
+        buffer: ReplayBuffer,
+        sampler: Sampler | None = None,
+        data: Dataset | None = None,
+    ) -> None:
         super().__init__(cfg, policy, [])
         self._buffer = self.expect(buffer, ReplayBuffer, "a ReplayBuffer")
         self.holds = [buffer]
@@ -102,13 +121,15 @@ class OffPolicyLearner(Trainer):
         elif cfg.replay.hindsight and not isinstance(sampler, EpisodeSampler):
             raise PipelineError("replay.hindsight needs an EpisodeSampler, but OffPolicyLearner got another sampler")
         self._sampler = self.expect(sampler, Sampler, "a Sampler")
+        self._data = Dataset(cfg.data) if data is None and cfg.data else data
+        self._recorded: Recorded | None = None
 
     def setup(self, ctx: Any) -> None:
         super().setup(ctx)
         if self._goal_env:
-            if not (envs := sorted(task.lead.held(EnvBatch), key=lambda it: it.name != "collector")):
-                raise PipelineError("replay.hindsight asks an env for rewards, but no middleware holds make_envs' envs")
-            self._goal_env.open(envs[0].make_one())
+            open_goal_env(self.learner, self._goal_env)
+        if self._data is not None:
+            self._recorded = Recorded(self.learner.policy, self._data, rewards=self._goal_env)
 
     def close(self) -> None:
         if self._goal_env:
@@ -116,25 +137,36 @@ class OffPolicyLearner(Trainer):
         super().close()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._sampler.state_dict()
+        recorded = {"data": self._recorded.state_dict()} if self._recorded else {}
+        return super().state_dict() | self._sampler.state_dict() | recorded
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._sampler.load_state_dict(state)
+        if self._recorded and "data" in state:
+            self._recorded.load_state_dict(state["data"])
+        elif "data" in state:
+            raise PipelineError("the run that this resumes trained on data too. Give it the same again.")
 
     def batches(self, ctx: Any) -> Iterable[Any] | None:
         if not self._is_warm(ctx):
             return None
-        return self._sampler.batches(self.cfg.learn.batch_size, self.cfg.learn.updates, self.rng, self.learner.device)
+        batches = self._sampler.batches(self._own_rows, self.cfg.learn.updates, self.rng, self.learner.device)
+        return self._with_data(batches, self.cfg.learn.updates)
 
     def train(self, ctx: Any) -> dict[str, torch.Tensor]:
         learn, replay = self.cfg.learn, self.cfg.replay
         if not (replay.prioritized and self._is_warm(ctx)):
             return super().train(ctx)
-        update = partial(self.learner.update, env_step=ctx.env_step)
+
+        def update(batches: Iterator[Any]) -> dict[str, torch.Tensor]:
+            measured = self.learner.update(self._with_data(batches, learn.updates), ctx.env_step)
+            own = self._own_rows // (per_draw := self._sampler.rows_per_draw) * per_draw or per_draw
+            return {name: it[:, :own] if name == "td_error" and self._recorded else it for name, it in measured.items()}
+
         beta = scheduled(replay.beta, progress_of(self.cfg, ctx.env_step))
         return self._sampler.train_by_priority(
-            update, learn.batch_size, learn.updates, self.rng, self.learner.device, beta
+            update, self._own_rows, learn.updates, self.rng, self.learner.device, beta
         )
 
     def rows_like_batches(self, ctx: Any) -> Tree | None:
@@ -142,12 +174,31 @@ class OffPolicyLearner(Trainer):
             return None
         return self._sampler.peek(_ROWS_FOR_STATISTICS, generator(self.cfg.seed, "scaling", ctx.env_step))
 
+    @property
+    def _own_rows(self) -> int:
+        size: int = self.cfg.learn.batch_size
+        return max(round(size * (1 - self.cfg.replay.data_share)), 1) if self._recorded else size
+
+    def _with_data(self, batches: Iterator[Any], count: int) -> Iterator[Any]:
+        if not self._recorded:
+            return batches
+        size = self.cfg.learn.batch_size - self._own_rows
+        return self._recorded.added_to(batches, size, count, self.rng, self.learner.device)
+
     def _is_warm(self, ctx: Any) -> bool:
         warmup = max(self.cfg.replay.warmup, 1)
         is_fed = self._buffer or self._buffer.has_pusher
         if not is_fed and ctx.env_step > warmup + self.cfg.collect.n_sample * self.cfg.replay.nstep:
             raise PipelineError("the replay stays empty. Put data_pusher(cfg, buffer) before OffPolicyLearner.")
         return len(self._buffer) >= warmup
+
+
+def open_goal_env(learner: Learner, goal_env: GoalEnv | None = None) -> GoalEnv:
+    if not (envs := sorted(task.lead.held(EnvBatch), key=lambda it: it.name != "collector")):
+        raise PipelineError("replay.hindsight asks an env for rewards, but no middleware holds make_envs' envs")
+    goal_env = goal_env or GoalEnv(learner.policy.spaces)
+    goal_env.open(envs[0].make_one())
+    return goal_env
 
 
 def _rewards_differ(fresh: Tree, data: Tree) -> bool:

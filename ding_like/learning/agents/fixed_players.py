@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ding_like.config.inheriting import split_run_name
 from ding_like.envs.actions import policy_action
 from ding_like.envs.agents import Agents
 from ding_like.envs.descriptions import spaces_from
@@ -17,8 +18,9 @@ from ding_like.errors import ConfigError, RunError, UsageError
 from ding_like.learning.actor import Actor
 from ding_like.learning.agents.assignment import is_function, is_run
 from ding_like.learning.agents.view import View, added_leaves, spaces_for
-from ding_like.learning.stored_policy import actor_in, read_named
+from ding_like.learning.stored_policy import actor_in
 from ding_like.model.layers import Array
+from ding_like.run.checkpoint import read_policy
 from ding_like.system.import_by_name import find_callable
 from ding_like.values.packing import Snapshot
 from ding_like.values.tree import Tree, map_leaves
@@ -131,7 +133,7 @@ class ModelPlayer:
 def snapshot_of_run(name: str) -> Snapshot:
     """Another run's policies, so that they reach every node, and stay the same whatever becomes of that run."""
     try:
-        saved = read_named(name)
+        saved = read_policy(*split_run_name(name))[0]
     except UsageError as error:
         raise ConfigError(f"the player {name!r} is neither random nor module:function, and as a run, {error}") from None
     policies = saved.get("policies", {"": saved})

@@ -31,6 +31,7 @@ _CHANGING = ("learn", "user")
 
 class Member:
     group: ProcessGroup
+    leads = False
 
     def __init__(self, learner: Learner, router: Router, nodes: Sequence[int], key: int) -> None:
         """`key` is the trainer's place in the pipeline."""
@@ -63,6 +64,8 @@ class Member:
 
 
 class Leader(Member):
+    leads = True
+
     def assemble(self) -> None:
         router, others, device = self._router, self._nodes[1:], self._learner.device
         self._tell(TICKETS, {"assist": self._key, "nodes": list(self._nodes)})

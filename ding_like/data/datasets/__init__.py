@@ -1,0 +1,3 @@
+"""Recorded episodes: reading them for training, and writing them."""
+
+__all__: list[str] = []
