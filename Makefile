@@ -4,8 +4,9 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 LOWEST := build/lowest
 PEERS := build/peers
 ROBOTS := build/robots
+D3RLPY := build/d3rlpy
 
-.PHONY: run test test-slow test-cluster test-spawn test-lowest lint learn bench bench-gpu soak fuzz
+.PHONY: run test test-slow test-cluster test-spawn test-lowest lint learn learn-offline bench bench-gpu soak fuzz
 
 run: .venv/installed
 	cd ding_like/example && $(BIN)/ditask --package . --main ppo.main --parallel-workers 4 --topology mesh
@@ -41,10 +42,14 @@ lint: .venv/installed-all
 learn: .venv/installed-all $(ROBOTS)/installed
 	$(BIN)/python benchmarks/learn.py
 
-bench: .venv/installed-all $(PEERS)/installed
+learn-offline: .venv/installed-all $(D3RLPY)/installed
+	$(BIN)/python benchmarks/offline.py $(D3RLPY)/bin/python
+
+bench: .venv/installed-all $(PEERS)/installed $(D3RLPY)/installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/peers.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/several_agents.py $(PEERS)/bin/python
+	$(BIN)/python benchmarks/offline.py $(D3RLPY)/bin/python --speed
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/scaling.py
@@ -78,6 +83,12 @@ fuzz: .venv/installed
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv --clear $(PEERS)
 	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl benchmarl mpe2
+	touch $@
+
+# d3rlpy pins Gymnasium 1.0.
+$(D3RLPY)/installed: constraints.txt
+	$(PYTHON) -m venv --clear $(D3RLPY)
+	$(D3RLPY)/bin/pip install --quiet --constraint constraints.txt d3rlpy mujoco imageio
 	touch $@
 
 # Gymnasium-Robotics 1.4.2 fails with MuJoCo 4.

@@ -120,7 +120,7 @@ ROWS = [
     Row("PPO", ORDERS, 200_000, "", 95),
     Row("PPO", SPREAD, 2_000_000, "", -9.5),
     Row("MAPPO", SPREAD, 2_000_000, "XuanCe -18.1, and -11.5 at 10M", -9.5),
-    Row("QMIX", SPREAD, 2_000_000, "XuanCe's VDN -14.7, weighted QMIX -12.6", -14),
+    Row("QMIX", SPREAD, 2_000_000, "XuanCe's VDN -14.7, weighted QMIX -12.6", -14, seeds=range(2001, 2004)),
     Row("QMIX", FORAGING, 2_000_000, "EPyMARL 1.00", 0.9),
     Row("PPO, self-play", TIC_TAC_TOE, 1_000_000, "", 0.97, settings=SELF_PLAY),
     Row("PPO, self-play", CONNECT_FOUR, 2_000_000, "RLlib's mark is 0.95", 0.95, settings=SELF_PLAY),

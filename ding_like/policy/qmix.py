@@ -14,9 +14,10 @@ from ding_like.policy.dqn import DQNPolicy
 _PRESETS: dict[str, dict[str, Any]] = {
     SPREAD: {
         "max_env_step": 500_000,
-        "env": {"num": 16},
-        "collect": {"n_sample": 128},
-        "learn": {"learning_rate": falling(1e-3), "discount": 0.95},
+        "env": {"num": 16, "normalize": "reward"},
+        "collect": {"n_sample": 128, "eps": {"end": 0.02}},
+        "learn": {"updates": 8, "learning_rate": falling(1e-3), "discount": 0.9},
+        "replay": {"size": 200_000, "nstep": 5},
         "eval": {"every": 100_000, "episodes": 50},
     },
     # An agent that sees only its neighbourhood needs a memory to search the field.
