@@ -77,5 +77,5 @@ def test_stock_code_uses_only_public_names(folder):
 
 
 def test_the_check_finds_a_private_import_and_private_members():
-    source = "from ding_like.framework.scope import Scope\nlearner.fit_scalers(1)\nenvs._manager\nenvs.step(0)"
-    assert sorted(private_uses(source, [])) == ["Scope", "envs._manager", "learner.fit_scalers"]
+    source = "from ding_like.framework.scope import Scope\nlearner.set_freezing(1)\nenvs._manager\nenvs.step(0)"
+    assert sorted(private_uses(source, [])) == ["Scope", "envs._manager", "learner.set_freezing"]

@@ -35,5 +35,6 @@ def inherited(run: str, algo: Any, policy: str | None = None) -> dict[str, Any]:
     if own.get("algo", config["algo"]) == algo or getattr(kind, "off_policy", True):
         return layer | {"env": {key: env[key] for key in ("normalize", *_FOR_REWARDS) if key in env}}
     # The critic begins anew, and learns best from rewards of a usual size.
-    layer["model"] |= {"scale_inputs": False} if env["normalize"] is False else {}
-    return layer | {"env": {"normalize": env["normalize"] in (True, "obs") or "reward"}}
+    if env["normalize"] is False:
+        layer["model"]["scale_inputs"] = False
+    return layer | {"env": {"normalize": True if env["normalize"] in (True, "obs") else "reward"}}

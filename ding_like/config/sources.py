@@ -18,6 +18,7 @@ from ding_like.values.tree import nested
 MAX_FILE_BYTES = 2**20
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
+PATH_KEYS = ("init_from", "data")
 
 
 def read_layer(config: Source) -> dict[str, Any]:
@@ -77,3 +78,14 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, RecursionError):
         return f"it is nested more than {MAX_DEPTH} levels deep"
     return getattr(error, "strerror", None) or str(error)
+
+
+def with_absolute_paths(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """The layer with paths that a resume finds from any folder. An id stays as it is."""
+
+    def absolute(name: Any) -> Any:
+        if isinstance(name, list | tuple):
+            return list(map(absolute, name))
+        return str(Path(name).absolute()) if isinstance(name, str | os.PathLike) and Path(name).exists() else name
+
+    return {**layer} | {key: absolute(layer[key]) for key in PATH_KEYS if key in layer}

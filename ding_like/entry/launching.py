@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_like.config.resuming import take_stored_config
-from ding_like.config.sources import read_assignment, read_file
+from ding_like.config.sources import PATH_KEYS, read_assignment, read_file, with_absolute_paths
 from ding_like.entry.platforms import kubernetes, slurm
 from ding_like.entry.platforms.ranks import launch_flags
 from ding_like.entry.platforms.spec import Spec
@@ -64,18 +64,11 @@ def _options_of(flags: Flags) -> RunOptions:
     if flags["config"] is not None:
         options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
     options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
-    for key in ("init_from", "data"):
-        if given := flags[key]:
-            value = _anywhere(given) if isinstance(given, str) else list(map(_anywhere, given))
-            options.overrides.append((f"--{key.replace('_', '-')}", {key: value}))
+    options.overrides += [(f"--{key.replace('_', '-')}", {key: flags[key]}) for key in PATH_KEYS if flags[key]]
+    options.overrides = [(source, with_absolute_paths(layer)) for source, layer in options.overrides]
     if flags["seed"] is not None:
         options.overrides.append(("--seed", {"seed": flags["seed"]}))
     return options
-
-
-def _anywhere(name: str) -> str:
-    """A path that a resume finds from any folder. An id stays as it is."""
-    return str(Path(name).absolute()) if Path(name).exists() else name
 
 
 def _placed(flags: Flags, spec: Spec) -> Flags:

@@ -95,6 +95,12 @@ class LoadedPolicy:
             raise UsageError(f"the run trained several policies. Name one of {listed(list(actors))} as policy=.")
         write_onnx(next(iter(actors.values())), Path(path), self._samples(sample))
 
+    def _for_one_episode(self, rng: np.random.Generator) -> "LoadedPolicy":
+        """This policy with a memory and a generator of its own."""
+        own = copy.copy(self)
+        own._rng, own._agents = rng, {}
+        return own
+
     def _actors(self, policy: str | None) -> dict[str, Actor]:
         """The named policy's actor, or those of all that were trained."""
         if isinstance(self._actor, Actor):

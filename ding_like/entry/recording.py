@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from numbers import Integral
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -42,8 +43,13 @@ def record(
     `env` is an env, its id, or a function that builds it. `act` is a loaded policy, or a function of the observation
     that may also name `action_mask` and `rng`.
     """
-    if not isinstance(episodes, int) or episodes < 1:
-        raise UsageError(f"episodes must be a whole number from 1, not {episodes!r}")
+    for name, count in {"episodes": episodes, "max_episode_steps": max_episode_steps}.items():
+        if not isinstance(count, Integral) or count < 1:
+            raise UsageError(f"{name} must be a whole number from 1, not {count!r}")
+    if isinstance(owner := getattr(act, "__self__", None), LoadedPolicy):
+        act = owner  # so that its memory is reset for each episode
+    if not (callable(act) or isinstance(act, LoadedPolicy)):
+        raise UsageError(f"act must be a function, or a policy from load_policy, not {act!r:.80}")
     with ExitStack() as stack:
         generators = stack.enter_context(OwnGenerators(1))
         generators.seed(0, seed)
@@ -93,9 +99,7 @@ def _built(env: Any, stack: ExitStack) -> Any:
 
 def _chooser(act: Callable[..., Any] | LoadedPolicy, rng: np.random.Generator) -> Callable[[Any, Any], Any]:
     if isinstance(act, LoadedPolicy):
-        act.reset()
-        act._rng = rng
-        return act.act
+        return act._for_one_episode(rng).act
     wanted = list(inspect.signature(act).parameters)[1:]
     return lambda obs, mask: act(obs, **{key: it for key, it in {MASK: mask, "rng": rng}.items() if key in wanted})
 
@@ -111,9 +115,12 @@ def _play(env: Any, spaces: Spaces, choose: Callable[[Any, Any], Any], seed: int
         except ValueError as error:
             raise contract.Breach(f"at step {len(actions)}, the action {action!r:.80} {error}") from None
         actions.append(_leaves(action_leaves(spaces.action), action))
+        action = int(action) if isinstance(action, bool | np.bool_) else action
         obs, reward, terminated, truncated, info = contract.step_result(env.step(action))
         seen.append(_leaves(spaces.leaves, obs))
         rewards.append(contract.number(reward, "reward"))
+        if not all(np.isfinite(it).all() for it in (*seen[-2], *seen[-1], rewards[-1])):
+            raise contract.Breach(f"at step {len(actions) - 1}, the observation or the reward is not finite")
         masks.append(None if terminated else _mask(env, info, spaces))
         if terminated or truncated:
             break

@@ -1,5 +1,6 @@
 """The stock pipelines, behind `ding_like.train` and `ditask train`."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,7 +11,7 @@ from ding_like.config.algorithms import spelled
 from ding_like.config.layers import merged
 from ding_like.config.resolve import compile_config
 from ding_like.config.resuming import stored_config
-from ding_like.config.sources import Source, read_layer
+from ding_like.config.sources import Source, read_layer, with_absolute_paths
 from ding_like.errors import ConfigError, StopTraining
 from ding_like.framework import OfflineRLContext, OnlineRLContext, Task
 from ding_like.framework.parallel.launch.control_pipe import call_launcher
@@ -42,7 +43,10 @@ def train(
     With `resume`, the run in the config's `run_dir` goes on, under its stored config with this one laid over it.
     """
     launch = Launch(workers, preload=PRELOAD)
-    layers = [read_layer(config)]
+    layer, sources = read_layer(config), data if isinstance(data, list | tuple) else [data]
+    if all(isinstance(it, str | os.PathLike) for it in sources):  # a resume finds these in the stored config
+        layer, data = layer | {"data": list(map(os.fspath, sources))}, None
+    layers = [with_absolute_paths(layer)]
     if resume:
         if not isinstance(run_dir := layers[0].get("run_dir"), str):
             raise ConfigError("to resume, name the run's folder in the config's run_dir")

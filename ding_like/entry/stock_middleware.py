@@ -25,8 +25,8 @@ def learning_middleware(cfg: Any, data: Dataset | None) -> tuple[Policy | Polici
     spaces = data.spaces if data and is_offline and not cfg.env.id else collector_env.spaces
     policy = Policies(cfg, spaces) if spaces.agents else policy_class(cfg.algo)(cfg, spaces)
     trained: dict[Any, Policy] = policy.trained if isinstance(policy, Policies) else {None: policy}
-    if data and not all(it.off_policy and not it.spaces.members for it in trained.values()):
-        raise ConfigError("data is for one agent, and an algorithm that learns from replay")
+    for each in trained.values() if data else ():
+        each.check_takes_data("data")
     pipeline: list[Any] = []
     if data and is_offline:
         pipeline.append(middleware.OfflineLearner(cfg, trained[None].learn_mode, data, holds_out=not cfg.env.id))

@@ -35,7 +35,7 @@ from ding_like.learning.objective import Loss, Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
 from ding_like.learning.team_rows import by_agent
 from ding_like.learning.update import Scalar, UpdateStep
-from ding_like.learning.warm_start import statistics_of_loaded
+from ding_like.learning.warm_start import digest_of, statistics_of_loaded
 from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
 from ding_like.model.scaler import Scaler
@@ -73,7 +73,7 @@ class Learner:
 
     def __init__(self, policy: Algorithm, has_users_weights: bool = False) -> None:
         self.policy, self._cfg = policy, policy.cfg
-        self._first_layer = None if has_users_weights else as_array(next(policy.model.parameters())).copy()
+        self._as_built = None if has_users_weights else digest_of(policy.model)
         self._taken_over: Tree = {}
         self._held: list[str] = []
         """The actor's parameters that are frozen while the critic catches up."""
@@ -121,7 +121,7 @@ class Learner:
         normalizer = Normalizer(
             self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device, non_blocking=True)
         )
-        if statistics := self._taken_over.get("normalizer") or statistics_of_loaded(self.policy, self._first_layer):
+        if statistics := self._taken_over.get("normalizer") or statistics_of_loaded(self.policy, self._as_built):
             normalizer.load(statistics)
         return normalizer
 

@@ -78,6 +78,13 @@ class Policy(Algorithm):
             for actor in (self.collect_mode, self.eval_mode):
                 actor.load_saved({"model": named_arrays(self.model), **state})
 
+    def check_takes_data(self, key: str) -> None:
+        if self.spaces.members or not self.off_policy:
+            raise ConfigError(
+                f"{key} is for one agent, and an algorithm that learns from replay. "
+                "For another, train bc on the data, and go on with --init-from."
+            )
+
     def encoder_with_size(
         self,
         encoder: nn.Module | None,
@@ -169,11 +176,8 @@ class Policy(Algorithm):
         name = type(self).__name__
         if self.off_policy and self.cfg.learn.batch_size is None:
             raise ConfigError(f"{name} draws its minibatches from replay, so learn.batch_size must be a number")
-        if (self.cfg.data or self.cfg.max_train_iter) and (self.spaces.members or not self.off_policy):
-            raise ConfigError(
-                f"{'data' if self.cfg.data else 'max_train_iter'} is for one agent, and an algorithm that learns from "
-                "replay. For another, train bc on the data, and go on with --init-from."
-            )
+        if self.cfg.data or self.cfg.max_train_iter:
+            self.check_takes_data("data" if self.cfg.data else "max_train_iter")
         if self.cfg.model.rnn and self.memory is None:
             raise ConfigError(f"model.rnn is set, but {name}'s model is not recurrent: it has no initial_state(n)")
         if self.spaces.mask and not self.outputs.keys() & self.masked_outputs:

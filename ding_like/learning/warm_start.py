@@ -1,21 +1,28 @@
 """Takes over another run's weights and statistics."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from ding_like.config.algorithms import class_if_any
 from ding_like.config.inheriting import split_run_name
 from ding_like.config.open_keys import fill_open
 from ding_like.envs.descriptions import spaces_from
 from ding_like.errors import ConfigError, UsageError
+from ding_like.framework.parallel.transport.router import current_router
 from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.model_checks import acting_parameters
 from ding_like.learning.normalizer import Normalizer
+from ding_like.learning.weights import sha256
+from ding_like.model.encoders import Encoder
+from ding_like.model.layers import Mlp
 from ding_like.run.checkpoint import read_policy
+from ding_like.run.folder import RunFolder
 from ding_like.run.read_weights import statistics_for
+from ding_like.values.tensors import as_array
 from ding_like.values.tree import Tree
 
 logger = logging.getLogger("ding_like")
@@ -27,40 +34,33 @@ _WARMUP_ROLLOUTS, _WARMUP_UPDATES, _MOST_WARMUP = 10, 5000, 0.2
 def take_over(policy: Algorithm, run: str) -> Tree:
     """Load the run's weights into the model, and return its `normalizer` and `algorithm` for the learner."""
     try:
-        saved, latest = (_own_part(policy, it) for it in _checkpoints(run))
-        ours, theirs = policy.spaces, spaces_from(saved["spaces"])
-        if not ours.fits(theirs) and ours.action != theirs.action:
-            raise ConfigError(f"it has the actions {theirs.action}, and this env {ours.action}")
+        saved = _own_part(policy, read_policy(*split_run_name(run))[0])
+        _check_meaning(policy, saved)
         fresh, unused = _load(policy, saved["model"])
         statistics = _statistics(policy, saved.get("normalizer", {}))
+        is_same = saved["config"]["algo"] == policy.cfg.algo and not (fresh or unused)
+        algorithm = _state_of_algorithm(policy, saved, run) if is_same else {}
     except UsageError as error:
         raise ConfigError(f"this run cannot start from {run}: {error}") from None
-    is_same = saved["config"]["algo"] == policy.cfg.algo and not (fresh or unused)
-    if fresh or unused:
-        parts = [f"{', '.join(fresh)} will start afresh"] * bool(fresh) + [
-            f"its {', '.join(unused)} is not used"
-        ] * bool(unused)
-        logger.warning("The run starts from the actor of %s, but %s.", run, ", and ".join(parts))
-    else:
-        logger.info("The run starts from %s.", run)
+    if not (router := current_router()) or router.node_id == 0:
+        _report(run, fresh, unused)
     _set_defaults(policy, is_same and ("return" in statistics) == ("return" in saved.get("normalizer", {})))
-    # `best` has the weights alone. Its target network is a copy of them, and anything else is as the run ended.
-    algorithm = saved.get("algorithm") or {
-        key: it for key, it in latest.get("algorithm", {}).items() if key != "target"
-    }
-    return {"normalizer": statistics, "algorithm": algorithm if is_same else {}}
+    return {"normalizer": statistics, "algorithm": algorithm}
 
 
-def statistics_of_loaded(policy: Algorithm, first_weights: Any) -> Tree:
+def digest_of(model: nn.Module) -> str:
+    return sha256({name: as_array(it) for name, it in model.named_parameters()})
+
+
+def statistics_of_loaded(policy: Algorithm, digest_as_built: str | None) -> Tree:
     """The normaliser's state that belongs to weights which a script has loaded from `read_checkpoint`.
 
-    `first_weights` are those of the model's first layer when the policy was built, or None for a user's own module.
+    `digest_as_built` is None for a user's own module, which may have been loaded before the policy was built.
     """
-    now = next(policy.model.parameters()).numpy(force=True)
-    if first_weights is not None and np.array_equal(now, first_weights):
+    if digest_as_built and digest_as_built == digest_of(policy.model):
         return {}
-    if (found := statistics_for(now)) is None:
-        if first_weights is not None and Normalizer(policy.cfg, policy.spaces).dump()["obs"]:
+    if (found := statistics_for(map(as_array, policy.model.parameters()))) is None:
+        if digest_as_built and Normalizer(policy.cfg, policy.spaces).dump()["obs"]:
             logger.warning(
                 "The script has changed the model's weights, but the statistics of env.normalize start afresh. "
                 "If the weights are another run's, policy.init_from(RUN) takes over both."
@@ -74,13 +74,46 @@ def statistics_of_loaded(policy: Algorithm, first_weights: Any) -> Tree:
     return statistics
 
 
-def _checkpoints(run: str) -> tuple[Tree, Tree]:
-    path, which = split_run_name(run)
-    saved, which = read_policy(path, which)
-    try:
-        return saved, saved if which == "latest" else read_policy(path, "latest")[0]
-    except UsageError:  # a run may be killed before its first save
-        return saved, saved
+def _check_meaning(policy: Algorithm, saved: Tree) -> None:
+    """Refuse weights that would act otherwise here, though their shapes may fit."""
+    ours, theirs, config = policy.spaces, spaces_from(saved["spaces"]), saved["config"]
+    if ours.action != theirs.action:
+        hint = "" if config["env"]["id"] else ". It took them from its data: train it with --env"
+        raise ConfigError(f"it has the actions {theirs.action}, and this env {ours.action}{hint}")
+    here, there = (
+        [leaf.name for leaf in it.leaves if not (it.is_mask(leaf) or it.is_for_training(leaf))] for it in (ours, theirs)
+    )
+    goes_by_place = saved.get("normalizer", {}).get("obs") or any(
+        isinstance(it, Encoder) for it in policy.model.modules()
+    )
+    if here != there and goes_by_place:
+        raise ConfigError(f"it observes {', '.join(there)}, and this env gives {', '.join(here)}")
+    if (activation := config["model"]["activation"]) != policy.cfg.model.activation and _has_stock_layers(policy):
+        raise ConfigError(f"its model.activation is {activation}, and here it is {policy.cfg.model.activation}")
+    source = class_if_any(config["algo"])
+    if ours.continuous and getattr(source, "has_q_critic", policy.has_q_critic) != policy.has_q_critic:
+        raise ConfigError(f"only one of {config['algo']} and {policy.cfg.algo} puts its actor's output through a tanh")
+
+
+def _has_stock_layers(policy: Algorithm) -> bool:
+    return any(isinstance(it, Mlp) or (isinstance(it, Encoder) and it.layers) for it in policy.model.modules())
+
+
+def _state_of_algorithm(policy: Algorithm, saved: Tree, run: str) -> Tree:
+    """`best` has the weights alone. Its target network is a copy of them, and anything else is as the run ended."""
+    path = split_run_name(run)[0]
+    if "algorithm" in saved or not RunFolder.find(Path(path)).checkpoint("latest").exists():
+        return dict(saved.get("algorithm", {}))
+    latest = _own_part(policy, read_policy(path, "latest")[0])
+    return {key: it for key, it in latest.get("algorithm", {}).items() if key != "target"}
+
+
+def _report(run: str, fresh: list[str], unused: list[str]) -> None:
+    logger.info("The run starts from %s.", run)
+    if fresh:
+        logger.warning("These parts of the model fit none of %s, and start afresh: %s.", run, ", ".join(fresh))
+    if unused:
+        logger.warning("These parts of %s are not used: %s.", run, ", ".join(unused))
 
 
 def _own_part(policy: Algorithm, saved: Tree) -> Tree:

@@ -1,6 +1,7 @@
 """Remembers which statistics go with the weights that a script has read, in case that it trains on from them."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,16 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The content of a file under a run's `ckpt/`. Reading it runs no stored code."""
     saved = checkpoint.read_checkpoint(path)
     for policy in saved.get("policies", {"": saved}).values() if isinstance(saved.get("policies", {}), dict) else ():
-        if "config" in policy and policy.get("normalizer", {}).get("obs"):
-            for weights in policy["model"].values():
-                if weights.size > 1 and weights.min() < weights.max():
-                    _statistics[_digest(weights)] = policy["normalizer"]
+        for weights in policy.get("model", {}).values() if "config" in policy else ():
+            if weights.size > 1 and weights.min() < weights.max():  # constant ones could be any model's
+                _statistics[_digest(weights)] = policy.get("normalizer", {})
     return saved
 
 
-def statistics_for(weights: Any) -> dict[str, Any] | None:
-    return _statistics.get(_digest(weights)) if _statistics else None
+def statistics_for(weights: Iterable[Any]) -> dict[str, Any] | None:
+    """Those of the checkpoint that any of these arrays is from."""
+    digests = map(_digest, weights if _statistics else ())
+    return next((_statistics[it] for it in digests if it in _statistics), None)
 
 
 def _digest(weights: Any) -> bytes:

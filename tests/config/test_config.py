@@ -146,7 +146,7 @@ def test_the_docs_list_every_key_with_its_default():
         values = [None] if shown.startswith("|") else yaml.load(f"[{shown}]", Loader)
         documented |= zip(keys, values * len(keys) if len(values) == 1 else values, strict=True)
     defaults = schema_of(None)(algo="").model_dump() | {"algo": None}
-    free_form = {"user": {}, "env.kwargs": {}, "env.eval_kwargs": {}}
+    free_form = {"user": {}, "env.kwargs": {}, "env.eval_kwargs": {}, "agents.policies": {}, "agents.settings": {}}
     assert documented == dict(leaves(defaults)) | free_form
 
 

@@ -23,7 +23,7 @@ def test_every_autoreset_mode_gives_the_same_transitions():
     assert others == [first] * 5
     (_, steps, _, next_steps, _, truncated), episodes = first
     assert (steps[::3], next_steps[::3], truncated[::3]) == ([0, 1, 2] * 2, [1, 2, 3] * 2, [False, False, True] * 2)
-    assert episodes == [(env, 3, 3, {"level": 0}) for env in range(3)] * 2
+    assert episodes == [(env, 3, 3, {"level": 0}, None) for env in range(3)] * 2
 
 
 @pytest.mark.parametrize(("algo", "rnn"), [("ppo", None), ("ppo", "gru"), ("dqn", None)])

@@ -1,7 +1,9 @@
 """Recordings, and reading data."""
 
 import signal
+import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import gymnasium as gym
@@ -86,6 +88,22 @@ def test_a_recording_replaces_nothing_and_names_a_wrong_action():
 
 
 @pytest.mark.slow
+def test_a_reader_does_not_stop_a_recording():
+    script = "import h5py, sys; file = h5py.File('rec/data/main_data.hdf5'); print(flush=True); sys.stdin.read()"
+    with ExitStack() as readers:
+
+        def act(obs):
+            if Path("rec/data/metadata.json").exists() and not opened:
+                reader = subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                opened.append(readers.enter_context(reader).stdout.readline())
+            return 0
+
+        opened = []
+        ding_like.record("CartPole-v1", act, 5, "rec")
+    assert (opened, len(list(minari.MinariDataset("rec/data")))) == ([b"\n"], 5)
+
+
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_write_leaves_the_finished_episodes():
     script = """
 import os, ding_like, h5py
@@ -164,12 +182,24 @@ def with_value(row, value):
         ({"observations": with_value(5, np.inf)}, "at step 0 of episode 2, the observation holds inf"),
         ({"observations": np.zeros((7, 2))}, r"observation has the shape \(6, 2\)"),
         ({"actions": with_value(6, 2.5)}, r"at step 1 of episode 2, the action \[2.5\] is outside Box"),
+        (
+            {"observations": with_value(3, np.nan), "next_observations": with_value(2, np.nan)},
+            "at step 1 of episode 1, the observation holds nan",
+        ),
+        ({"terminals": {"a": np.zeros(7)}}, "terminals must be true or false"),
         ({"terminals": np.arange(7)}, "terminals must be true or false"),
     ],
 )
 def test_bad_data_is_refused_with_its_place(changes, message):
     with pytest.raises(ConfigError, match=message):
         list(Dataset(arrays(**changes)).rollouts(SPACES))
+
+
+def test_rounding_ends_no_episode_and_other_keys_are_left_alone():
+    obs = np.arange(8.0)[:, None] + 0.1
+    given = arrays(observations=obs[:-1], next_observations=np.float32(obs[1:]), timeouts=None)
+    np.savez("file.npz", **given, timestamps=np.arange(7), meta={"by": "a logger"})
+    assert Dataset("file.npz").episodes == 2
 
 
 def test_a_file_gives_what_its_arrays_do_with_nested_keys_and_masks():
@@ -192,5 +222,7 @@ def test_data_larger_than_the_memory_is_refused_before_it_is_read(monkeypatch):
     ding_like.record("CartPole-v1", lambda obs: 0, 2, "rec")
     monkeypatch.setattr(memory, "_ALWAYS_THERE", 0)
     monkeypatch.setattr(memory, "memory_limit", lambda: 500)
+    with pytest.raises(ConfigError, match=r"the dict of arrays needs at least"):
+        Dataset(arrays()).steps  # noqa: B018
     with pytest.raises(ConfigError, match=r"file\.npz needs at least .* Use a part of it"):
         Dataset("file.npz").steps  # noqa: B018

@@ -88,9 +88,9 @@ def test_without_an_env_held_out_episodes_choose_best_and_the_policy_acts_in_the
         "encoder": None,
     }
     assert json.loads(evaluation.command("run", env=f"{HERE}:Aim", **flags))["mean_return"] > -0.15
-    with pytest.raises(UsageError, match="the run had no env. Name one"):
+    with pytest.raises(UsageError, match=r"the run had no env\. Name one"):
         evaluation.command("run", env=None, **flags)
-    with pytest.raises(ConfigError, match="trained for the actions Box.*but the env has Box"):
+    with pytest.raises(ConfigError, match=r"trained for the actions Box.*but the env has Box"):
         evaluation.command("run", env="Pendulum-v1", **flags)
 
 

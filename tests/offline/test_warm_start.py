@@ -1,8 +1,11 @@
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformObservation
 
 import ding_like
 from ding_like.config.algorithms import STOCK
@@ -52,13 +55,14 @@ def test_target_networks_and_the_temperature_come_along_but_not_the_old_clock():
     assert (saved["algorithm"]["target_step"], saved["config"]["collect"]["eps"]["start"]) == (256, 0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [("bc", "ppo"), ("iql", "sac")])
 def test_a_critic_catches_up_before_the_actor_moves_also_across_a_resume(first, second, caplog):
     source = ding_like.train(offline(first, env=AIM, run_dir="source", max_train_iter=50), data=aims(exact))
     config = short(second, env=AIM, init_from="source", max_env_step=1600, checkpoint={"every": 64})
     del config["model"]
     whole = ding_like.train(config)
-    assert {"bc": "critic_encoder, critic will start afresh", "iql": "state_value is not used"}[first] in caplog.text
+    assert {"bc": "start afresh: critic_encoder, critic.", "iql": "are not used: state_value."}[first] in caplog.text
 
     def stop(row):
         raise Crash
@@ -80,6 +84,7 @@ def test_a_critic_catches_up_before_the_actor_moves_also_across_a_resume(first, 
         ({"model": {"hidden": [32]}}, r"encoder.layers.1.weight is missing here"),
         ({"env": {"id": "CartPole-v1", "normalize": False}}, "trained on normalised observations"),
         ({"env": {"id": "Acrobot-v1"}}, r"it has the actions Discrete\(2\), and this env Discrete\(3\)"),
+        ({"model": {"hidden": [32, 32], "activation": "relu"}}, "its model.activation is tanh, and here it is relu"),
         ({"init_from": "nowhere"}, "init_from 'nowhere'.*does not exist"),
     ],
 )
@@ -89,19 +94,41 @@ def test_what_does_not_fit_is_named(changes, message):
         ding_like.train(short("ppo", init_from="source") | changes)
 
 
-def test_weights_from_read_checkpoint_bring_their_statistics():
-    source = ding_like.train(short("ppo", env={"normalize": True}))
+def keyed(first):
+    env, space = gym.make("CartPole-v1"), gym.spaces.Box(-np.inf, np.inf, (2,))
+    return TransformObservation(
+        env, lambda obs: {first: obs[:2], "m": obs[2:]}, gym.spaces.Dict({first: space, "m": space})
+    )
+
+
+def test_observations_under_other_keys_are_refused():
+    env = {"id": f"{__name__}:keyed"}
+    ding_like.train(short("ppo", env=env | {"kwargs": {"first": "a"}}, run_dir="source", max_env_step=1))
+    with pytest.raises(ConfigError, match=r"it observes .*'a'.* this env gives .*'z'"):
+        build_policy(short("ppo", env=env | {"kwargs": {"first": "z"}}, init_from="source"))
+
+
+def test_an_actor_whose_output_means_another_action_is_refused():
+    ding_like.train(short("ppo", env={"id": "Pendulum-v1"}, run_dir="source", max_env_step=1))
+    with pytest.raises(ConfigError, match="only one of ppo and sac puts its actor's output through a tanh"):
+        build_policy(short("sac", init_from="source"))
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_weights_from_read_checkpoint_bring_their_statistics(env_id):
+    env = {"id": env_id, "normalize": True}
+    source = ding_like.train(short("ppo", env=env))
     saved = read_checkpoint(f"{source['run_dir']}/ckpt/latest.safetensors")
 
     def load(steps, policy):
         policy.model.load_state_dict({name: torch.from_numpy(it) for name, it in saved["model"].items()})
 
-    again = train(short("ppo", env={"normalize": True}, max_env_step=128), load)
+    again = train(short("ppo", env=env, max_env_step=128), load)
     assert (
         read_checkpoint(f"{again['run_dir']}/ckpt/latest.safetensors")["normalizer"]["obs"]["0"]["count"] == 640 + 128
     )
     with pytest.raises(ConfigError, match="has loaded a checkpoint's weights, but they were trained on normalised"):
-        train(short("ppo"), load)
+        train(short("ppo", env={"id": env_id}), load)
 
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4])

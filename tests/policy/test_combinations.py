@@ -43,8 +43,25 @@ def everything(algo, actions, **changes):
     return config_for(algo, [actions, *options], **changes)
 
 
-def test_the_table_has_every_algorithm():
-    assert list(TABLE) == list(STOCK)
+def test_the_page_has_every_algorithm():
+    assert [*TABLE, "mappo", "qmix", "bc", "td3bc", "iql"] == list(STOCK)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "actions"), [("bc", "Mixed"), ("td3bc", "Box"), ("iql", "Discrete"), ("sac", "Box")])
+def test_all_parts_together_learn_from_data(algo, actions):
+    config = config_for("sac", [actions, *VALUES, *["Masks"] * (actions == "Discrete")], max_env_step=256)
+    env = Roaming(**config["env"]["kwargs"])
+    env.action_space.seed(0)
+
+    def act(obs, action_mask):
+        return env.action_space.sample(None if action_mask is None else action_mask.astype(np.int8))
+
+    ding_like.record(env, act, 10, "rec")
+    if algo != "sac":
+        config = {key: config[key] for key in ("env", "model", "learn")} | {"algo": algo, "max_train_iter": 20}
+        config["replay"] = {"burn_in": 2, "nstep": 3, "hindsight": True, "prioritized": algo != "bc"}
+    assert ding_like.train(config, data="rec")["train_iter"] >= 20
 
 
 @pytest.mark.parametrize("algo", TABLE)

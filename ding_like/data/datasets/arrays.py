@@ -1,5 +1,7 @@
 """Reads arrays with D4RL's names, from a mapping or an `.npz` file."""
 
+import logging
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
@@ -8,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ding_like.data.datasets.steps import Steps
 from ding_like.envs.spaces import MASK, Spaces
@@ -16,15 +18,23 @@ from ding_like.errors import ConfigError, suggest
 from ding_like.system.memory import require_memory
 from ding_like.values.tree import Tree
 
+logger = logging.getLogger("ding_like")
+
 _NEEDED = ("observations", "actions", "rewards", "terminals")
-_OPTIONAL = ("timeouts", "next_observations", "action_masks")
+_OPTIONAL = {
+    "timeouts": "time_?outs?|trunc.*",
+    "next_observations": "next_?(obs|state).*",
+    "action_masks": "action_?masks?",
+}
+"""Each with the other spellings that would be left unread in silence."""
+_ROUNDING = 1e-6
 _COPIES = 3
 """While they are read, the arrays are held as given, with their next observations, and in the replay."""
 
 
 class ArraySource:
     def __init__(self, source: Mapping[str, Any] | Path) -> None:
-        self._source, self.name = source, str(source) if isinstance(source, Path) else "the arrays"
+        self._source, self.name = source, str(source) if isinstance(source, Path) else "the dict of arrays"
 
     @property
     def spaces(self) -> Spaces:
@@ -35,6 +45,10 @@ class ArraySource:
         action = _space_of(arrays["actions"], True)
         if isinstance(action, Discrete) and isinstance(masks, np.ndarray):
             action = Discrete(masks.shape[-1])
+        if isinstance(action, Box) and not (arrays["actions"] % 1).any():
+            logger.warning(
+                "The actions in %s are floats, so they count as continuous, though all are whole.", self.name
+            )
         source: Any = None if masks is None else "obs" if in_obs else "info"
         return Spaces(_space_of(arrays["observations"], False), action, source)
 
@@ -56,9 +70,9 @@ class ArraySource:
         if missing := [key for key in _NEEDED if key not in given]:
             hint = suggest(missing[0], given).replace("Did you mean", "Is that") or f" It has {', '.join(given)}."
             raise ConfigError(f"{self.name} must have the key {missing[0]!r}.{hint}")
-        for key in (it for it in given if it not in (*_NEEDED, *_OPTIONAL)):
-            if (hint := suggest(key, [it for it in _OPTIONAL if it not in given])) or key.startswith("trunc"):
-                raise ConfigError(f"{self.name} has the key {key!r}, which is not read.{hint or ' Name it timeouts.'}")
+        for name, pattern in _OPTIONAL.items():
+            if name not in given and (near := [it for it in given if re.fullmatch(pattern, str(it), re.IGNORECASE)]):
+                raise ConfigError(f"{self.name} has the key {near[0]!r}, which is not read. Name it {name}.")
         try:
             arrays = {key: _as_arrays(given[key]) for key in (*_NEEDED, *_OPTIONAL) if key in given}
         except ValueError as error:
@@ -67,6 +81,7 @@ class ArraySource:
         if len(counts := set().union(*lengths.values())) > 1 or 0 in counts:
             each = ", ".join(f"{key} {' and '.join(map(str, sorted(own)))}" for key, own in lengths.items())
             raise ConfigError(f"{self.name} must have a row for each step under every key, but the lengths are {each}")
+        require_memory(_COPIES * sum(it.nbytes for it in tree_leaves(arrays)), self.name, "Use a part of it")
         return arrays
 
     @cached_property
@@ -77,7 +92,7 @@ class ArraySource:
         if (next_obs := arrays.get("next_observations")) is not None:  # a jump also ends an episode
             for later, following in zip(tree_leaves(obs), tree_leaves(next_obs), strict=False):
                 if later.shape == following.shape:
-                    truncated[:-1] |= (later[1:] != following[:-1]).any(tuple(range(1, later.ndim)))
+                    truncated[:-1] |= _differ(later[1:], following[:-1])
         truncated[-1] = True
         truncated &= ~terminated
         ends = terminated | truncated
@@ -94,9 +109,17 @@ class ArraySource:
 
     def _flags(self, key: str) -> Any:
         flags = self._arrays[key]
-        if flags.size != len(flags) or not np.isin(flags, (0, 1)).all():
+        if not isinstance(flags, np.ndarray) or flags.size != len(flags) or not np.isin(flags, (0, 1)).all():
             raise ConfigError(f"in {self.name}, {key} must be true or false for each step")
         return flags.ravel().astype(bool)
+
+
+def _differ(one: Any, other: Any) -> Any:
+    """For each row. Rounding is no difference, and neither is a NaN, which is refused later."""
+    is_float = one.dtype.kind == other.dtype.kind == "f"
+    with np.errstate(invalid="ignore"):
+        apart = np.abs(one - other) > _ROUNDING * np.abs(one) if is_float else one != other
+    return apart.any(tuple(range(1, one.ndim)))
 
 
 def _without_cut_steps(steps: Steps) -> Steps:
@@ -104,21 +127,23 @@ def _without_cut_steps(steps: Steps) -> Steps:
     kept, truncated = ~steps.truncated, np.append(steps.truncated[1:], False) & ~steps.terminated
     if not kept.any():
         raise ConfigError(f"{steps.source} has no step whose next observation is known")
-    parts = steps._replace(truncated=truncated)[2:]
-    rows: list[Any] = [None if it is None else tree_map(lambda leaf: leaf[kept], it) for it in parts]
-    return Steps(steps.source, steps.first_episode, *rows)
+    shorter: Steps = tree_map_only(np.ndarray, lambda leaf: leaf[kept], steps._replace(truncated=truncated))
+    return shorter
 
 
 def _load(path: Path) -> Tree:
-    """A key such as `observations/image` is a part of a nested value."""
+    """A key such as `observations/image` is a part of a nested value. Of other keys only the names are read."""
     arrays: Tree = {}
     try:
         with zipfile.ZipFile(path) as archive:
             require_memory(_COPIES * sum(it.file_size for it in archive.infolist()), str(path), "Use a part of it")
         with np.load(path) as file:
-            for key in (it for it in file if it.partition("/")[0] not in ("infos", "metadata")):
-                *parents, last = key.split("/")
-                reduce(lambda node, part: node.setdefault(part, {}), parents, arrays)[last] = file[key]
+            for key in file:
+                *parents, last = parts = key.split("/")
+                if parts[0] in (*_NEEDED, *_OPTIONAL):
+                    reduce(lambda node, part: node.setdefault(part, {}), parents, arrays)[last] = file[key]
+                else:
+                    arrays[parts[0]] = None
     except ConfigError:
         raise
     except (OSError, ValueError, zipfile.BadZipFile) as error:

@@ -20,6 +20,7 @@ from ding_like.errors import ConfigError, UsageError
 from ding_like.run.files import write_atomically, writing
 
 _EPISODES, _METADATA = "main_data.hdf5", "metadata.json"
+_VERSION = r"-v\d+$"
 _DAMAGE = (OSError, ValueError, KeyError, AssertionError)
 
 
@@ -36,6 +37,8 @@ class MinariSource:
         folder = next((it for it in (path / "data", path) if (it / _METADATA).is_file()), None)
         minari = _minari()
         try:
+            if folder is None and not re.search(_VERSION, name):
+                raise FileNotFoundError
             self._data = minari.load_dataset(name) if folder is None else minari.MinariDataset(folder)
         except FileNotFoundError:
             raise ConfigError(
@@ -66,9 +69,10 @@ class MinariSource:
                 )
             terminated, truncated = np.zeros((2, count), bool)
             terminated[-1], truncated[-1] = episode.terminations[-1], not episode.terminations[-1]
-            flags: Any = terminated, truncated, None if masks is None else _now_and_next(masks)
+            obs, next_obs = _now_and_next(episode.observations)
+            masks = None if masks is None else _now_and_next(masks)
             yield Steps(
-                self.name, number, *_now_and_next(episode.observations), episode.actions, episode.rewards, *flags
+                self.name, number, obs, next_obs, episode.actions, episode.rewards, terminated, truncated, masks
             )
 
     def _episodes(self) -> Iterator[Any]:
@@ -93,7 +97,7 @@ class MinariWriter:
         if path.exists() and (path.is_file() or any(path.iterdir())):
             raise UsageError(f"{path} already exists. Choose a new folder for the recording.")
         name = re.sub(r"[^\w-]", "-", path.resolve().name)
-        facts = {"dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0", "minari_version": version}
+        facts = {"dataset_id": name if re.search(_VERSION, name) else f"{name}-v0", "minari_version": version}
         self._path, self._copies, self._behind = path, [], list[Any]()
         path = path.absolute()  # Minari fails to measure a folder by a relative path
         with writing(path):
@@ -110,7 +114,12 @@ class MinariWriter:
         episode, copy = _minari("minari.data_collector").EpisodeBuffer(**parts), self._copies[0]
         data = self._path / "data"
         with writing(self._path):
-            copy.update_episodes([*self._behind, episode])
+            try:
+                copy.update_episodes([*self._behind, episode])
+            except BlockingIOError:  # a reader still has this copy open, and may keep it
+                shutil.copyfile(copy.data_path / _EPISODES, self._path / ".next")
+                (self._path / ".next").replace(copy.data_path / _EPISODES)
+                copy.update_episodes([*self._behind, episode])
             os.link(copy.data_path / _EPISODES, self._path / ".next")
             (self._path / ".next").replace(data / _EPISODES)
         write_atomically(data / _METADATA, (copy.data_path / _METADATA).read_bytes())

@@ -43,7 +43,7 @@ def as_rollout(steps: Steps, spaces: Spaces) -> Tree:
             rows[key] = spaces.stored(values)
             if spaces.mask:
                 rows[key.replace("obs", MASK)] = _masks(steps, spaces, values, is_next=key != "obs")
-        rows["reward"] = _finite(steps, _shaped(steps, steps.reward, (), "reward"), None, "reward", np.float32)
+        rows["reward"] = _converted(steps, _shaped(steps, steps.reward, (), "reward"), None, "reward", np.float32)
         rows["action"] = _actions(steps, spaces, rows.get(MASK))
     except contract.Breach as breach:
         raise ConfigError(f"{steps.source} cannot be used from episode {steps.first_episode} on: {breach}") from None
@@ -67,10 +67,10 @@ def _shaped(steps: Steps, values: Any, shape: tuple[int, ...], name: str) -> NDA
 
 
 def _checked(steps: Steps, values: Any, leaf: Leaf) -> NDArray[Any]:
-    return _finite(steps, _shaped(steps, values, leaf.space.shape, leaf.name), leaf.space, leaf.name, leaf.dtype)
+    return _converted(steps, _shaped(steps, values, leaf.space.shape, leaf.name), leaf.space, leaf.name, leaf.dtype)
 
 
-def _finite(steps: Steps, given: NDArray[Any], space: Any, name: str, dtype: Any) -> NDArray[Any]:
+def _converted(steps: Steps, given: NDArray[Any], space: Any, name: str, dtype: Any) -> NDArray[Any]:
     with np.errstate(all="ignore"):
         values = given.astype(dtype, copy=False)
     found = contract.find_illegal(values, space)

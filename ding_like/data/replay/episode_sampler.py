@@ -105,8 +105,9 @@ class EpisodeSampler(Sampler):
         before = self._timeline.steps_before(starts)[:, None]
         offsets = np.maximum(np.arange(-self.cfg.replay.burn_in, 1), -before)  # an episode's first step repeats
         rows, exists = self._timeline.around(starts, offsets)
-        # A piece of an agent's long episode is stored as an episode, but its memory does not begin there.
-        is_first = (offsets == -before) & self.buffer.read("first", rows)
+        is_first = offsets == -before
+        if "first" in self.buffer.layout:  # a piece of a long episode is stored as one, but its memory goes on
+            is_first &= self.buffer.read("first", rows) | ~exists
         has_burn_in = exists.all(1) & (is_first[:, 0] | (before[:, 0] >= self.cfg.replay.burn_in))
         state: Any = Stored(("state",), np.where(has_burn_in, rows[:, 0], starts))
         if self._initial_state is not None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ding_like.config.resuming import differences, refuse_changes
+from ding_like.config.schedule import clock_of
 from ding_like.config.upgrade import upgraded
 from ding_like.data import ReplayBuffer
 from ding_like.data.replay.files import ReplayFiles
@@ -131,7 +132,7 @@ class Checkpoints:
         self._load_learner(ctx, latest)
         for files, listed in zip(self._replays, latest["replays"], strict=True):
             files.load(listed, current_options().drop_damaged_replay)
-        logger.info("The run goes on from its checkpoint at %s steps.", f"{latest['env_step']:,}")
+        logger.info("The run goes on from its checkpoint at %s steps.", f"{latest[clock_of(self._policy.cfg)[0]]:,}")
         state: dict[str, Any] = {**latest["task"], "config": latest["config"]}
         state["record"]["best_eval_return"] = best_score
         if self._scored_differently(latest):

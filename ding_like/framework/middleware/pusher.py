@@ -15,7 +15,7 @@ class data_pusher(BaseMiddleware):
     def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
         super().__init__(cfg)
         self._buffer = self.expect(buffer, ReplayBuffer, "a ReplayBuffer")
-        self.holds, buffer.has_pusher = [buffer], True
+        self.holds = [buffer]
         self._episodes = WholeEpisodes() if has_agents(cfg) else None
         self._nstep = NStep(cfg.replay.nstep) if cfg.replay.nstep > 1 else None
         if waiting := self._episodes or self._nstep:
@@ -23,6 +23,7 @@ class data_pusher(BaseMiddleware):
 
     def setup(self, ctx: Any) -> None:
         self.expect_one_policy(ctx)
+        self._buffer.has_pusher = True
 
     def __call__(self, ctx: Any) -> None:
         rollout, buffer = self.read_tensors(ctx, "trajectories"), self._buffer

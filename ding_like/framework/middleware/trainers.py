@@ -161,7 +161,8 @@ class OffPolicyLearner(Trainer):
 
         def update(batches: Iterator[Any]) -> dict[str, torch.Tensor]:
             measured = self.learner.update(self._with_data(batches, learn.updates), ctx.env_step)
-            own = self._own_rows // (per_draw := self._sampler.rows_per_draw) * per_draw or per_draw
+            per_draw = self._sampler.rows_per_draw
+            own = max(self._own_rows // per_draw, 1) * per_draw
             return {name: it[:, :own] if name == "td_error" and self._recorded else it for name, it in measured.items()}
 
         beta = scheduled(replay.beta, progress_of(self.cfg, ctx.env_step))
