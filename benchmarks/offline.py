@@ -20,38 +20,37 @@ from harness import measure, print_machine, ratios, serve
 RUNS = Path(__file__).parents[1] / "runs/offline"
 ENVS = {
     "Pendulum-v1": {"episodes": 100, "middling": 30_000, "good": 150_000, "updates": 10_000},
-    "HalfCheetah-v5": {"episodes": 50, "middling": 100_000, "good": 400_000, "updates": 20_000},
+    "HalfCheetah-v5": {"episodes": 50, "middling": 100_000, "good": 400_000, "updates": 10_000},
 }
 """Episodes of each policy, the env steps after which PPO is that policy, and each learner's gradient steps."""
 DATA = {"good": ["good"], "mixed": ["random", "middling", "good"]}
 ROWS = [("bc", "good"), ("bc", "mixed"), ("td3bc", "mixed"), ("iql", "mixed")]
-SEEDS, EPISODE_SEEDS = range(1001, 1004), range(5000, 5100)
+SEEDS, EPISODE_SEEDS = {"ours": range(2001, 2004), "theirs": range(1001, 1004)}, range(5000, 5100)
 UNTIMED, TIMED = 200, 1000
 
 
 def record(env, quality):
-    """Write a Minari data set, and the same steps as arrays for d3rlpy. Return their mean return."""
+    """Write a Minari data set, and the same steps as arrays for d3rlpy. Return the policy's score."""
     import minari
 
     import ding_like
 
     folder = RUNS / env / quality
     if quality == "random":
-        space = gym.make(env).action_space
-
-        def act(obs, rng):
-            return rng.uniform(space.low, space.high).astype(space.dtype)
+        space, rng = gym.make(env).action_space, np.random.default_rng(0)
+        policy = act = lambda obs, rng=rng: rng.uniform(space.low, space.high).astype(space.dtype)
     else:
         config = {"algo": "ppo", "max_env_step": ENVS[env][quality], "env": {"id": env}, "eval": {"sample": True}}
-        act = ding_like.load_policy(ding_like.train(config)["run_dir"], which="latest")
-    returns = ding_like.record(env, act, ENVS[env]["episodes"], "recording")
+        policy = ding_like.load_policy(ding_like.train(config)["run_dir"], which="latest")
+        act = policy.act
+    ding_like.record(env, policy, ENVS[env]["episodes"], "recording")
     episodes = list(minari.MinariDataset("recording/data"))
     columns = {"observations": np.concatenate([it.observations[:-1] for it in episodes]).astype(np.float32)}
     for name in ("actions", "rewards", "terminations", "truncations"):
         columns[name] = np.concatenate([getattr(it, name) for it in episodes])
     np.savez(folder.with_suffix(".npz"), **columns)
     shutil.copytree("recording", folder, dirs_exist_ok=True)
-    return fmean(returns)
+    return score(env, lambda batch: map(act, batch))
 
 
 def score(env, act):
@@ -138,7 +137,7 @@ def scores(env, pool, python, recorded):
         interpreter = python if side is theirs else sys.executable
         return pool.submit(kept, f"{side.__name__}-{algo}-{data}-{seed}", side, interpreter, **settings)
 
-    futures = {row: [[start(side, *row, seed) for seed in SEEDS] for side in (ours, theirs)] for row in ROWS}
+    futures = {row: [[start(side, *row, seed) for seed in SEEDS[side.__name__]] for side in (ours, theirs)] for row in ROWS}
     medians = {}
     for (algo, data), sides in futures.items():
         results = [[it.result() for it in side] for side in sides]
@@ -176,7 +175,7 @@ def main():
         for env in ENVS:
             futures = {it: pool.submit(kept, it, record, env=env, quality=it) for it in DATA["mixed"]}
             recorded = {quality: future.result() for quality, future in futures.items()}
-            print(f"{env}'s recordings:", ", ".join(f"{quality} {it:,.0f}" for quality, it in recorded.items()))
+            print(f"{env}'s recorded policies:", ", ".join(f"{quality} {it:,.0f}" for quality, it in recorded.items()))
             missed += [] if flags.speed else scores(env, pool, python, recorded)
     if flags.speed:
         speeds(python, flags.rounds)

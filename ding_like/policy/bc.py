@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ding_like.config import Key, NonNegative
 from ding_like.learning import Array, Measured, Tree, actor_alone, distribution_for
 from ding_like.learning.policy import Policy
-from ding_like.policy.common_settings import LOG_STD_KEYS, OFFLINE_BY_SPACES, OFFLINE_DEFAULTS, falling
+from ding_like.policy.common_settings import LOG_STD_KEYS, OFFLINE_BY_SPACES, OFFLINE_DEFAULTS
 
 
 class BCPolicy(Policy):
@@ -20,7 +20,6 @@ class BCPolicy(Policy):
     config_defaults: ClassVar = {
         **OFFLINE_DEFAULTS,
         "max_train_iter": 20_000,
-        "learn": {**OFFLINE_DEFAULTS["learn"], "learning_rate": falling(1e-3)},
         "eval": {"every": 2000},
     }
     config_by_spaces: ClassVar = OFFLINE_BY_SPACES

@@ -57,7 +57,7 @@ LOG_STD_KEYS = {"learn.min_log_std": Key(-2.5, Number)}
 OFFLINE_DEFAULTS: dict[str, Any] = {
     "max_train_iter": 100_000,
     "model": {"hidden": [256, 256], "activation": "relu"},
-    "learn": {"batch_size": 256, "updates": 100, "max_grad_norm": None},
+    "learn": {"batch_size": 256, "updates": 100, "learning_rate": {"start": 1e-3, "end": 0.0}, "max_grad_norm": None},
     "eval": {"every": 5000},
     "checkpoint": {"every": 20_000},
 }

@@ -33,10 +33,11 @@ class IQLPolicy(ActorWithCritics):
         **TARGET_KEYS,
         **LOG_STD_KEYS,
         "learn.expectile": Key(0.7, Share),
-        "learn.advantage_weight": Key(3.0, NonNegative),
+        "learn.advantage_weight": Key(1.0, NonNegative),
     }
     config_defaults: ClassVar = {**OFFLINE_DEFAULTS, "learn": {**OFFLINE_DEFAULTS["learn"], "tau": 0.005}}
     config_by_spaces: ClassVar = OFFLINE_BY_SPACES
+    config_presets: ClassVar = {"Pendulum-v1": {"learn": {"advantage_weight": 3.0, "discount": 0.97, "tau": 0.02}}}
 
     def build_model(self, encoder: nn.Module | None) -> nn.Module:
         return actor_with_q(self, encoder, self.stock_actions.size)

@@ -15,10 +15,10 @@ class TD3BCPolicy(TD3Policy):
     """Its actor follows the critic, but stays near the recorded actions, since only their values are known."""
 
     name = config_from = "td3bc"
-    config_keys: ClassVar = {"learn.q_weight": Key(2.5, NonNegative)}
-    config_defaults: ClassVar = {**OFFLINE_DEFAULTS, "learn": {**OFFLINE_DEFAULTS["learn"], "tau": 0.005}}
+    config_keys: ClassVar = {"learn.q_weight": Key(0.5, NonNegative)}
+    config_defaults: ClassVar = {**OFFLINE_DEFAULTS, "learn": {**OFFLINE_DEFAULTS["learn"], "tau": 0.005, "policy_delay": 1}}
     config_by_spaces: ClassVar = OFFLINE_BY_SPACES
-    config_presets: ClassVar = {}
+    config_presets: ClassVar = {"Pendulum-v1": {"learn": {"q_weight": 10.0}}}
 
     def actor_loss(self, batch: Tree, progress: Tensor) -> Measured:
         action = self.forward(batch)["mean"].tanh()

@@ -62,6 +62,7 @@ def offline(algo, **changes):
 def test_on_mixed_data_the_critics_do_better_than_cloning():
     def score(algo):
         config = offline(algo, env={"id": f"{HERE}:Aim"}, eval={"every": None, "episodes": 50}, max_train_iter=800)
+        config["learn"] = config["learn"] | {"iql": {"advantage_weight": 3}, "td3bc": {"q_weight": 2.5}}.get(algo, {})
         return ding_like.train(config, data=aims(too_high))["eval_return"]
 
     assert score("bc") == pytest.approx(-0.95, abs=0.25)
