@@ -1,133 +1,126 @@
-"""Records a function once for each batch layout and replays it, or runs it eagerly if it cannot be recorded."""
+"""Records a function once for each batch layout, and replays it for as long as the Python values that it read hold."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
-from ding_like.capture import cuda_graph, library, python_state
-from ding_like.capture.tape import Tape
-from ding_like.capture.trace import Trace, address
+from ding_like.capture import library
+from ding_like.capture.recording import Recording
 from ding_like.data.lazy_batch import Batch, Rows, Table, as_tree
-from ding_like.values.tree import Tree, leaves, map_leaves
+from ding_like.values.tree import Tree, map_leaves
 
 logger = logging.getLogger("ding_like")
 
 MAX_LAYOUTS = 4
-
-
-class _Recording(NamedTuple):
-    replay: Callable[[], None]
-    inputs: Table
-    used: list[int]
-    """The indices of the input columns that the replay reads."""
-    result: Tensor
-
-
-class Plan(NamedTuple):
-    is_wanted: bool
-    owners: Sequence[object] = ()
-    """The objects in whose attributes a user's code may keep state."""
+_FREE_RECORDINGS, _CALLS_FOR_ANOTHER = 6, 1000
+"""A recording takes as long as about fifty eager calls. So only this many may be wasted, and one more now and then."""
 
 
 class Captured:
     def __init__(
-        self, fn: Callable[[Tree], Tensor], what: str | None, choose: Callable[[], Plan], is_main: bool = False
+        self, fn: Callable[[Tree], Any], what: str | None, why_not: Callable[[], str | None], is_main: bool = False
     ) -> None:
-        """`what` names the function in warnings, and None silences them.
+        """`what` names the function in notices, and None silences them. `why_not` gives any reason to run it eagerly.
 
         Only the function with `is_main` warns of what affects all functions, such as missing kernels.
         """
-        self.replays, self._is_main = 0, is_main
-        self._fn, self._what, self._choose = fn, what, choose
-        (self._is_wanted, self._owners), self._is_refused = choose(), False
-        self._hooks_made = RemovableHandle.next_id
-        self._recordings: dict[Any, _Recording] = {}
+        self.replays = self.calls = self.recordings = 0
+        self.has_replayed = False
+        """Whether the latest call ran no Python."""
+        self._fn, self._what, self._why_not, self._is_main = fn, what, why_not, is_main
+        self._recordings: dict[Any, Recording] = {}
         self._seen: Counter[str] = Counter()
+        """A layout is recorded when it comes again, since one that never recurs is not worth it."""
         self._recorded: list[str] = []
         """The layouts that have been recorded, also before a resume."""
-        self._patience = 1
-        """How often a layout runs eagerly before it is recorded. A layout that never recurs is not worth recording."""
-        self._attributes: dict[str, Any] = {}
+        self._saved_values: dict[str, dict[str, str]] = {}
+        """After a resume, the values of each recording that has not been made again."""
+        self._not_yet_run: set[str] = set()
+        """Their layouts. The first call in a process may change Python's values, as it fills caches."""
+        self._wasted, self._cause = 0, ""
 
-    def __call__(self, batch: Batch) -> Tensor:
-        if self._is_refused or not self._is_wanted:
+    def __call__(self, batch: Batch, streak: object = None) -> Any:
+        """Calls with the same `streak` promise that no other Python has run between them, and so share one check."""
+        self.calls, self.has_replayed = self.calls + 1, False
+        if self._why_not():
             return self._fn(as_tree(batch))
         table, index = batch if isinstance(batch, Rows) else (Table(batch), None)
         layout = table.layout, table.counts if index is None else len(index)
         if recording := self._recordings.get(layout):
-            table.copy_into(recording.inputs, recording.used, index)
-            recording.replay()
-            self.replays += 1
-            return recording.result.clone()
-        was_recorded = (name := repr(layout)) in self._recorded
-        self._seen[name] += not was_recorded
-        if not was_recorded and (self._seen[name] <= self._patience or len(self._recorded) == MAX_LAYOUTS):
-            if len(self._seen) > 64:
-                self._seen = Counter(dict(self._seen.most_common(32)))
+            if not (changed := recording.find_change(streak)):
+                self.replays, self.has_replayed = self.replays + 1, True
+                return map_leaves(Tensor.clone, recording.replay(table, index))
+            self._waste(f"{changed} keeps changing")
+        if not (self._may_record() and self._recurs(repr(layout))):
             return self._fn(as_tree(batch))
-        self._recorded += [name] * (not was_recorded)
-        return self._record(layout, map_leaves(lambda leaf: leaf.detach().clone(), as_tree(batch)), was_recorded)
+        return self._record(layout, as_tree(batch))
+
+    def report(self) -> dict[str, Any]:
+        """The counts since the run began, and why any calls beside the first are eager."""
+        why_not = self._why_not() or (not self._may_record() and self._cause)
+        counts = {"calls": self.calls, "replays": self.replays, "recordings": self.recordings}
+        return counts | ({"why_not": why_not} if why_not else {})
 
     def state_dict(self) -> dict[str, Any]:
         """The kernels round otherwise than torch does, so a resume must know which calls are replays."""
-        return {"seen": dict(self._seen), "recorded": list(self._recorded), "patience": self._patience}
+        values = self._saved_values | {repr(layout): it.values for layout, it in self._recordings.items()}
+        counts = [self.calls, self.replays, self.recordings, self._wasted]
+        known = {"seen": dict(self._seen), "recorded": list(self._recorded), "cause": self._cause}
+        return {**known, "values": list(map(list, values.items())), "counts": counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.forget()
-        self._seen, self._recorded, self._patience = Counter(state["seen"]), list(state["recorded"]), state["patience"]
-
-    def check(self) -> None:
-        """Drop the recordings if Python state that they depend on has changed. Call this after other code has run."""
-        if self._hooks_made != RemovableHandle.next_id:  # somewhere a hook was added, perhaps to a stock model
-            self._hooks_made = RemovableHandle.next_id
-            self._is_wanted, self._owners = self._choose()
-        if self._owners and self._recordings and python_state.attributes(self._owners) != self._attributes:
-            self.forget()
-
-    def forget(self) -> None:
-        """Drop the recordings, and wait longer before recording again, since what changed may keep changing."""
-        if self._recorded:
-            self._patience *= 4
-        self._recorded = []
         self._recordings.clear()
-        self._seen.clear()
-        self._is_wanted, self._owners = self._choose()
+        self._seen, self._recorded = Counter(state.get("seen", {})), list(state.get("recorded", ()))
+        self._saved_values, self._cause = dict(state.get("values", ())), state.get("cause", "")
+        self._not_yet_run = set(self._saved_values)
+        self.calls, self.replays, self.recordings, self._wasted = state.get("counts", [0] * 4)
 
-    def _record(self, layout: Any, inputs: Tree, as_replay: bool) -> Tensor:
-        """Record one call. With `as_replay` its effects are then undone, and those of a replay take their place."""
-        device = next(leaves(inputs))[1].device
-        if device.type == "cpu":
-            trace, result = self._trace(inputs, device, as_replay)
-            if not trace.obstacle:
-                tape, table = Tape(trace, [result], self._library), Table(inputs)
-                used = [place for place, leaf in enumerate(table.columns) if address(leaf) in tape.reads]
-                self._recordings[layout] = _Recording(tape.replay, table, used, result.detach())
-                if as_replay:
-                    trace.undo()
-                    tape.replay()
+    def _may_record(self) -> bool:
+        return self._wasted < _FREE_RECORDINGS + self.calls // _CALLS_FOR_ANOTHER
+
+    def _recurs(self, name: str) -> bool:
+        if name in self._recorded:
+            return True
+        self._seen[name] += 1
+        if len(self._seen) > 64:
+            self._seen = Counter(dict(self._seen.most_common(32)))
+        return self._seen[name] > 1 and len(self._recorded) < MAX_LAYOUTS
+
+    def _waste(self, cause: str, count: int = 1) -> None:
+        self._recordings.clear()
+        self._saved_values.clear()
+        had_some_left, self._wasted, self._cause = self._wasted < _FREE_RECORDINGS, self._wasted + count, cause
+        if self._what and had_some_left and self._wasted >= _FREE_RECORDINGS:
+            logger.warning("%s runs eagerly, which is slower, because %s.", self._what, cause)
+
+    def _record(self, layout: Any, batch: Tree) -> Any:
+        """A layout's first recording gives the eager result. A later one gives a replay's, as if it had held."""
+        is_first, saved = (name := repr(layout)) not in self._recorded, self._saved_values.pop(name, None)
+        self._recorded += [name] * is_first
+        may_fill_caches = name in self._not_yet_run
+        self._not_yet_run.discard(name)
+        recording = Recording(self._fn, batch, lambda: self._library, can_undo=not is_first)
+        if saved and (changed := recording.differs_from(saved)):
+            self._waste(f"{changed} keeps changing")
+            if not self._may_record():
+                return recording.first_result()
+            saved = None
+        self.recordings, self.replays = self.recordings + (not saved), self.replays + bool(saved)
+        if cause := recording.obstacle or (not may_fill_caches and recording.effect):
+            self._waste(cause, _FREE_RECORDINGS // 2)
+            return recording.first_result()
+        if not is_first:
+            recording.redo_as_replay()
+        if recording.effect:
+            self._saved_values[name] = recording.values
         else:
-            with cuda_graph.side_stream(device) as stream:
-                trace, result = self._trace(inputs, device)
-            trace.operations.clear()  # the operations keep every activation alive
-            if not trace.obstacle:
-                try:
-                    replay, filled = cuda_graph.capture(lambda: self._fn(inputs), stream)
-                    table = Table(inputs)
-                    self._recordings[layout] = _Recording(replay, table, list(range(len(table.columns))), filled)
-                except RuntimeError as error:
-                    trace.refuse(f"CUDA refused: {str(error).strip().splitlines()[0]}")
-        if trace.obstacle:
-            if self._what:
-                logger.warning("%s cannot be captured, because %s. It runs eagerly.", self._what, trace.obstacle)
-            self._is_refused = True
-            self._recordings.clear()
-        return result.clone()
+            self._recordings[layout] = recording
+        return recording.first_result()
 
     @cached_property
     def _library(self) -> library.Library | None:
@@ -137,12 +130,3 @@ class Captured:
             if self._is_main:
                 logger.warning("%s is slower without its kernels: %s. Reinstall with gcc or clang.", self._what, reason)
             return None
-
-    def _trace(self, inputs: Tree, device: torch.device, can_undo: bool = False) -> tuple[Trace, Tensor]:
-        before = python_state.attributes(self._owners) | python_state.global_generators()
-        with Trace(device, can_undo) as trace:
-            result = self._fn(inputs)
-        self._attributes = python_state.attributes(self._owners)
-        if changed := python_state.first_change(before, self._attributes | python_state.global_generators()):
-            trace.refuse(f"it changes {changed}")
-        return trace, result

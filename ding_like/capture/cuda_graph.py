@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
 
 
 @contextmanager
@@ -19,8 +19,8 @@ def side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
         current.wait_stream(stream)
 
 
-def capture(fn: Callable[[], Tensor], stream: torch.cuda.Stream) -> tuple[Callable[[], None], Tensor]:
-    """Return a function that replays `fn`, and the tensor that it fills. Nothing is computed until a replay."""
+def capture(fn: Callable[[], Any], stream: torch.cuda.Stream) -> tuple[Callable[[], None], Any]:
+    """Return a function that replays `fn`, and the tensors that it fills. Nothing is computed until a replay."""
     graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[stream.device.index]
     spare = generator.clone_state()
     try:

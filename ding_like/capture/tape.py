@@ -5,7 +5,7 @@ time, and cost nothing on replay. Python is not run again, so whatever changes b
 written in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ding_like.capture.in_torch import Call, in_torch
 from ding_like.capture.library import Library
 from ding_like.capture.program import Program
 from ding_like.capture.reuse import reuse_memory
-from ding_like.capture.trace import Operation, Trace, address
+from ding_like.capture.trace import Operation, Trace, address, tensors_in
 
 
 class Tape:
@@ -40,7 +40,22 @@ class Tape:
         if program and program.steps:
             parts.append(program)
         reuse_memory([step for part in parts if isinstance(part, Program) for step in part.steps], fixed)
+        self._programs, self._operations = [it for it in parts if isinstance(it, Program)], needed
         self._calls = [part.finished() if isinstance(part, Program) else part for part in parts]
+
+    def move(self, memory: Mapping[int, torch.UntypedStorage]) -> None:
+        """From now on use other blocks of memory, each in place of the one of equal size that has this address."""
+        moved = {then: now for then, now in memory.items() if then != now.data_ptr()}
+        views = [it for op in self._operations for it in tensors_in((op.args, [*op.kwargs.values()], op.outputs))]
+        for program in self._programs:
+            for step in program.steps:
+                for operand, tensor in zip(step.instruction.at, step.tensors, strict=False):
+                    if address(tensor) in moved:
+                        operand.data += moved[address(tensor)].data_ptr() - address(tensor)
+                views += step.tensors
+            program.finished()
+        for view, block in [(it, moved[address(it)]) for it in views if address(it) in moved]:
+            view.set_(block, view.storage_offset(), view.shape, view.stride())
 
     def replay(self) -> None:
         if len(self._calls) == 1 and not self.left_to_torch:

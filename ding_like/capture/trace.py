@@ -67,6 +67,12 @@ class Trace(TorchDispatchMode):
     def refuse(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
 
+    def refuse_other_memory(self, known: set[int]) -> None:
+        """Refuse a call that has used a tensor from before it, unless its address is `known`."""
+        known = known.union(self._of_numpy, [0], *(operation.creates for operation in self.operations))
+        if any(operation.reads - known for operation in self.operations):
+            self.refuse("it uses a tensor that no attribute, global or closure holds")
+
     def still_held(self) -> set[int]:
         """The addresses of the call's tensors that other code has kept, and so may read after a replay."""
         return {address(tensor) for made in self._made if (tensor := made()) is not None}
@@ -81,6 +87,8 @@ class Trace(TorchDispatchMode):
         torch.set_rng_state(self._random_state)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (kwargs or {}).get("generator") is not None:
+            self.refuse("it draws from a torch.Generator of its own")
         if self._random_state is not None:
             with torch._C.DisableTorchFunction():
                 for tensor in _written(op, args, kwargs or {}):

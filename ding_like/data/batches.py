@@ -111,7 +111,8 @@ def epochs(
     def draw() -> NDArray[Any]:
         return np.resize(rng.permutation(rows), total) if is_shuffled else np.arange(rows)
 
-    return (Rows(table, order[part]) for order in _orders(draw, total, count, device) for part in parts)
+    batches = (Rows(table, order[part]) for order in _orders(draw, total, count, device) for part in parts)
+    return iter(list(batches)) if len(in_rounds(count, total)) == 1 else batches  # a list needs fewer checks
 
 
 def _orders(draw: Callable[[], NDArray[Any]], size: int, count: int, device: torch.device) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Sequence
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,14 @@ import torch
 from ding_like.capture.dense_layers import fastest_chain
 from ding_like.envs.spaces import MASK
 from ding_like.errors import PipelineError
+from ding_like.learning.acting_pass import ActingPass
 from ding_like.learning.algorithm import Algorithm
+from ding_like.learning.capture_choice import why_not_captured
 from ding_like.learning.normalizer import Normalizer
 from ding_like.learning.shards import Shard
 from ding_like.learning.weights import FlatWeights
 from ding_like.model.kinds import has_twin
 from ding_like.model.layers import Array
-from ding_like.system.threads import torch_threads
 from ding_like.values.packing import Snapshot
 from ding_like.values.tree import Tree, map_leaves
 
@@ -26,12 +29,32 @@ class Actor:
 
     def __init__(self, policy: Algorithm, like: torch.nn.Module | None = None) -> None:
         """It copies the policy's model, or `like` once that may be on another device."""
-        self.policy = policy
-        self.model = copy.deepcopy(policy.model if like is None else like).eval()
-        self._weights = FlatWeights(self.model)
+        self.policy, source = policy, policy.model if like is None else like
         self.normalizer = Normalizer(policy.cfg, policy.spaces)
         self._version: int | None = None
+        self._copy_model(source)
         self._in_numpy = self.model.in_numpy(fastest_chain) if has_twin(self.model) else None
+        self._why_not = None if self._in_numpy else why_not_captured(policy, torch.device("cpu"))
+        if self.why_eager != self._why_not:  # the trial of a capture may have changed the model's attributes
+            self._why_not = vars(self).pop("_pass").why_not
+            self._copy_model(source)
+
+    def _copy_model(self, source: torch.nn.Module) -> None:
+        self.model = copy.deepcopy(source).eval()
+        self._weights = FlatWeights(self.model)
+
+    @cached_property
+    def _pass(self) -> ActingPass:
+        return ActingPass(self.policy, self.model, self._why_not)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A recording points into this model's memory, so a copy makes its own."""
+        return {name: it for name, it in vars(self).items() if name != "_pass"}
+
+    @property
+    def why_eager(self) -> str | None:
+        """Why each pass runs the model's Python code, if it does."""
+        return None if self._in_numpy else self._pass.why_not
 
     @property
     def row_by_row(self) -> bool:
@@ -72,8 +95,8 @@ class Actor:
 
         Without `shards`, each env has a pass of its own, so its result does not depend on the other envs of its node.
         """
-        obs = self.normalizer.observation(inputs["obs"])
-        out: dict[str, Array] = self._in_numpy(obs) if self._in_numpy else self._in_torch(obs, inputs, shards)
+        twin = self._in_numpy
+        out: dict[str, Array] = twin(self.normalizer.observation(inputs["obs"])) if twin else self._in_shards(inputs, shards)
         return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
 
     def choose(self, out: dict[str, Array], noise: Array | None) -> Array:
@@ -84,36 +107,17 @@ class Actor:
         settings |= {"at_random": False} if self.policy.warms_up_at_random else {}
         return self.policy.explore(out, noise, **settings)["action"]
 
-    def _in_torch(self, obs: Any, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
-        parts, theirs, generator = [], torch.get_rng_state(), torch.default_generator
-        try:
-            with torch.no_grad(), torch_threads(1):
-                for shard in shards or self._one_for_each_env(inputs):
-                    generator.manual_seed(shard.next_seed())
-                    parts.append(self._pass(obs, inputs, shard))
-        finally:
-            torch.set_rng_state(theirs)
-        return {name: np.concatenate([part[name] for part in parts]) for name in self.policy.outputs}
+    def _in_shards(self, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
+        given, parts = self.normalizer.leaves(inputs["obs"]), []
+        if self.policy.memory:
+            given += [*(inputs["state"][str(place)] for place in range(len(inputs["state"]))), inputs["first"]]
+        for shard in shards or self._one_for_each_env(inputs):
+            out, state = self._pass([leaf[shard.padded_rows] for leaf in given], shard.next_seed())
+            for name, leaf in state.items():
+                inputs["state"][name][shard.rows] = leaf[shard.unpadded]
+            parts.append(map_leaves(itemgetter(shard.unpadded), out) if shard.padding else out)
+        return parts[0] if len(parts) == 1 else {name: np.concatenate([it[name] for it in parts]) for name in parts[0]}
 
     def _one_for_each_env(self, inputs: Tree) -> list[Shard]:
         count = len(self.policy.spaces.listed(inputs["obs"])[0])
         return [Shard(slice(row, row + 1), np.random.default_rng(self._version or 0)) for row in range(count)]
-
-    def _pass(self, obs: Any, inputs: Tree, shard: Shard) -> dict[str, Array]:
-        def take(leaf: Array) -> torch.Tensor:
-            # Copied, so that the model neither changes the envs' array nor sees it at another alignment.
-            return torch.from_numpy(leaf[shard.padded_rows]).clone()
-
-        given = map_leaves(take, obs)
-        count = len(self.policy.spaces.listed(inputs["obs"])[0][shard.rows]) + shard.padding
-        if self.policy.memory is None:
-            out = self.model(given)
-        else:
-            state, first = map_leaves(take, inputs["state"]), take(inputs["first"])[None]
-            out, state = self.policy.memory.unroll(self.model, given, state, first)
-            for name, leaf in state.items():
-                inputs["state"][name][shard.rows] = leaf.numpy(force=True)[shard.unpadded]
-        return {  # one `log_std` may serve the whole batch
-            name: out[name].expand(count, *shape).numpy(force=True)[shard.unpadded]
-            for name, shape in self.policy.outputs.items()
-        }

@@ -1,27 +1,28 @@
-"""Decides whether to capture the update, from the config and the model alone, so that all layouts compute the same."""
+"""Decides whether to capture a model, from the config and the model alone, so that all layouts compute the same."""
 
 from typing import Any
 
 import torch
 
-from ding_like.capture.captured import Plan
-from ding_like.capture.code_watch import runs_only_our_code
 from ding_like.learning.algorithm import Algorithm
-from ding_like.model.kinds import is_stock, is_worth_capturing
+from ding_like.learning.arithmetic import estimate_arithmetic
 
 WORTH_RECORDING = 50
-"""The fewest gradient steps for which capturing pays. A recording costs about what ten replays save."""
+"""The fewest gradient steps for which capturing pays."""
+_MOST_MULTIPLICATIONS, _MOST_WITH_CONVOLUTIONS = 2_000_000_000, 20_000_000
+"""In a minibatch's forward pass. Above this a replay saves little time, and its memory stays in use."""
 
 
-def plan_capture(policy: Algorithm, device: torch.device) -> Plan:
-    stock_algorithm = type(policy).__module__.startswith("ding_like.policy.") and runs_only_our_code(policy)
-    owners = [] if stock_algorithm and is_stock(policy.model) else [policy.model, policy]
-    if policy.cfg.learn.compile != "auto":
-        return Plan(policy.cfg.learn.compile, owners)
-    # A replay skips Python, and no check can find everything that a user's Python code depends on.
-    is_known = stock_algorithm and is_worth_capturing(policy.model)
-    is_long = _planned_steps(policy.cfg, policy.off_policy) >= WORTH_RECORDING
-    return Plan(is_known and is_long and device.type == "cpu", owners)
+def why_not_captured(policy: Algorithm, device: torch.device) -> str | None:
+    if (wanted := policy.cfg.learn.compile) != "auto":
+        return None if wanted else "learn.compile is false"
+    if device.type != "cpu":
+        return "a CUDA graph needs learn.compile: true"
+    if _planned_steps(policy.cfg, policy.off_policy) < WORTH_RECORDING:
+        return f"the run has under {WORTH_RECORDING} gradient steps"
+    multiplications, has_convolutions = estimate_arithmetic(policy)
+    is_large = multiplications > (_MOST_WITH_CONVOLUTIONS if has_convolutions else _MOST_MULTIPLICATIONS)
+    return "the model is so large that a replay would save little" if is_large else None
 
 
 def _planned_steps(cfg: Any, off_policy: bool) -> float:

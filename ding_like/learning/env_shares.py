@@ -52,9 +52,9 @@ def _models_in(actor: Actor | Players) -> list[tuple[Actor, int]]:
 
 def _rows_interact(actor: Actor, size: int) -> bool:
     """Whether padding changes any bit of the model's results, on random observations that every node draws alike."""
-    spaces, whole, actor = actor.policy.spaces, [range(size)], copy.copy(actor)
+    spaces, whole = actor.policy.spaces, [range(size)]
     # Random weights, since the nodes' own differ at a deal, and a path between rows may begin with weights of 0.
-    actor.model = with_random_weights(actor.model)
+    actor = Actor(actor.policy, with_random_weights(actor.model))
     leaf_spaces = [copy.deepcopy(leaf.space) for leaf in spaces.leaves]
     for seed, space in enumerate(leaf_spaces):
         space.seed(seed)

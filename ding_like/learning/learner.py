@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_like.capture.captured import Plan
-from ding_like.capture.code_watch import CodeWatch
 from ding_like.config.schedule import progress_of, scheduled
 from ding_like.data.batches import as_float32_tensor, flatten_steps, joined, to_device
 from ding_like.data.lazy_batch import Batch, as_tree, take_rows
@@ -23,13 +21,13 @@ from ding_like.errors import ConfigError, PipelineError, RunError
 from ding_like.framework.scope import running_scope
 from ding_like.learning import precision
 from ding_like.learning.algorithm import Algorithm
-from ding_like.learning.capture_choice import plan_capture
+from ding_like.learning.capture_choice import why_not_captured
 from ding_like.learning.device import device_for
 from ding_like.learning.loss_batch import LossBatch
 from ding_like.learning.losses import Measured
 from ding_like.learning.minibatch_share import Share
 from ding_like.learning.model_checks import acting_parameters
-from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics, may_have_modes
+from ding_like.learning.modes import as_when_acting, evaluating, layers_with_statistics
 from ding_like.learning.normalizer import Normalizer
 from ding_like.learning.objective import Loss, Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
@@ -51,6 +49,7 @@ _AS_IT_IS = nullcontext()
 _RESULTS_APART = 4096
 """Results are concatenated after this many steps, since a small tensor takes far more memory than its numbers."""
 _BATCHES_FOR_STATISTICS = 32
+_LIST_ITERATOR: type = type(iter([]))
 
 
 class Team(Protocol):
@@ -71,18 +70,17 @@ class Learner:
     Every node builds a learner, but only its first use looks for a GPU, so the other nodes never initialise CUDA.
     """
 
-    def __init__(self, policy: Algorithm, has_users_weights: bool = False) -> None:
-        self.policy, self._cfg = policy, policy.cfg
+    def __init__(self, policy: Algorithm, has_users_weights: bool = False, why_acting_eagerly: str | None = None) -> None:
+        self.policy, self._cfg, self._why_acting_eagerly = policy, policy.cfg, why_acting_eagerly
         self._as_built = None if has_users_weights else digest_of(policy.model)
         self._taken_over: Tree = {}
         self._held: list[str] = []
         """The actor's parameters that are frozen while the critic catches up."""
         self._versions = 0
+        self._capture_choices: dict[object, str | None] = {}
         self.team: Team | None = None
         self._forwards: dict[tuple[str, ...], RolloutForward] = {}
-        self._settings = plain(self._cfg.learn)
-        self._code, self._forwards_code = CodeWatch(policy), CodeWatch(policy)
-        self._may_have_modes = may_have_modes(policy.model)
+        self._settings, self._losses_then = plain(self._cfg.learn), list[object]()
 
     @cached_property
     def device(self) -> torch.device:
@@ -142,8 +140,8 @@ class Learner:
         policy, learn, weights = self.policy, self._cfg.learn, self.weights
         if learn.precision == "tf32" and self.device.type != "cuda":
             logger.warning("learn.precision tf32 has no effect on the CPU.")
-        settings = self._progress.tensor, learn.max_grad_norm, (*policy.adam_betas, policy.adam_eps), self._plan_capture
-        return [UpdateStep(objective, weights, *settings) for objective in self._objectives()]
+        settings = self._progress.tensor, learn.max_grad_norm, (*policy.adam_betas, policy.adam_eps)
+        return [UpdateStep(objective, weights, *settings, self._why_not_captured) for objective in self._objectives()]
 
     def _objectives(self) -> list[Objective]:
         objectives = self.policy.list_objectives()
@@ -170,8 +168,10 @@ class Learner:
             )
         return measured
 
-    def _plan_capture(self) -> Plan:
-        return plan_capture(self.policy, self.device)
+    def _why_not_captured(self) -> str | None:
+        if (wanted := self._cfg.learn.compile) not in self._capture_choices:  # a program may change the setting
+            self._capture_choices[wanted] = why_not_captured(self.policy, self.device)
+        return self._capture_choices[wanted]
 
     def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
@@ -183,7 +183,7 @@ class Learner:
         self._progress.set(progress := progress_of(self._cfg, env_step))
         self.policy.before_updates(env_step)
         # A loss that compares with the actors' outputs must run the model in eval mode, as the actors do.
-        as_acting = self._may_have_modes and not (self.policy.off_policy or learn.train_mode)
+        as_acting = not (self.policy.off_policy or learn.train_mode)
         last: deque[Any] = deque(maxlen=_BATCHES_FOR_STATISTICS * as_acting)
         tf32 = precision.tf32() if learn.precision == "tf32" else _AS_IT_IS
         with torch_threads(learn.threads):
@@ -191,7 +191,6 @@ class Learner:
                 for step in steps:
                     rate = step.objective.learning_rate
                     step.learning_rate.set(scheduled(learn.learning_rate if rate is None else rate, progress))
-                    step.take.check()
                 measured = self._take_steps(parts, last)
             if last:
                 self._update_layer_statistics(last)
@@ -215,12 +214,15 @@ class Learner:
     def _take_steps(self, batches: Iterable[Any], last: deque[Any]) -> dict[str, Tensor]:
         steps, rounds = self._steps, []
         results: list[Any] = []
+        runs_code, streak = type(batches := iter(batches)) is not _LIST_ITERATOR, object()
         for number, batch in enumerate(batches, steps[0].steps):
             if len(results) >= _RESULTS_APART:
                 rounds.append(_by_name(steps, results))
                 results = []
             for step in steps:
-                results.append(step(batch, number))
+                results.append(step(batch, number, streak))
+                streak = streak if step.take.has_replayed else object()
+            streak = object() if runs_code else streak
             last.append(batch)
         return joined([*rounds, _by_name(steps, results)])
 
@@ -232,21 +234,26 @@ class Learner:
                     self.policy.forward(self.normalizer.batch(as_tree(batch if self.team is None else batch.batch)))
 
     def _follow_program(self) -> None:
-        """Apply changes to the code, the config and frozen parameters, which a captured update would otherwise miss."""
+        """Apply what the program has changed in the model, the algorithm's methods and the config."""
         (weights := self.weights).gather()
-        steps, learn, code_changed = self._steps, self._cfg.learn, self._code.has_changed()
-        if code_changed:
-            weights.check_parts()
-            self._may_have_modes = may_have_modes(self.policy.model)
-        self._settings["learning_rate"] = learn.learning_rate  # it goes into a tensor, which a recording follows
-        if code_changed or learn != self._settings:
-            self._settings = plain(learn)
+        weights.check_parts()
+        steps, learn = self._steps, self._cfg.learn
+        self._settings["learning_rate"] = learn.learning_rate  # no objective holds it
+        if learn != self._settings or self._losses() != self._losses_then:
+            self._settings, self._losses_then = plain(learn), self._losses()
             for step, objective in zip(steps, self._objectives(), strict=True):
                 step.objective, step.max_grad_norm = objective, learn.max_grad_norm
-                step.take.forget()
-            self._forwards.clear()
         for step in steps:
             step.follow_freezing()
+
+    def _losses(self) -> list[object]:
+        """The algorithm's present methods under the names of its objectives' losses. A program may wrap one."""
+        return [getattr(self.policy, name, None) for name in self._names_of_losses]
+
+    @cached_property
+    def _names_of_losses(self) -> list[str]:
+        named = [getattr(it.loss, "__name__", "") for it in self.policy.list_objectives()]
+        return ["list_objectives", "loss", *named]
 
     def observe(self, trajectories: Any) -> None:
         """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""
@@ -290,13 +297,11 @@ class Learner:
     def assess(self, rows: Any, names: tuple[str, ...]) -> tuple[dict[str, Tensor], Tree]:
         """Return the unmasked model outputs in `names`, and the next states, as `value_and_state` does for values."""
         self.weights.gather()
-        if self._forwards_code.has_changed():
-            self._forwards.clear()
         return self._forward_for(names)(rows, self.device)
 
     def _forward_for(self, names: tuple[str, ...]) -> RolloutForward:
         if names not in self._forwards:
-            self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self._plan_capture)
+            self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self._why_not_captured)
         return self._forwards[names]
 
     def snapshot(self) -> Snapshot:
@@ -345,8 +350,6 @@ class Learner:
         self.weights.load_named(state["model"])
         self.set_freezing(self.freezing() | state.get("requires_grad", {}))
         self._held = list(state.get("held", ()))
-        self._follow_program()  # now, or what has changed since `__init__` would discard the state of the capture
-        self._forwards_code.has_changed()
         for step in self._steps:
             if (key := _optimizer_key(step)) not in state:
                 raise ConfigError(f"the algorithm does not fit the checkpoint, which has no {key}")
@@ -364,9 +367,12 @@ class Learner:
             torch.cuda.set_rng_state(torch.from_numpy(state["rng"]["cuda"]), self.device)
 
     def facts(self) -> dict[str, Any]:
-        """Return the device and the weights' hash, for the run's summary."""
+        """Return the device, the weights' hash and what was captured, for the run's summary."""
         named = self.weights.by_name(self.weights.dump()) | dict(leaves(self.statistics(), "/"))
-        return {"device": str(self.device), "weights_sha256": sha256(named)}
+        capture = {f"{it.objective.name} update".strip(): it.take.report() for it in self._steps}
+        capture |= {f"{' and '.join(names)} of a rollout": it.captured.report() for names, it in self._forwards.items()}
+        capture["acting"] = {"why_not": self._why_acting_eagerly} if self._why_acting_eagerly else {}
+        return {"device": str(self.device), "weights_sha256": sha256(named), "capture": capture}
 
     def statistics(self) -> Tree:
         return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}

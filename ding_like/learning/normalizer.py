@@ -25,16 +25,16 @@ class Moments:
         """Without `in_any_unit`, a deviation far below 1e-4 counts as 1e-4."""
         self._convert, self._in_any_unit = convert, in_any_unit
         self.shift, self.scale = convert(np.zeros(shape, np.float32)), convert(np.ones(shape, np.float32))
-        self.state: Tree = {"count": 0, "mean": np.zeros(shape), "variance": np.ones(shape)}
+        self.statistics: Tree = {"count": 0, "mean": np.zeros(shape), "variance": np.ones(shape)}
 
     def add(self, rows: Array) -> None:
         if len(rows):
-            old, count = (self.state["mean"], self.state["variance"]), self.state["count"] + len(rows)
+            old, count = (self.statistics["mean"], self.statistics["variance"]), self.statistics["count"] + len(rows)
             mean, variance = joined_moments(len(rows) / count, old, (rows.mean(0, np.float64), rows.var(0, np.float64)))
             self.load({"count": count, "mean": np.array(mean), "variance": np.array(variance)})
 
     def load(self, state: Tree) -> None:
-        self.state = state
+        self.statistics = state
         self.shift[...] = self._convert(np.array(state["mean"], np.float32))
         variance = state["variance"]
         variance = np.where(variance > SMALLEST_VARIANCE, variance, 1) if self._in_any_unit else variance + 1e-8
@@ -47,14 +47,14 @@ class Extent:
     def __init__(self, target: float, convert: Callable[[Array], Any]) -> None:
         self._target, self._convert = target, convert
         self.scale = convert(np.ones((), np.float32))
-        self.state: Tree = {"largest": 0.0}
+        self.statistics: Tree = {"largest": 0.0}
 
     def add(self, values: Array) -> None:
-        if (largest := float(np.abs(values).max(initial=0))) > self.state["largest"]:
+        if (largest := float(np.abs(values).max(initial=0))) > self.statistics["largest"]:
             self.load({"largest": largest})
 
     def load(self, state: Tree) -> None:
-        self.state = state
+        self.statistics = state
         self.scale[...] = self._convert(np.array(self._target / (state["largest"] or self._target), np.float32))
 
 
@@ -78,12 +78,14 @@ class Normalizer:
 
     def observation(self, stored: Any) -> Any:
         """Return the normalised observation, nested as the env nests it."""
-        if self._as_it_is:
-            return stored
+        return stored if self._as_it_is else self._spaces.nested(self.leaves(stored))
+
+    def leaves(self, stored: Any) -> list[Any]:
+        """The normalised observation's leaves."""
         values = self._spaces.listed(stored)
         for place, moments in self._leaves.items():
             values[place] = ((values[place] - moments.shift) * moments.scale).clip(-LIMIT, LIMIT)
-        return self._spaces.nested(values)
+        return values
 
     def reward(self, reward: Any) -> Any:
         """Scale rewards by the discounted return's deviation or extent. Shifting them would change the task."""
@@ -121,8 +123,8 @@ class Normalizer:
 
     def dump(self) -> Tree:
         """Return the statistics. Those under `obs` are keyed by the index of the observation's leaf."""
-        dumped: Tree = {"obs": {str(place): moments.state for place, moments in self._leaves.items()}}
-        return dumped if self._returns is None else {**dumped, "return": self._returns.state}
+        dumped: Tree = {"obs": {str(place): moments.statistics for place, moments in self._leaves.items()}}
+        return dumped if self._returns is None else {**dumped, "return": self._returns.statistics}
 
     def load(self, dumped: Tree) -> None:
         for place, moments in self._leaves.items():

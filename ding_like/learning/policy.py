@@ -66,7 +66,8 @@ class Policy(Algorithm):
         if self.memory:
             fill_open(cfg, defaults_by_spaces(type(self), None, ["memory"]), "memory")
         self._check_model()
-        self.collect_mode, self.eval_mode, self.learn_mode = Actor(self), Actor(self), Learner(self, is_users)
+        self.collect_mode, self.eval_mode = Actor(self), Actor(self)
+        self.learn_mode = Learner(self, is_users, self.collect_mode.why_eager)
         if cfg.init_from:
             self.init_from(cfg.init_from)
 

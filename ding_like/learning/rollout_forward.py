@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_like.capture.captured import Captured, Plan
+from ding_like.capture.captured import Captured
 from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.modes import evaluating
 from ding_like.learning.normalizer import Normalizer
@@ -30,34 +30,30 @@ class RolloutForward:
     """Computes the outputs in `names`. A captured pass skips work that only other outputs need."""
 
     def __init__(
-        self, policy: Algorithm, names: Sequence[str], normalizer: Normalizer, choose: Callable[[], Plan]
+        self, policy: Algorithm, names: Sequence[str], normalizer: Normalizer, why_not_captured: Callable[[], str | None]
     ) -> None:
         self._policy, self._normalizer = policy, normalizer
         self._shapes = {name: policy.outputs[name] for name in names}
-        self.captured = Captured(
-            lambda rows: self._joined(policy.model(normalizer.observation(rows["obs"])), rows), None, choose
-        )
+        self.captured = Captured(self._pass, None, why_not_captured)
 
     def __call__(self, rows: Any, device: torch.device) -> tuple[dict[str, Tensor], Tree]:
         """Return the outputs, and the next states of a recurrent model. Dropout is off, and no statistics change."""
-        policy, memory = self._policy, self._policy.memory
+        policy = self._policy
         given = inputs_in(rows, policy)
         elements = sum(math.prod(leaf.space.shape) for leaf in policy.spaces.leaves)
         size, results, states = min(_ELEMENTS // elements + 1, _ROWS if device.type == "cpu" else _ELEMENTS), [], []
         with torch.no_grad(), evaluating(policy.model), torch_threads(policy.cfg.learn.threads):
-            self.captured.check()
             for start in range(0, self._count(given), size):
-                part = map_leaves(itemgetter(slice(start, start + size)), given)
-                if memory is None:
-                    result, state = self.captured(part), dict[str, Any]()
-                else:
-                    obs = self._normalizer.observation(part["obs"])
-                    out, state = memory.unroll(policy.model, obs, part["state"], part["first"][None])
-                    result = self._joined(out, part)
+                result, state = self.captured(map_leaves(itemgetter(slice(start, start + size)), given))
                 results.append(result)
                 states.append(state)
         after = {name: torch.cat([state[name] for state in states]) for name in states[0]}
         return self._parted(results[0] if len(results) == 1 else torch.cat(results)), after
+
+    def _pass(self, rows: Tree) -> tuple[Tensor, Tree]:
+        model, memory, obs = self._policy.model, self._policy.memory, self._normalizer.observation(rows["obs"])
+        out, state = (model(obs), {}) if memory is None else memory.unroll(model, obs, rows["state"], rows["first"][None])
+        return self._joined(out, rows), state
 
     def _count(self, rows: Tree) -> int:
         return len(self._policy.spaces.listed(rows["obs"])[0])

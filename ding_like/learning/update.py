@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_like.capture.captured import Captured, Plan
+from ding_like.capture.captured import Captured
 from ding_like.errors import ConfigError
 from ding_like.learning.minibatch_share import Share
 from ding_like.learning.objective import Objective
@@ -48,11 +48,11 @@ class UpdateStep:
         progress: Tensor,
         max_grad_norm: float | None,
         adam: tuple[float, float, float],
-        choose: Callable[[], Plan],
+        why_not_captured: Callable[[], str | None],
     ) -> None:
         """`adam` is both betas and epsilon."""
         self.objective, self.max_grad_norm = objective, max_grad_norm
-        self._choose = choose
+        self._why_not_captured = why_not_captured
         self.share_through(None)
         self._weights, self._progress, self._adam_settings = weights, progress, adam
         if not objective.parameters:
@@ -68,7 +68,6 @@ class UpdateStep:
         """Train the parameters that require a gradient now. Adam starts afresh for one that was frozen."""
         if list(map(_REQUIRES_GRAD, self._all)) != self._flags:
             self._arrange(self._since, self._moments_by_place(self._since, self._mean, self._square))
-            self.take.forget()
 
     def share_through(self, add_up: Callable[[Tensor], None] | None) -> None:
         """Set the function that sums a vector over the learners, or None for a single learner.
@@ -77,12 +76,12 @@ class UpdateStep:
         """
         name, self._add_up = self.objective.name, add_up
         what = f"The {name}'s update" if name else "The update"
-        self.take = Captured(self._step if add_up is None else self._gradient, what, self._choose, is_main=not name)
+        self.take = Captured(self._step if add_up is None else self._gradient, what, self._why_not_captured, is_main=not name)
 
-    def __call__(self, batch: Any, number: int) -> Tensor | None:
+    def __call__(self, batch: Any, number: int, streak: object = None) -> Tensor | None:
         """Take a step if minibatch `number` is due, and return the measurements of the latest step taken."""
         if not number % self.objective.every:
-            self._latest = self.take(batch) if self._add_up is None else self._step_with_others(batch, self._add_up)
+            self._latest = self.take(batch, streak) if self._add_up is None else self._step_with_others(batch, self._add_up)
             self.steps += 1
         return self._latest
 
@@ -106,7 +105,7 @@ class UpdateStep:
             raise ConfigError("the model does not fit the checkpoint: other parameters were trained there")
         self.steps, moments = state["steps"], (torch.from_numpy(state[name]) for name in ("mean", "square"))
         self._arrange(since, self._moments_by_place(since, *moments))
-        self.take.load_state_dict(state["capture"]) if "capture" in state else self.take.forget()
+        self.take.load_state_dict(state.get("capture", {}))
         if state.get("latest") is not None:
             self._latest, self._names = state["latest"].to(self._grad.device), state["names"]
 

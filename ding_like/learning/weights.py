@@ -37,8 +37,10 @@ class FlatWeights:
             for owner, _, key in [name.rpartition(".")]
         ]
         self._has_buffers = any(True for _ in module.buffers())
-        self._parts: list[tuple[str, nn.Module, dict[str, Any]]] = []
-        """Each submodule with its prefix, and the children that it had when this list was made."""
+        self._parts: list[tuple[str, nn.Module]] = []
+        self._children: list[Any] = []
+        self._children_then: list[Any] = []
+        self._checked: object = None
         self._addresses = [home.data_ptr() for *_, home in self._homes]
         self._array = as_array(self.flat) if self.flat.is_cpu else None
 
@@ -60,12 +62,23 @@ class FlatWeights:
                 parameter.data = home.copy_(parameter.data)
 
     def check_parts(self) -> None:
-        """Raise if a layer has been added or replaced."""
+        """Raise if a layer with parameters has been added or replaced."""
+        if self._checked is (parts := self.parts()):
+            return
         if {id(it) for it in self.module.parameters()} != {id(parameter) for _, _, parameter, _ in self._homes}:
             raise PipelineError(
                 "a layer of the model was replaced or added, so it would never be trained or saved. "
                 "Change its weights in place instead, under torch.no_grad()."
             )
+        self._checked = parts
+
+    def parts(self) -> list[tuple[str, nn.Module]]:
+        """Each submodule with its prefix. It is the same list until one is added or replaced."""
+        if not self._parts or self._children != self._children_then:
+            self._parts = [(name and f"{name}.", it) for name, it in self.module.named_modules()]
+            self._children = [part._modules for _, part in self._parts]
+            self._children_then = list(map(dict, self._children))
+        return self._parts
 
     def dump(self) -> dict[str, Any]:
         """A copy on the host."""
@@ -130,10 +143,8 @@ class FlatWeights:
         """What `named_buffers` gives, which is too slow for every iteration. A module may replace its buffers."""
         if not self._has_buffers:
             return []
-        if not self._parts or any(part._modules != children for _, part, children in self._parts):
-            self._parts = [(name and f"{name}.", it, dict(it._modules)) for name, it in self.module.named_modules()]
         found: dict[int, tuple[str, torch.Tensor]] = {}
-        for prefix, part, _ in self._parts:
+        for prefix, part in self.parts():
             for key, buffer in part._buffers.items():
                 if buffer is not None:
                     found.setdefault(id(buffer), (prefix + key, buffer))

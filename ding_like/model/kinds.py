@@ -17,12 +17,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 _NETWORKS = (ActorCritic, QNetwork, QuantileNetwork, ActorWithQ)
 _WITH_TWINS = (*_NETWORKS, Critics, Mlp, Encoder, Flat, Scaler, OneHot, Dense, Mixer, nn.ModuleList)
 _RECURRENT = (RecurrentActorCritic, WithMemory, RecurrentEncoder, Core, nn.LSTMCell, nn.GRUCell)
-_SMALL = (*_WITH_TWINS, *_RECURRENT, NoisyCategoricalNetwork, NoisyHead, Noisy, RenormMlp, BatchRenorm)
-_LARGE = (Image, ImageScaler, Rows, nn.Conv2d, nn.LSTM)
-_SMALL_OF_TORCH = (
-    *(nn.Sequential, nn.Linear, nn.Flatten, nn.Identity, nn.Dropout, nn.LayerNorm),
-    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid),
-)
+_OTHERS = (NoisyCategoricalNetwork, NoisyHead, Noisy, RenormMlp, BatchRenorm, Image, ImageScaler, Rows, nn.Conv2d, nn.LSTM)
 
 
 def has_twin(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork | QuantileNetwork | ActorWithQ]:
@@ -30,12 +25,7 @@ def has_twin(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork | QuantileNet
 
 
 def is_stock(model: nn.Module) -> bool:
-    return _made_of(model, (*_SMALL, *_LARGE))
-
-
-def is_worth_capturing(model: nn.Module) -> bool:
-    """Whether it is known to keep no state in Python, and is made of operations so small that Python dominates."""
-    return _made_of(model, (*_SMALL, *_SMALL_OF_TORCH))
+    return _made_of(model, (*_WITH_TWINS, *_RECURRENT, *_OTHERS))
 
 
 def _made_of(model: nn.Module, kinds: tuple[type, ...]) -> bool:

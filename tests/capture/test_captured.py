@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from ding_like.capture import library
-from ding_like.learning.capture_choice import plan_capture
+from ding_like.learning.capture_choice import why_not_captured
 from ding_like.policy import DQNPolicy
 from tests.nets import NormedNet
-from tests.pipelines import build_policy, train, weights_of
+from tests.pipelines import Crash, build_policy, resume, train, weights_of
 from tests.support import short
 
 FOR_PPO = {"clip_ratio": {"start": 0.2, "end": 0}, "entropy_weight": 0.01}
@@ -72,7 +72,7 @@ def test_a_captured_update_trains_as_an_eager_one(case, request, caplog):
 @pytest.mark.parametrize("case", ["ppo", "continuous", "dqn", "a2c"])
 def test_a_stock_step_never_returns_to_python(case):
     def check(ctx, policy):
-        tapes.extend(it.replay.__self__ for it in policy.learn_mode._steps[0].take._recordings.values())
+        tapes.extend(it.tape for it in policy.learn_mode._steps[0].take._recordings.values())
 
     tapes = []
     trained(True, *CASES[case], each_iteration=check)
@@ -89,14 +89,14 @@ class Own(nn.Linear):
         ({}, {}, True),
         ({"max_env_step": 640}, {}, False),
         ({}, {"encoder": nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU())}, True),
-        ({}, {"encoder": Own(4, 8)}, False),
-        ({}, {"model": NormedNet()}, False),
-        ({"env": {"id": "tests.toys:Film"}}, {}, False),
+        ({}, {"encoder": Own(4, 8)}, True),
+        ({}, {"model": NormedNet()}, True),
+        ({"env": {"id": "tests.toys:Film"}, "learn": {"batch_size": 256}}, {}, False),
     ],
 )
-def test_auto_captures_long_runs_of_small_known_networks(changes, parts, captured):
+def test_auto_captures_long_runs_of_small_networks(changes, parts, captured):
     policy = build_policy(short("dqn", **{"max_env_step": 10_000, **changes}), **parts)
-    assert plan_capture(policy, torch.device("cpu"))[0] is captured
+    assert (why_not_captured(policy, torch.device("cpu")) is None) is captured
 
 
 IN_TRAIN_MODE = {"learn": {"train_mode": True}}
@@ -119,11 +119,11 @@ def replaces_a_buffer(self):
         (lambda self: 2 if self.head.bias.sum().item() > 0 else 1, "it calls aten._local_scalar_dense"),
         (counts, "it changes Stateful.calls"),
         (replaces_a_buffer, "it changes Stateful._buffers"),
-        (lambda self: 1 + self.training * self.rng.random(), "it changes Stateful.rng"),
-        (lambda self: 1 + self.training * self.old_rng.rand(), "it changes Stateful.old_rng"),
-        (lambda self: 1 + self.training * self.plain_rng.random(), "it changes Stateful.plain_rng"),
-        (lambda self: 1 + 0 * random.random(), "it changes the state of `random`"),
-        (lambda self: 1 + 0 * np.random.rand(), "it changes the state of `np.random`"),
+        (lambda self: 1 + self.training * self.rng.random(), "it uses Stateful.rng"),
+        (lambda self: 1 + self.training * self.old_rng.rand(), "it uses Stateful.old_rng"),
+        (lambda self: 1 + self.training * self.plain_rng.random(), "it uses Stateful.plain_rng"),
+        (lambda self: 1 + 0 * random.random(), "it uses random.random"),
+        (lambda self: 1 + 0 * np.random.rand(), "it uses numpy.random.rand"),
     ],
 )
 def test_a_model_that_depends_on_python_trains_eagerly_with_one_notice(factor, reason, caplog, no_compiler):
@@ -138,7 +138,7 @@ def test_a_model_that_depends_on_python_trains_eagerly_with_one_notice(factor, r
             return super().forward(obs * factor(self))
 
     assert len({trained(mode, model=Stateful, changes=IN_TRAIN_MODE)["weights_sha256"] for mode in (True, False)}) == 1
-    assert caplog.text.count("cannot be captured") == caplog.text.count(reason) == 1
+    assert caplog.text.count("runs eagerly") == caplog.text.count(reason) == 1
 
 
 @pytest.mark.parametrize(
@@ -195,4 +195,43 @@ def test_a_users_algorithm_may_anneal_an_attribute(no_compiler, monkeypatch):
     monkeypatch.setattr("tests.pipelines.policy_class", lambda algo: Annealed)
     eager, captured = trained(False, "dqn"), trained(True, "dqn")
     assert captured["weights_sha256"] == eager["weights_sha256"]
-    assert captured["replays"] == captured["train_iter"] - 2 - 5
+    assert captured["capture"]["update"] == {"calls": captured["train_iter"], "replays": captured["train_iter"] - 3, "recordings": 2}
+
+
+class Scheduled(DQNPolicy):
+    """Each iteration changes an attribute that the loss reads, or one that it does not read."""
+
+    def before_updates(self, env_step):
+        super().before_updates(env_step)
+        self.synced, kind = env_step, self.cfg.user.kind
+        self.weight = {"unread": 1.0, "number": 1 + env_step / 400, "tensor": torch.tensor(1 + env_step / 400)}[kind]
+
+    def loss(self, batch, progress):
+        loss, measured = super().loss(batch, progress)
+        return loss * self.weight, measured
+
+
+def scheduled(kind, **changes):
+    config = short("dqn", user={"kind": kind}, max_env_step=1280, checkpoint={"every": 64}, **changes)
+    return config | {"algo": f"{__name__}:Scheduled"}
+
+
+@pytest.mark.parametrize(("kind", "recordings"), [("unread", 1), ("tensor", 1), ("number", 6)])
+def test_only_a_changed_value_that_the_loss_reads_costs_a_recording(kind, recordings, no_compiler):
+    captured, eager = (train(scheduled(kind, learn={"compile": it})) for it in ("auto", False))
+    assert captured["weights_sha256"] == eager["weights_sha256"]
+    report = captured["capture"]["update"]
+    assert report["recordings"] == recordings
+    assert report.get("why_not") == ("Scheduled.weight keeps changing" if kind == "number" else None)
+
+
+@pytest.mark.parametrize(("kind", "stop"), [("tensor", 4), ("number", 4), pytest.param("number", 12, marks=pytest.mark.slow)])
+def test_a_resume_replays_the_same_steps(kind, stop):
+    def crash(ctx):
+        if ctx.total_step == stop:
+            raise Crash
+
+    with pytest.raises(Crash):
+        train(scheduled(kind, run_dir="run"), lambda steps, policy: steps.append(crash))
+    resumed, whole = resume(scheduled(kind, run_dir="run")), train(scheduled(kind))
+    assert (resumed["weights_sha256"], resumed["capture"]) == (whole["weights_sha256"], whole["capture"])

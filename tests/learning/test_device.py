@@ -191,7 +191,7 @@ def test_graphs_are_opt_in(meta_graphs):
 def test_a_capture_that_cuda_refuses_falls_back_with_one_notice(meta_graphs, caplog):
     meta_graphs.refusal = "CUDA error: operation not permitted when stream is capturing\nSearch for it"
     assert updated_twice(policy_of("ppo", compile=True))["loss"].shape == (6,)
-    assert caplog.text.count("cannot be captured, because CUDA refused: CUDA error: operation not permitted") == 1
+    assert caplog.text.count("runs eagerly, which is slower, because CUDA refused: CUDA error: operation not permitted") == 1
 
 
 def test_a_number_from_the_host_is_not_frozen_into_a_graph(meta_graphs, caplog):
@@ -257,7 +257,7 @@ def test_the_gpu_learns_what_the_cpu_does(case, graphs, monkeypatch, caplog):
         assert summary["device"] == device
         weights.append(weights_of(summary))
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
-    assert "cannot be captured" not in caplog.text
+    assert "runs eagerly" not in caplog.text
 
 
 @pytest.mark.gpu
@@ -267,7 +267,7 @@ def test_schedules_buffers_and_dropout_go_on_under_a_graph(algo, caplog):
     learn |= {"clip_ratio": {"start": 0.2, "end": 0}} if algo == "ppo" else {}
     eager, graphed = (train(short(algo, learn={**learn, "compile": it}), model=NormedNet) for it in (False, True))
     torch.testing.assert_close(weights_of(graphed), weights_of(eager), atol=2e-4, rtol=0)
-    assert "cannot be captured" not in caplog.text
+    assert "runs eagerly" not in caplog.text
 
 
 @pytest.mark.gpu
@@ -278,7 +278,7 @@ def test_noise_targets_and_priorities_go_on_under_a_graph(algo, caplog):
         train(short(algo, learn={"device": "cuda", "compile": it}, replay=replay)) for it in (False, True)
     )
     torch.testing.assert_close(weights_of(graphed), weights_of(eager), atol=2e-3, rtol=0)
-    assert "cannot be captured" not in caplog.text
+    assert "runs eagerly" not in caplog.text
 
 
 @pytest.mark.gpu

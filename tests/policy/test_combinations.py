@@ -91,7 +91,7 @@ def test_all_parts_together_are_captured_and_exported(algo, actions, caplog):
     eager, captured = (
         train(everything(algo, actions, max_env_step=256, learn={"compile": it})) for it in (False, True)
     )
-    assert "cannot be captured" not in caplog.text
+    assert "runs eagerly" not in caplog.text
     for name, weight in weights_of(captured).items():
         assert weight == pytest.approx(weights_of(eager)[name], abs=2e-3), name
 

@@ -153,7 +153,8 @@ class Sampler:
             places = numbers % ring.size
             if on_device:
                 return map(on_device.batch, _moved({"places": places}, device)["places"])
-            return map(ring.storage.batch, places)
+            batches = map(ring.storage.batch, places)
+            return batches if ring.stacks else iter(list(batches))  # a list needs fewer checks
 
         def minibatches(part: Numbers) -> Iterator[Batch]:
             rows = self.arrange(part.ravel(), rng)

@@ -199,5 +199,6 @@ class Execution:
 
     def _show_profile(self) -> None:
         node = self._router.node_id if self._router else 0
-        table = profile(name_node(node, self.plan.roles_of(node)), board.spent())
+        summary = (self._lead and self._lead.summary) or {}
+        table = profile(name_node(node, self.plan.roles_of(node)), board.spent(), summary.get("capture", {}))
         print(table, file=sys.stderr) if self._router is None else tell_launcher("profile", table)

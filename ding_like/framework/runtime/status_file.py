@@ -39,11 +39,16 @@ def writing_status(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> I
         write()
 
 
-def profile(node: str, spent: Mapping[str, float]) -> str:
+def profile(node: str, spent: Mapping[str, float], capture: Mapping[str, Mapping[str, Any]]) -> str:
+    """`capture` is that of the run's summary."""
     total = sum(spent.values()) or 1.0
     names = {WAITING: "waiting for other nodes", IN_RUNTIME: "the runtime: messages, metrics and merging"}
     lines = [
         f"  {seconds / total:6.1%} {seconds:9.2f} s  {names.get(name) or name.removeprefix('the middleware ')}"
         for name, seconds in sorted(spent.items(), key=lambda item: -item[1])
     ]
+    for what, it in capture.items():
+        counts = "{replays:,} of {calls:,} calls replayed, from {recordings:,} recordings".format(**it) if "calls" in it else ""
+        reason = f"eager, because {it['why_not']}" if "why_not" in it else ""
+        lines.append(f"  {what}: {'; '.join(filter(None, [counts, reason])) or 'replayed'}")
     return "\n".join([f"Time on {node}:", *lines])

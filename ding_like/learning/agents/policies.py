@@ -145,7 +145,8 @@ class Learners:
     def facts(self) -> Tree:
         each = {name: learner.facts() for name, learner in self._each.items()}
         hashes = {name: np.frombuffer(it["weights_sha256"].encode(), np.uint8) for name, it in each.items()}
-        return next(iter(each.values())) | {"weights_sha256": sha256(hashes)}
+        capture = {f"{name}: {what}": counts for name, it in each.items() for what, counts in it["capture"].items()}
+        return next(iter(each.values())) | {"weights_sha256": sha256(hashes), "capture": capture}
 
 
 def _algo_of(kind: type) -> str:

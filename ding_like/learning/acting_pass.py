@@ -1,0 +1,130 @@
+"""One forward pass of an actor's model, from arrays to arrays: replayed where that is possible, and else eager."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ding_like.capture import library
+from ding_like.capture.recording import Recording
+from ding_like.learning.algorithm import Algorithm
+from ding_like.model.layers import Array
+from ding_like.system.threads import torch_threads
+from ding_like.values.tree import Tree, map_leaves
+
+Result = tuple[Tree, Tree]
+"""The model's outputs, and its next state."""
+_MOST_RECORDINGS = 16
+
+
+class ActingPass:
+    """Takes the observation's leaves, and for a recurrent model then those of the state, and `first`.
+
+    A replay rounds otherwise than an eager pass, so the choice between them must not depend on a process's past.
+    Every pass is replayed, the first too, until a Python value that the model reads differs from when this was built.
+    """
+
+    def __init__(self, policy: Algorithm, model: nn.Module, why_not: str | None) -> None:
+        self.why_not = why_not
+        """Why it runs eagerly."""
+        self._model, self._memory, self._shapes = model, policy.memory, dict(policy.outputs)
+        self._spaces = spaces = policy.spaces
+        self._replays: dict[object, _Replay | None] = {}
+        if not why_not:
+            arrays = spaces.listed(spaces.empty_observations(1))
+            if self._memory:
+                arrays += [*(it.numpy() for it in self._memory.initial(model, 1).values()), np.ones(1, bool)]
+            with _acting(0):
+                self._as_built = Recording(self._run, _as_tensors(arrays), _kernels, can_undo=True)
+                self._as_built.undo()
+            self.why_not = self._as_built.obstacle or self._as_built.effect
+
+    def __call__(self, arrays: list[Array], seed: int) -> Result:
+        """`seed` is for the numbers that the model draws."""
+        if not self.why_not:
+            layout = threading.get_ident(), *[(it.shape, it.dtype) for it in arrays]
+            replay = self._replays.get(layout)
+            if changed := (replay.recording if replay else self._as_built).find_change():
+                self.why_not = f"{changed} has changed"
+            elif replay:
+                return replay(arrays, seed)
+            elif layout not in self._replays:
+                return self._record(layout, arrays, seed)
+        with _acting(seed):
+            return map_leaves(_as_array, self._run(_as_tensors(arrays)))
+
+    def _record(self, layout: object, arrays: list[Array], seed: int) -> Result:
+        if len(self._replays) >= _MOST_RECORDINGS:
+            self._replays.clear()
+        with _acting(seed):
+            recording = Recording(self._run, _as_tensors(arrays), _kernels, can_undo=True)
+            if can_replay := not (recording.obstacle or recording.effect):
+                recording.redo_as_replay()
+            self._replays[layout] = _Replay(recording) if can_replay else None
+            result: Result = map_leaves(_as_array, recording.first_result())
+        return result
+
+    def _run(self, inputs: Tree) -> Result:
+        tensors, count, state = list(inputs.values()), len(self._spaces.leaves), dict[str, Any]()
+        obs = self._spaces.nested(tensors[:count])
+        if self._memory is None:
+            out = self._model(obs)
+        else:
+            out, state = self._memory.unroll(self._model, obs, _numbered(tensors[count:-1]), tensors[-1][None])
+        # One `log_std` may serve the whole batch.
+        return {name: out[name].expand(len(tensors[0]), *shape) for name, shape in self._shapes.items()}, state
+
+
+class _Replay:
+    """Replays a recording without a call of torch, unless its tape has one."""
+
+    def __init__(self, recording: Recording) -> None:
+        assert recording.tape is not None
+        self.recording, self._tape = recording, recording.tape
+        self._inputs = [column.numpy() for column in recording.inputs.columns]
+        self._out, self._state = map_leaves(torch.Tensor.numpy, recording.output)
+
+    def __call__(self, arrays: list[Array], seed: int) -> Result:
+        for target, source in zip(self._inputs, arrays, strict=True):
+            target[...] = source
+        if self._tape.left_to_torch:
+            with _acting(seed):
+                self._tape.replay()
+        else:
+            self._tape.replay()
+        return {name: it.copy() for name, it in self._out.items()}, self._state
+
+
+@contextmanager
+def _acting(seed: int) -> Iterator[None]:
+    theirs = torch.get_rng_state()
+    try:
+        torch.default_generator.manual_seed(seed)
+        with torch.no_grad(), torch_threads(1):
+            yield
+    finally:
+        torch.set_rng_state(theirs)
+
+
+def _kernels() -> library.Library | None:
+    with suppress(library.Unavailable):  # the learner warns of that
+        return library.load()
+    return None
+
+
+def _as_tensors(arrays: list[Array]) -> Tree:
+    """Copies, so that the model neither changes the envs' arrays nor sees them at another alignment."""
+    return _numbered([torch.from_numpy(it).clone() for it in arrays])
+
+
+def _numbered(values: list[Any]) -> Tree:
+    return {str(place): it for place, it in enumerate(values)}
+
+
+def _as_array(tensor: torch.Tensor) -> Array:
+    array: Array = tensor.numpy(force=True).copy()
+    return array
