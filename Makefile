@@ -50,6 +50,7 @@ bench: .venv/installed-all $(PEERS)/installed $(D3RLPY)/installed
 	$(BIN)/python benchmarks/peers.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/several_agents.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/offline.py $(D3RLPY)/bin/python --speed
+	$(BIN)/python benchmarks/own_code.py
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/scaling.py

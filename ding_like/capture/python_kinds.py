@@ -8,7 +8,7 @@ import threading
 import types
 from collections import deque
 from enum import Enum, auto
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ _BY_BASE: dict[Kind, tuple[type, ...]] = {
     Kind.STATELESS: (
         *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType, types.EllipsisType),
         *(types.WrapperDescriptorType, types.GenericAlias, types.UnionType, types.NotImplementedType, re.Pattern),
-        type(functools._CacheInfo.hits),  # type: ignore[misc]  # a named tuple's field
+        type(functools._CacheInfo.hits),  # a named tuple's field
     ),
 }
 _LIBRARIES = re.compile(
@@ -90,7 +90,7 @@ _NOT_FROM_PYTHON, _ON_HEAP = 1 << 8, 1 << 9
 
 
 def kind_of(value: Any) -> Kind:
-    kind = Kind.STATELESS if value is sys.modules else _kind_of_instances(type(value))
+    kind = Kind.STATELESS if value is sys.modules else _kind_of_instances(cast(Any, type(value)))
     if kind is Kind.CLASS:
         return _kind_of_class(value)
     if kind is Kind.MODULE and is_library(vars(value).get("__name__")):

@@ -102,7 +102,9 @@ class PythonState:
         """Follow all of a config's keys. Until code uses it as a mapping, only those that it names count."""
         if id(config) in self._nodes and (keys := tuple(dict.keys(config))) not in self._names[dict]:
             self._names[dict].add(keys)
-            for node in [it for it in self._nodes.values() if it.kind is Kind.CONFIG and (*dict.keys(it.value),) == keys]:
+            for node in [
+                it for it in self._nodes.values() if it.kind is Kind.CONFIG and (*dict.keys(it.value),) == keys
+            ]:
                 self._add_contents(node)
 
     def refuse(self, reason: str) -> None:
@@ -180,7 +182,7 @@ class PythonState:
             node.attributes["__class__"] = self._reach(type(value))
 
     def _add_attributes(self, node: _Node) -> None:
-        scopes: list[object] = {
+        scopes: Any = {
             Kind.GLOBALS: [id(node.value)],
             Kind.LIBRARY_MODULE: [ModuleType],
             Kind.LIBRARY_CLASS: [],
@@ -247,7 +249,7 @@ def _namespace_of(value: object) -> Any:
 
 def _dict_behind(namespace: Any) -> dict[str, Any]:
     """A class shows only a view of its namespace."""
-    return namespace if isinstance(namespace, dict) else gc.get_referents(namespace)[0]  # type: ignore[no-any-return]
+    return namespace if isinstance(namespace, dict) else gc.get_referents(namespace)[0]
 
 
 def _keys_of(mapping: dict[Any, Any]) -> Iterable[Any]:

@@ -27,7 +27,11 @@ _WITH_EFFECTS = frozenset({"print", "open", "input", "breakpoint", "eval", "exec
 _RESEEDING = frozenset({"manual_seed", "set_rng_state"})
 _BY_ANY_NAME = frozenset({"vars", "globals", "dir", "attrgetter", "methodcaller", "__dict__", "__getattribute__"})
 """These read attributes that the code does not name. The libraries use them only with names that they spell out."""
-_BY_NAME = [(builtins, "getattr"), (builtins, "hasattr"), *((EasyDict, it) for it in ("__getitem__", "__contains__", "get"))]
+_BY_NAME = [
+    (builtins, "getattr"),
+    (builtins, "hasattr"),
+    *((EasyDict, it) for it in ("__getitem__", "__contains__", "get")),
+]
 """These take the name as an argument. A config's keys are its attributes."""
 _OF_ALL_KEYS = ("__iter__", "__len__", "__eq__", "__ne__", "keys", "values", "items", "copy")
 

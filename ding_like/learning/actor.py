@@ -96,7 +96,9 @@ class Actor:
         Without `shards`, each env has a pass of its own, so its result does not depend on the other envs of its node.
         """
         twin = self._in_numpy
-        out: dict[str, Array] = twin(self.normalizer.observation(inputs["obs"])) if twin else self._in_shards(inputs, shards)
+        out: dict[str, Array] = (
+            twin(self.normalizer.observation(inputs["obs"])) if twin else self._in_shards(inputs, shards)
+        )
         return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
 
     def choose(self, out: dict[str, Array], noise: Array | None) -> Array:

@@ -70,7 +70,9 @@ class Learner:
     Every node builds a learner, but only its first use looks for a GPU, so the other nodes never initialise CUDA.
     """
 
-    def __init__(self, policy: Algorithm, has_users_weights: bool = False, why_acting_eagerly: str | None = None) -> None:
+    def __init__(
+        self, policy: Algorithm, has_users_weights: bool = False, why_acting_eagerly: str | None = None
+    ) -> None:
         self.policy, self._cfg, self._why_acting_eagerly = policy, policy.cfg, why_acting_eagerly
         self._as_built = None if has_users_weights else digest_of(policy.model)
         self._taken_over: Tree = {}

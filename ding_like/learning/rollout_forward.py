@@ -30,7 +30,11 @@ class RolloutForward:
     """Computes the outputs in `names`. A captured pass skips work that only other outputs need."""
 
     def __init__(
-        self, policy: Algorithm, names: Sequence[str], normalizer: Normalizer, why_not_captured: Callable[[], str | None]
+        self,
+        policy: Algorithm,
+        names: Sequence[str],
+        normalizer: Normalizer,
+        why_not_captured: Callable[[], str | None],
     ) -> None:
         self._policy, self._normalizer = policy, normalizer
         self._shapes = {name: policy.outputs[name] for name in names}
@@ -52,7 +56,9 @@ class RolloutForward:
 
     def _pass(self, rows: Tree) -> tuple[Tensor, Tree]:
         model, memory, obs = self._policy.model, self._policy.memory, self._normalizer.observation(rows["obs"])
-        out, state = (model(obs), {}) if memory is None else memory.unroll(model, obs, rows["state"], rows["first"][None])
+        out, state = (
+            (model(obs), {}) if memory is None else memory.unroll(model, obs, rows["state"], rows["first"][None])
+        )
         return self._joined(out, rows), state
 
     def _count(self, rows: Tree) -> int:

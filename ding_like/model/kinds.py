@@ -17,7 +17,18 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 _NETWORKS = (ActorCritic, QNetwork, QuantileNetwork, ActorWithQ)
 _WITH_TWINS = (*_NETWORKS, Critics, Mlp, Encoder, Flat, Scaler, OneHot, Dense, Mixer, nn.ModuleList)
 _RECURRENT = (RecurrentActorCritic, WithMemory, RecurrentEncoder, Core, nn.LSTMCell, nn.GRUCell)
-_OTHERS = (NoisyCategoricalNetwork, NoisyHead, Noisy, RenormMlp, BatchRenorm, Image, ImageScaler, Rows, nn.Conv2d, nn.LSTM)
+_OTHERS = (
+    NoisyCategoricalNetwork,
+    NoisyHead,
+    Noisy,
+    RenormMlp,
+    BatchRenorm,
+    Image,
+    ImageScaler,
+    Rows,
+    nn.Conv2d,
+    nn.LSTM,
+)
 
 
 def has_twin(model: nn.Module) -> TypeGuard[ActorCritic | QNetwork | QuantileNetwork | ActorWithQ]:

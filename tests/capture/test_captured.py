@@ -195,7 +195,11 @@ def test_a_users_algorithm_may_anneal_an_attribute(no_compiler, monkeypatch):
     monkeypatch.setattr("tests.pipelines.policy_class", lambda algo: Annealed)
     eager, captured = trained(False, "dqn"), trained(True, "dqn")
     assert captured["weights_sha256"] == eager["weights_sha256"]
-    assert captured["capture"]["update"] == {"calls": captured["train_iter"], "replays": captured["train_iter"] - 3, "recordings": 2}
+    assert captured["capture"]["update"] == {
+        "calls": captured["train_iter"],
+        "replays": captured["train_iter"] - 3,
+        "recordings": 2,
+    }
 
 
 class Scheduled(DQNPolicy):
@@ -225,7 +229,9 @@ def test_only_a_changed_value_that_the_loss_reads_costs_a_recording(kind, record
     assert report.get("why_not") == ("Scheduled.weight keeps changing" if kind == "number" else None)
 
 
-@pytest.mark.parametrize(("kind", "stop"), [("tensor", 4), ("number", 4), pytest.param("number", 12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "stop"), [("tensor", 4), ("number", 4), pytest.param("number", 12, marks=pytest.mark.slow)]
+)
 def test_a_resume_replays_the_same_steps(kind, stop):
     def crash(ctx):
         if ctx.total_step == stop:

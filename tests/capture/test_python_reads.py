@@ -156,7 +156,9 @@ def from_tensor_with_other_data():
 
 def from_environment():
     os.environ["DING_LIKE_TEST_LEVEL"] = "1"
-    return lambda: float(os.environ["DING_LIKE_TEST_LEVEL"]), lambda new: os.environ.update(DING_LIKE_TEST_LEVEL=str(new))
+    return lambda: float(os.environ["DING_LIKE_TEST_LEVEL"]), lambda new: os.environ.update(
+        DING_LIKE_TEST_LEVEL=str(new)
+    )
 
 
 SOURCES = [it for name, it in list(globals().items()) if name.startswith("from_")]

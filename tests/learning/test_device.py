@@ -191,7 +191,10 @@ def test_graphs_are_opt_in(meta_graphs):
 def test_a_capture_that_cuda_refuses_falls_back_with_one_notice(meta_graphs, caplog):
     meta_graphs.refusal = "CUDA error: operation not permitted when stream is capturing\nSearch for it"
     assert updated_twice(policy_of("ppo", compile=True))["loss"].shape == (6,)
-    assert caplog.text.count("runs eagerly, which is slower, because CUDA refused: CUDA error: operation not permitted") == 1
+    assert (
+        caplog.text.count("runs eagerly, which is slower, because CUDA refused: CUDA error: operation not permitted")
+        == 1
+    )
 
 
 def test_a_number_from_the_host_is_not_frozen_into_a_graph(meta_graphs, caplog):

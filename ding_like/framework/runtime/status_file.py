@@ -48,7 +48,11 @@ def profile(node: str, spent: Mapping[str, float], capture: Mapping[str, Mapping
         for name, seconds in sorted(spent.items(), key=lambda item: -item[1])
     ]
     for what, it in capture.items():
-        counts = "{replays:,} of {calls:,} calls replayed, from {recordings:,} recordings".format(**it) if "calls" in it else ""
+        counts = (
+            "{replays:,} of {calls:,} calls replayed, from {recordings:,} recordings".format(**it)
+            if "calls" in it
+            else ""
+        )
         reason = f"eager, because {it['why_not']}" if "why_not" in it else ""
         lines.append(f"  {what}: {'; '.join(filter(None, [counts, reason])) or 'replayed'}")
     return "\n".join([f"Time on {node}:", *lines])
