@@ -137,7 +137,9 @@ def scores(env, pool, python, recorded):
         interpreter = python if side is theirs else sys.executable
         return pool.submit(kept, f"{side.__name__}-{algo}-{data}-{seed}", side, interpreter, **settings)
 
-    futures = {row: [[start(side, *row, seed) for seed in SEEDS[side.__name__]] for side in (ours, theirs)] for row in ROWS}
+    futures = {
+        row: [[start(side, *row, seed) for seed in SEEDS[side.__name__]] for side in (ours, theirs)] for row in ROWS
+    }
     medians = {}
     for (algo, data), sides in futures.items():
         results = [[it.result() for it in side] for side in sides]

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from ding_like.envs.managers import choice
 from ding_like.framework.parallel import runner
+from ding_like.run import read_weights
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # test traffic stays on loopback
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -28,6 +29,11 @@ def in_own_folder(tmp_path, monkeypatch):
 def seeded_torch():
     """Or a test's random tensors would depend on which tests its worker ran before."""
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_checkpoint_read():
+    read_weights.statistics_by_digest.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ from ding_like.learning.objective import Loss, Objective
 from ding_like.learning.rollout_forward import RolloutForward, inputs_in
 from ding_like.learning.team_rows import by_agent
 from ding_like.learning.update import Scalar, UpdateStep
-from ding_like.learning.warm_start import digest_of, statistics_of_loaded
+from ding_like.learning.warm_start import digests_of, statistics_of_loaded
 from ding_like.learning.weights import FlatWeights, sha256
 from ding_like.model.encoders import Encoder
 from ding_like.model.scaler import Scaler
@@ -74,7 +74,7 @@ class Learner:
         self, policy: Algorithm, has_users_weights: bool = False, why_acting_eagerly: str | None = None
     ) -> None:
         self.policy, self._cfg, self._why_acting_eagerly = policy, policy.cfg, why_acting_eagerly
-        self._as_built = None if has_users_weights else digest_of(policy.model)
+        self._as_built, self._has_users_weights = digests_of(policy.model), has_users_weights
         self._taken_over: Tree = {}
         self._held: list[str] = []
         """The actor's parameters that are frozen while the critic catches up."""
@@ -82,7 +82,8 @@ class Learner:
         self._capture_choices: dict[object, str | None] = {}
         self.team: Team | None = None
         self._forwards: dict[tuple[str, ...], RolloutForward] = {}
-        self._settings, self._losses_then = plain(self._cfg.learn), list[object]()
+        self._settings = plain(self._cfg.learn)
+        self._loss_names = {"list_objectives", "loss"}
 
     @cached_property
     def device(self) -> torch.device:
@@ -121,7 +122,8 @@ class Learner:
         normalizer = Normalizer(
             self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device, non_blocking=True)
         )
-        if statistics := self._taken_over.get("normalizer") or statistics_of_loaded(self.policy, self._as_built):
+        statistics = self._taken_over.get("normalizer")
+        if statistics := statistics or statistics_of_loaded(self.policy, self._as_built, self._has_users_weights):
             normalizer.load(statistics)
         return normalizer
 
@@ -153,6 +155,8 @@ class Learner:
             raise ConfigError("list_objectives() must begin with an objective that has neither `name` nor `every`")
         if len({objective.name for objective in objectives}) < len(objectives):
             raise ConfigError("list_objectives() must give each further objective a name of its own")
+        self._loss_names |= {getattr(it.loss, "__name__", "") for it in objectives}
+        self._losses_then = self._losses()
         decays = [self._cfg.learn.weight_decay if it.weight_decay is None else it.weight_decay for it in objectives]
         return [
             replace(objective, loss=partial(self._loss, objective.loss), weight_decay=decay)
@@ -242,7 +246,7 @@ class Learner:
         steps, learn = self._steps, self._cfg.learn
         self._settings["learning_rate"] = learn.learning_rate  # no objective holds it
         if learn != self._settings or self._losses() != self._losses_then:
-            self._settings, self._losses_then = plain(learn), self._losses()
+            self._settings = plain(learn)
             for step, objective in zip(steps, self._objectives(), strict=True):
                 step.objective, step.max_grad_norm = objective, learn.max_grad_norm
         for step in steps:
@@ -250,12 +254,7 @@ class Learner:
 
     def _losses(self) -> list[object]:
         """The algorithm's present methods under the names of its objectives' losses. A program may wrap one."""
-        return [getattr(self.policy, name, None) for name in self._names_of_losses]
-
-    @cached_property
-    def _names_of_losses(self) -> list[str]:
-        named = [getattr(it.loss, "__name__", "") for it in self.policy.list_objectives()]
-        return ["list_objectives", "loss", *named]
+        return [getattr(self.policy, name, None) for name in self._loss_names]
 
     def observe(self, trajectories: Any) -> None:
         """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""

@@ -16,12 +16,11 @@ from ding_like.framework.parallel.transport.router import current_router
 from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.model_checks import acting_parameters
 from ding_like.learning.normalizer import Normalizer
-from ding_like.learning.weights import sha256
 from ding_like.model.encoders import Encoder
 from ding_like.model.layers import Mlp
 from ding_like.run.checkpoint import read_policy
 from ding_like.run.folder import RunFolder
-from ding_like.run.read_weights import statistics_for
+from ding_like.run.read_weights import digests, statistics_by_digest
 from ding_like.values.tensors import as_array
 from ding_like.values.tree import Tree
 
@@ -48,26 +47,28 @@ def take_over(policy: Algorithm, run: str) -> Tree:
     return {"normalizer": statistics, "algorithm": algorithm}
 
 
-def digest_of(model: nn.Module) -> str:
-    return sha256({name: as_array(it) for name, it in model.named_parameters()})
+def digests_of(model: nn.Module) -> set[bytes]:
+    return digests(map(as_array, model.parameters()))
 
 
-def statistics_of_loaded(policy: Algorithm, digest_as_built: str | None) -> Tree:
+def statistics_of_loaded(policy: Algorithm, as_built: set[bytes], is_users: bool) -> Tree:
     """The normaliser's state that belongs to weights which a script has loaded from `read_checkpoint`.
 
-    `digest_as_built` is None for a user's own module, which may have been loaded before the policy was built.
+    A layer that was never trained is the same in any run with this seed. So only those count that have changed since
+    the policy was built, or all of a user's module, which may have been loaded before.
     """
-    if digest_as_built and digest_as_built == digest_of(policy.model):
-        return {}
-    if (found := statistics_for(map(as_array, policy.model.parameters()))) is None:
-        if digest_as_built and Normalizer(policy.cfg, policy.spaces).dump()["obs"]:
+    now = digests_of(policy.model)
+    changed, known = now - as_built, statistics_by_digest
+    loaded = now if is_users and now <= known.keys() else changed & known.keys()
+    if not loaded:
+        if changed and Normalizer(policy.cfg, policy.spaces).dump()["obs"]:
             logger.warning(
                 "The script has changed the model's weights, but the statistics of env.normalize start afresh. "
                 "If the weights are another run's, policy.init_from(RUN) takes over both."
             )
         return {}
     try:
-        statistics = _statistics(policy, found)
+        statistics = _statistics(policy, known[min(loaded)])
     except ConfigError as error:
         raise ConfigError(f"the script has loaded a checkpoint's weights, but {error}") from None
     logger.info("The model has a checkpoint's weights, so the run also takes over its statistics.")

@@ -16,7 +16,10 @@ class TD3BCPolicy(TD3Policy):
 
     name = config_from = "td3bc"
     config_keys: ClassVar = {"learn.q_weight": Key(0.5, NonNegative)}
-    config_defaults: ClassVar = {**OFFLINE_DEFAULTS, "learn": {**OFFLINE_DEFAULTS["learn"], "tau": 0.005, "policy_delay": 1}}
+    config_defaults: ClassVar = {
+        **OFFLINE_DEFAULTS,
+        "learn": {**OFFLINE_DEFAULTS["learn"], "tau": 0.005, "policy_delay": 1},
+    }
     config_by_spaces: ClassVar = OFFLINE_BY_SPACES
     config_presets: ClassVar = {"Pendulum-v1": {"learn": {"q_weight": 10.0}}}
 

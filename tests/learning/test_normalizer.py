@@ -31,8 +31,8 @@ def test_moments_in_parts_are_those_of_the_whole(sizes):
     moments = Moments((2,), np.asarray)
     for part in np.split(rows, np.cumsum(sizes)):
         moments.add(part)
-    np.testing.assert_allclose(moments.state["mean"], rows.mean(0, np.float64))
-    np.testing.assert_allclose(moments.state["variance"], rows.var(0, np.float64), rtol=1e-6)
+    np.testing.assert_allclose(moments.statistics["mean"], rows.mean(0, np.float64))
+    np.testing.assert_allclose(moments.statistics["variance"], rows.var(0, np.float64), rtol=1e-6)
 
 
 def test_by_hand():
