@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import types
+import weakref
 from collections import deque
 from enum import Enum, auto
 from typing import Any, cast
@@ -30,6 +31,7 @@ class Kind(Enum):
     """Its state is the objects that it refers to, as for a closure's cell, or an object with slots."""
     FIXED_HOLDER = auto()
     """The same, but it always refers to the same objects, as a bound method does."""
+    WEAK_REFERENCE = auto()
     FUNCTION = auto()
     CLASS = auto()
     MODULE = auto()
@@ -73,6 +75,7 @@ _BY_BASE: dict[Kind, tuple[type, ...]] = {
         *(types.MethodType, types.MethodWrapperType, types.MappingProxyType, type({}.keys()), type({}.values())),
         *(functools.partial, property, classmethod, staticmethod, operator.itemgetter),
     ),
+    Kind.WEAK_REFERENCE: (weakref.ref,),
     Kind.FUNCTION: (types.FunctionType,),
     Kind.MODULE: (types.ModuleType,),
     Kind.STATELESS: (

@@ -173,6 +173,8 @@ class PythonState:
             self._add_items(node, [*((key, dict.get(value, key)) for key in _keys_of(value)), *enumerate(keys)])
         elif kind is Kind.SEQUENCE:
             self._add_items(node, enumerate(value))
+        elif kind is Kind.WEAK_REFERENCE:
+            self._add_items(node, enumerate([value()]), "<{}>")
         elif kind is Kind.SET:
             self._add_items(node, ((it, it) for it in value))
         elif kind in (Kind.HOLDER, Kind.FIXED_HOLDER):

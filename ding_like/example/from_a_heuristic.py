@@ -4,22 +4,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 import ding_like
 
 ENV = "Acrobot-v1"
 
 
-def swing(obs: Any, rng: np.random.Generator) -> int:
-    """Pushes the way that the lower link moves. A few random actions show the clone more states."""
-    return int(rng.integers(3)) if rng.random() < 0.1 else 2 * int(obs[5] > 0)
+def swing(obs: Any) -> int:
+    """Pushes while the lower link moves forward, as one pushes a swing, and else does nothing."""
+    return 1 + int(obs[5] > 0)
 
 
 def main(folder: Path = Path("runs/from-a-heuristic")) -> tuple[float, list[float]]:
     """Return the rule's score, and PPO's at each evaluation."""
-    rule = fmean(ding_like.record(ENV, swing, 100, folder / "episodes"))
-    common = {"env": {"id": ENV}, "eval": {"episodes": 50, "every": 10_000}}
+    rule = fmean(ding_like.record(ENV, swing, 50, folder / "episodes"))
+    common = {"env": {"id": ENV}, "eval": {"episodes": 50, "every": 20_000}}
     cloning = {
         "algo": "bc",
         "data": str(folder / "episodes"),
@@ -29,7 +27,8 @@ def main(folder: Path = Path("runs/from-a-heuristic")) -> tuple[float, list[floa
     }
     clone = ding_like.train({**common, **cloning, "run_dir": str(folder / "bc")})
     scores = [clone["eval_return"]]
-    improving = {"algo": "ppo", "init_from": clone["run_dir"], "max_env_step": 150_000, "run_dir": str(folder / "ppo")}
+    improving = {"algo": "ppo", "init_from": clone["run_dir"], "max_env_step": 100_000, "run_dir": str(folder / "ppo")}
+    improving["learn"] = {"learning_rate": {"start": 1e-3, "end": 0}}
     ding_like.train({**common, **improving}, on_eval=lambda row: scores.append(row["eval/return"]))
     print(
         f"The rule scores {rule:.0f}, its clone {scores[0]:.0f}, and PPO {scores[-1]:.0f} (at worst {min(scores):.0f})."

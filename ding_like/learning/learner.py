@@ -111,6 +111,7 @@ class Learner:
 
     @cached_property
     def _weights(self) -> FlatWeights:
+        _ = self._first_statistics  # while the model is still on the host
         weights = FlatWeights(self.policy.model.to(self.device))
         self._trained_at_first = {name: it.requires_grad for name, it in weights.module.named_parameters()}
         self.policy.start_learning(weights)
@@ -122,10 +123,14 @@ class Learner:
         normalizer = Normalizer(
             self._cfg, self.policy.spaces, lambda array: torch.from_numpy(array).to(self.device, non_blocking=True)
         )
-        statistics = self._taken_over.get("normalizer")
-        if statistics := statistics or statistics_of_loaded(self.policy, self._as_built, self._has_users_weights):
-            normalizer.load(statistics)
+        if self._first_statistics:
+            normalizer.load(self._first_statistics)
         return normalizer
+
+    @cached_property
+    def _first_statistics(self) -> Tree:
+        taken_over: Tree | None = self._taken_over.get("normalizer")
+        return taken_over or statistics_of_loaded(self.policy, self._as_built, self._has_users_weights)
 
     def start_from(self, state: Tree) -> None:
         """Begin with another run's `normalizer` and `algorithm`."""

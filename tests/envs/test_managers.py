@@ -241,7 +241,7 @@ def test_call_and_set_attr_reach_the_envs_and_survive_a_rebuild(settings):
     try:
         envs.reset()
         envs.set_attr("level", 7)
-        assert [(env, length, info) for env, _, length, info in drive(envs, 6)[1]] == [
+        assert [(env, length, info) for env, _, length, info, _ in drive(envs, 6)[1]] == [
             (1, 4, {"level": 7}),
             (2, 4, {"level": 7}),
         ]
