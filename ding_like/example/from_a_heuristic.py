@@ -23,11 +23,11 @@ def main(folder: Path = Path("runs/from-a-heuristic")) -> tuple[float, list[floa
         "data": str(folder / "episodes"),
         "max_train_iter": 2000,
         "model": {"hidden": [64, 64]},
-        "learn": {"entropy_weight": 0.1},  # so that PPO still has other actions to try
+        "learn": {"entropy_weight": 0.6},  # so that PPO still has other actions to try
     }
     clone = ding_like.train({**common, **cloning, "run_dir": str(folder / "bc")})
     scores = [clone["eval_return"]]
-    improving = {"algo": "ppo", "init_from": clone["run_dir"], "max_env_step": 100_000, "run_dir": str(folder / "ppo")}
+    improving = {"algo": "ppo", "init_from": clone["run_dir"], "max_env_step": 150_000, "run_dir": str(folder / "ppo")}
     improving["learn"] = {"learning_rate": {"start": 1e-3, "end": 0}}
     ding_like.train({**common, **improving}, on_eval=lambda row: scores.append(row["eval/return"]))
     print(
