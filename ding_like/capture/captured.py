@@ -18,6 +18,8 @@ logger = logging.getLogger("ding_like")
 MAX_LAYOUTS = 4
 _FREE_RECORDINGS, _CALLS_FOR_ANOTHER = 6, 1000
 """A recording takes as long as about fifty eager calls. So only this many may be wasted, and one more now and then."""
+_COST_OF_A_FAILURE = 3
+"""A call that cannot be replayed counts as this many wasted recordings, since the next is likely to fail too."""
 
 
 class Captured:
@@ -111,7 +113,7 @@ class Captured:
             saved = None
         self.recordings, self.replays = self.recordings + (not saved), self.replays + bool(saved)
         if cause := recording.obstacle or (not may_fill_caches and recording.effect):
-            self._waste(cause, _FREE_RECORDINGS // 2)
+            self._waste(cause, _COST_OF_A_FAILURE)
             return recording.first_result()
         if not is_first:
             recording.redo_as_replay()

@@ -54,7 +54,7 @@ class Kind(Enum):
 
     @functools.cached_property
     def can_gain_attributes(self) -> bool:
-        return self.name in ("INSTANCE", "CONFIG", "CLASS", "MODULE", "GLOBALS", "HOLDER")
+        return self.name in ("INSTANCE", "CONFIG", "CLASS", "MODULE", "GLOBALS", "HOLDER", "TENSOR")
 
     @functools.cached_property
     def counts_by_identity(self) -> bool:
@@ -88,8 +88,8 @@ _LIBRARIES = re.compile(
     r"_?(abc|builtins|c?math|collections|contextlib|copy|copyreg|dataclasses|easydict|enum|functools|itertools|operator|typing"
     r"|types|warnings|weakref|collections_abc|pybind11_builtins|frozen_importlib|importlib|torch|numpy(?!\.random))(\..*)?$"
 )
-_NOT_FROM_PYTHON, _ON_HEAP = 1 << 8, 1 << 9
-"""Flags of a type: it is immutable, and it was made at run time."""
+_IMMUTABLE, _ON_HEAP = 1 << 8, 1 << 9
+"""Flags of a type. A class that is written in Python has only the second."""
 
 
 def kind_of(value: Any) -> Kind:
@@ -127,13 +127,15 @@ def _kind_of_instances(kind: type) -> Kind:
     native = next(it for it in kind.__mro__ if _is_native(it))
     if native in (object, types.SimpleNamespace, threading.local):
         return Kind.HOLDER if any(vars(it).get("__slots__") for it in kind.__mro__) else Kind.INSTANCE
-    is_stateless = native.__module__.startswith(("torch", "numpy", "pybind11", "typing", "_abc"))
-    return Kind.STATELESS if is_stateless and is_library(native.__module__) else Kind.OPAQUE
+    if native.__name__ == "_lru_list_elem":  # its cache refers to the key and the result too
+        return Kind.STATELESS
+    is_stateless = kind.__module__.startswith(("torch", "numpy", "typing", "_abc")) and "Script" not in kind.__name__
+    return Kind.STATELESS if is_stateless and is_library(kind.__module__) else Kind.OPAQUE
 
 
 def _is_native(kind: type) -> bool:
     has_own_memory = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-    return has_own_memory or kind.__flags__ & (_NOT_FROM_PYTHON | _ON_HEAP) != _ON_HEAP
+    return has_own_memory or kind.__flags__ & (_IMMUTABLE | _ON_HEAP) != _ON_HEAP
 
 
 @functools.lru_cache(maxsize=4096)

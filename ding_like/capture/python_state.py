@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter, is_
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +25,9 @@ from ding_like.capture.python_kinds import Kind, kind_of
 
 MOST_VALUES, MOST_ARRAY_BYTES = 20_000, 2**18
 """More would take longer to compare than a replay saves."""
-_NO_INPUTS = frozenset({"__doc__", "__module__", "__annotations__", "__dict__", "__init__", "__new__"})
+_BOOKKEEPING = frozenset({"__doc__", "__module__", "__annotations__", "__dict__", "__init__", "__new__"})
 _LOWEST_ADDRESS = 2**40
-_REQUIRES_GRAD = attrgetter("requires_grad")
+_REQUIRES_GRAD, _GRAD = attrgetter("requires_grad"), attrgetter("grad")
 
 
 class Mark(NamedTuple):
@@ -87,7 +87,7 @@ class PythonState:
 
     def add_name(self, name: str, scope: object = None) -> None:
         """Follow this attribute of the objects in `scope`."""
-        if name not in self._names[scope] and name not in _NO_INPUTS:
+        if name not in self._names[scope] and name not in _BOOKKEEPING:
             self._names[scope].add(name)
             for node in [it for it in self._by_scope[scope] if name in it.namespace]:
                 self._add_attribute(node, name)
@@ -129,9 +129,11 @@ class PythonState:
         pending = [(node, f"{node.kind.name} {_name_of(node)}", _name_of(node)) for node in self._roots.values()]
         for node, path, label in pending:
             if node.kind is not Kind.PLAIN and first_paths.setdefault(id(node), path) is not path:
-                marks[path] = Mark(label, "", hash(first_paths[id(node)]))
+                marks[path] = Mark(label, node.text, hash(first_paths[id(node)]), _is_data(node))
                 continue
             identity = id(node.value) if node.kind.counts_by_identity else 0
+            if node.kind is Kind.FUNCTION:
+                identity = id(node.value.__code__)
             if node.storage is not None:
                 identity = blocks.setdefault(node.storage.data_ptr(), len(blocks))
                 memory.setdefault(node.storage.data_ptr(), (label, node.storage))
@@ -150,7 +152,11 @@ class PythonState:
         if kind is Kind.ARRAY and value.nbytes > MOST_ARRAY_BYTES:
             self.refuse(f"it uses a numpy array of over {MOST_ARRAY_BYTES:,} bytes in place of a tensor")
             kind = Kind.OPAQUE
-        node = self._nodes[-id(value) if kind is Kind.GLOBALS else id(value)] = _Node(value, kind)
+        try:
+            node = _Node(value, kind)
+        except (RuntimeError, ValueError):  # a tensor without memory, such as a lazy module's
+            node = _Node(value, kind := Kind.OPAQUE)
+        self._nodes[-id(value) if kind is Kind.GLOBALS else id(value)] = node
         if kind is not Kind.PLAIN:
             self._add_contents(node)
         if node.namespace is not None:
@@ -162,7 +168,8 @@ class PythonState:
         if kind is Kind.FUNCTION:
             self._follow_code(value.__code__, node, "")
         elif kind is Kind.TENSOR:
-            self._add_items(node, [("hooks", value._backward_hooks)] if value._backward_hooks else ())
+            held = {"hooks": value._backward_hooks or None, "grad": value.grad if value.is_leaf else None}
+            self._add_items(node, ((name, it) for name, it in held.items() if it is not None))
         elif kind in (Kind.CLASS, Kind.LIBRARY_CLASS):
             self._add_items(node, enumerate(value.__bases__), "<{}>")
             for name, member in list(node.namespace.items()):
@@ -215,8 +222,10 @@ class PythonState:
         elif method:
             self._add_attribute(node, method)
         else:
-            held = node.value.__closure__, node.value.__defaults__, node.value.__kwdefaults__
-            self._add_items(node, enumerate(filter(None, held)), "<{}>")
+            function = node.value
+            defaults = {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__}
+            cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+            self._add_items(node, [*cells, *(it for it in defaults.items() if it[1])], "[{}]")
 
     @cached_property
     def _groups(self) -> tuple[list[Any], ...]:
@@ -233,14 +242,15 @@ class PythonState:
             [it.value for it in whole if it.items and isinstance(it.value, dict)],
             [it.value for it in whole if it.kind is not Kind.HOLDER]
             + [own for it, own in dicts.items() if it.kind.can_gain_attributes],
+            [it.value for it in nodes if it.kind is Kind.TENSOR and it.value.requires_grad and it.value.is_leaf],
             *([it.value for it in nodes if it.kind is kind] for kind in (Kind.INSTANCE, Kind.TENSOR, Kind.ARRAY)),
         )
 
     def _look(self) -> tuple[list[Any], list[Any]]:
         """Objects to compare by identity, and numbers. Each loop here runs in C."""
-        namespaces, names, holders, mappings, sized, instances, tensors, arrays = self._groups
+        namespaces, names, holders, mappings, sized, trained, instances, tensors, arrays = self._groups
         objects = [*map(dict.get, namespaces, names), *gc.get_referents(*holders), *chain(*mappings)]
-        objects += map(type, instances)
+        objects += [*map(type, instances), *map(_GRAD, trained)]
         numbers = [len(objects), RemovableHandle.next_id, *map(len, sized), *map(_digest_of, arrays)]
         return objects, [*numbers, *map(Tensor.data_ptr, tensors), *map(_REQUIRES_GRAD, tensors)]
 
@@ -266,13 +276,15 @@ def _text_of(value: Any, kind: Kind) -> str:
     if kind is Kind.TENSOR:
         layout = value.shape, value.stride(), value.storage_offset(), value.untyped_storage().nbytes()
         return f"{value.dtype} {value.device} {layout} {value.requires_grad}"
-    return f"{value.__code__.co_filename} {hash(value.__code__)}" if kind is Kind.FUNCTION else type(value).__name__
+    if kind is Kind.FUNCTION:
+        return f"{value.__code__.co_qualname} {value.__code__.co_firstlineno}"
+    return value.__name__ if type(value) is BuiltinFunctionType else type(value).__name__
 
 
 def _is_data(node: _Node) -> bool:
     """Whether another process that runs the same program has the same value here."""
     is_address = type(node.value) is int and node.value >= _LOWEST_ADDRESS
-    return node.kind in (Kind.PLAIN, Kind.ARRAY) and not is_address
+    return node.kind in (Kind.PLAIN, Kind.ARRAY, Kind.TENSOR, Kind.FUNCTION, Kind.STATELESS) and not is_address
 
 
 def _digest_of(array: np.ndarray) -> str:

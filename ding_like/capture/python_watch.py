@@ -25,11 +25,12 @@ _GLOBAL_HOOKS = [it for name, it in vars(torch_modules).items() if name.startswi
 _ONE_AT_A_TIME = RLock()
 _WITH_EFFECTS = frozenset({"print", "open", "input", "breakpoint", "eval", "exec"})
 _RESEEDING = frozenset({"manual_seed", "set_rng_state"})
-_BY_ANY_NAME = frozenset({"vars", "globals", "dir", "attrgetter", "methodcaller", "__dict__", "__getattribute__"})
+_BY_ANY_NAME = frozenset(
+    {"vars", "globals", "dir", "attrgetter", "methodcaller", "__dict__", "__getattribute__", "case ...()"}
+)
 """These read attributes that the code does not name. The libraries use them only with names that they spell out."""
 _BY_NAME = [
-    (builtins, "getattr"),
-    (builtins, "hasattr"),
+    *((builtins, it) for it in ("getattr", "hasattr", "setattr", "delattr")),
     *((EasyDict, it) for it in ("__getitem__", "__contains__", "get")),
 ]
 """These take the name as an argument. A config's keys are its attributes."""
@@ -102,7 +103,7 @@ class _Tracer:
             return None
         variables = {} if is_operation else frame.f_locals
         is_signal_handler = any(it is frame.f_back for it in variables.values())
-        if is_operation or is_signal_handler:
+        if is_operation or is_signal_handler or code.co_filename.startswith("<frozen importlib"):
             self._is_paused, frame.f_trace_lines = True, False
             return self._until_return
         lines, parameters = _lines_of(code)
@@ -169,21 +170,23 @@ def _lines_of(code: CodeType) -> tuple[dict[int, _Line], set[str]]:
     constant = set(code.co_varnames[: code.co_argcount]).difference(*([it] if type(it) is str else it for it in stored))
     lines = defaultdict[int, _Line](lambda: _Line([], [], [], [], []))
     for place, step in enumerate(steps):
-        if step.opcode in dis.hasname and step.positions:
+        if step.opname == "MATCH_CLASS" and step.positions:
+            lines[step.positions.lineno or code.co_firstlineno].attributes.append("case ...()")
+        elif step.opcode in dis.hasname and step.positions:
             line, before = lines[step.positions.lineno or code.co_firstlineno], steps[place - 1]
             if step.opname == "IMPORT_NAME":
                 line.imports.append("." * steps[place - 2].argval + step.argval)
             elif "GLOBAL" in step.opname or "NAME" in step.opname:
                 line.globals.append(step.argval)
-            elif before.opname == "LOAD_FAST" and before.argval in constant and not _has_other_base(step):
+            elif before.opname == "LOAD_FAST" and before.argval in constant and not _owner_is_unknown(step):
                 line.of_parameters.append((before.argval, step.argval))
-            elif before.opname == "LOAD_GLOBAL" and not _has_other_base(step):
+            elif before.opname == "LOAD_GLOBAL" and not _owner_is_unknown(step):
                 line.of_globals.append((before.argval, step.argval))
             else:
                 line.attributes.append(step.argval)
     return dict(lines), {parameter for line in lines.values() for parameter, _ in line.of_parameters}
 
 
-def _has_other_base(step: dis.Instruction) -> bool:
+def _owner_is_unknown(step: dis.Instruction) -> bool:
     """True for the attribute in `(a if flag else b).name`, and in `super().name`."""
     return step.is_jump_target or "SUPER" in step.opname

@@ -1,10 +1,11 @@
 """One recorded call: its replay, and the Python values under which that gives the eager result."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 from xxhash import xxh32_hexdigest
 
@@ -22,15 +23,18 @@ class Recording:
         self, fn: Callable[[Tree], Any], batch: Tree, library: Callable[[], Library | None], can_undo: bool
     ) -> None:
         """Calls `fn` once, eagerly. It returns a tensor or a tree of them."""
-        self.inputs = Table(inputs := map_leaves(lambda leaf: leaf.detach().clone(), batch))
+        self.inputs = Table(map_leaves(lambda leaf: leaf.detach().clone(), batch))
         device, self._streak = self.inputs.columns[0].device, object()
         with ExitStack() as stack:
             stream = None if device.type == "cpu" else stack.enter_context(cuda_graph.side_stream(device))
-            with Trace(device, can_undo and stream is None) as trace, watching(fn) as before:
-                result = fn(inputs)
+            stack.enter_context(_without_validation())
+            with Trace(device, can_undo and stream is None) as trace:
+                inputs = self._aliases()
+                with watching(fn) as before:
+                    result = fn(inputs)
+                self.output = self._first_result = map_leaves(trace.own, result)
+                """The tensors that each replay fills."""
         self._trace: Trace | None = trace
-        self.output = self._first_result = map_leaves(Tensor.detach, result)
-        """The tensors that each replay fills."""
         self._state = before.again()
         old, new = before.description, self._state.description
         if before.obstacle:
@@ -50,9 +54,14 @@ class Recording:
         elif stream is not None and not (self.obstacle or self.effect):
             trace.operations.clear()  # they keep every activation alive
             try:
-                self._replay, self.output = cuda_graph.capture(lambda: fn(inputs), stream)
+                with _without_validation():
+                    self._replay, self.output = cuda_graph.capture(lambda: fn(self._aliases()), stream)
             except RuntimeError as error:
                 self.obstacle = f"CUDA refused: {str(error).strip().splitlines()[0]}"
+
+    def _aliases(self) -> Tree:
+        """The function may change their shapes or flags in place."""
+        return map_leaves(Tensor.detach, self.inputs.tree)
 
     @property
     def values(self) -> dict[str, str]:
@@ -99,6 +108,16 @@ class Recording:
             self.tape.move({then: now for then, (_, now) in zip(old.memory, new.memory.values(), strict=True)})
         self._state = state
         return None
+
+
+@contextmanager
+def _without_validation() -> Iterator[None]:
+    """By default a distribution reads its arguments to check them, which no replay could do."""
+    validates, Distribution._validate_args = Distribution._validate_args, False
+    try:
+        yield
+    finally:
+        Distribution._validate_args = validates
 
 
 def _digest(text: str) -> str:

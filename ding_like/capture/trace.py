@@ -1,9 +1,12 @@
 """Records the torch operations of one call, backward pass included, and checks that they can replace the call."""
 
+import traceback
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import TensorWeakRef
@@ -11,6 +14,8 @@ from torch.utils.weak import TensorWeakRef
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _UNTAGGED = {"aten::resize_", "aten::resize_as_", "aten::_pack_padded_sequence"}
 _TO_PYTHON = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__float__, Tensor.__index__}
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
+_MASKS = (torch.bool, torch.uint8)
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
@@ -67,6 +72,11 @@ class Trace(TorchDispatchMode):
     def refuse(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
 
+    def own(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy if it shares memory from before the call."""
+        is_new = any(address(tensor) in operation.creates for operation in self.operations)
+        return tensor.detach() if is_new else tensor.detach().clone()
+
     def refuse_other_memory(self, known: set[int]) -> None:
         """Refuse a call that has used a tensor from before it, unless its address is `known`."""
         known = known.union(self._of_numpy, [0], *(operation.creates for operation in self.operations))
@@ -104,8 +114,12 @@ class Trace(TorchDispatchMode):
 
     def _note(self, op: Any, args: Any, kwargs: dict[str, Any], made: list[Tensor]) -> None:
         given = tensors_in((args, tuple(kwargs.values())))
-        if _DEPENDS_ON_VALUES.intersection(op.tags) or any(it.layout != torch.strided for it in made + given):
+        if _depends_on_values(op, given):
+            return self.refuse(f"it calls {op} in {_users_line()}, which reads a tensor's values")
+        if any(it.layout != torch.strided for it in made + given):
             return self.refuse(f"it calls {op}")
+        if torch.is_inference_mode_enabled():  # its operations arrive without the tags that say what they read
+            return self.refuse(f"it uses inference_mode in {_users_line()}, and not no_grad")
         if any(it.device.type != self._device.type and it.numel() for it in made + given):
             return self.refuse(f"it calls {op} on a tensor that is not on {self._device}")
         self._made += map(TensorWeakRef, made)
@@ -134,13 +148,35 @@ class _ValueReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = [*args, *(kwargs or {}).values()]
-        if func in _TO_PYTHON:
-            self._trace.refuse(f"it calls Tensor.{func.__name__}")
+        if func is F.one_hot and len(given) == 2 and not isinstance(given[1], Tensor) and given[1] > 0:
+            return given[0].new_zeros(*given[0].shape, given[1]).scatter_(-1, given[0][..., None], 1)  # without a read
+        if func in _TO_PYTHON or (func in _INDEXING and _has_tensor_in_list(given[1])):
+            self._trace.refuse(f"it calls Tensor.{func.__name__} in {_users_line()}")
         elif (func in _FROM_LISTS and tensors_in([it for it in given if not isinstance(it, Tensor)])) or (
             func in (torch.tensor_split, Tensor.tensor_split) and len(tensors_in(given)) > 1
         ):
             self._trace.refuse(f"it has {func.__name__} read a tensor's values")
         return func(*args, **(kwargs or {}))
+
+
+def _depends_on_values(op: Any, given: list[Tensor]) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(it.dtype in _MASKS for it in given[1:])
+    only_checks = op.namespace == "aten" and not (op._schema.returns or op._schema.is_mutable)
+    return only_checks or bool(_DEPENDS_ON_VALUES.intersection(op.tags))
+
+
+def _has_tensor_in_list(index: Any) -> bool:
+    """torch reads the values of these, to make one index of them."""
+    return any(isinstance(it, list) and tensors_in(it) for it in (index if isinstance(index, tuple) else [index]))
+
+
+def _users_line() -> str:
+    """The innermost place on the stack that is outside torch and this package."""
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", f"{__package__}.")):
+            return f"{Path(frame.f_code.co_filename).name}:{line}"
+    return "torch"
 
 
 def address(tensor: Tensor) -> int:

@@ -34,14 +34,19 @@ class ActingPass:
         self._model, self._memory, self._shapes = model, policy.memory, dict(policy.outputs)
         self._spaces = spaces = policy.spaces
         self._replays: dict[object, _Replay | None] = {}
+        self._had_effect: object = None
+        """The layout whose recording changed a Python value, as when it fills a cache. It gets one more try."""
         if not why_not:
             arrays = spaces.listed(spaces.empty_observations(1))
             if self._memory:
                 arrays += [*(it.numpy() for it in self._memory.initial(model, 1).values()), np.ones(1, bool)]
-            with _acting(0):
-                self._as_built = Recording(self._run, _as_tensors(arrays), _kernels, can_undo=True)
-                self._as_built.undo()
-            self.why_not = self._as_built.obstacle or self._as_built.effect
+            for _ in range(2):  # the first call in a process may fill a cache
+                with _acting(0):
+                    self._as_built = Recording(self._run, _as_tensors(arrays), _kernels, can_undo=True)
+                    self._as_built.undo()
+                self.why_not = self._as_built.obstacle or self._as_built.effect
+                if not self.why_not:
+                    break
 
     def __call__(self, arrays: list[Array], seed: int) -> Result:
         """`seed` is for the numbers that the model draws."""
@@ -62,9 +67,12 @@ class ActingPass:
             self._replays.clear()
         with _acting(seed):
             recording = Recording(self._run, _as_tensors(arrays), _kernels, can_undo=True)
-            if can_replay := not (recording.obstacle or recording.effect):
+            if recording.obstacle or (recording.effect and layout == self._had_effect):
+                self._replays[layout] = None
+            else:
                 recording.redo_as_replay()
-            self._replays[layout] = _Replay(recording) if can_replay else None
+                self._had_effect = recording.effect and layout
+                self._replays |= {} if recording.effect else {layout: _Replay(recording)}
             result: Result = map_leaves(_as_array, recording.first_result())
         return result
 
@@ -104,7 +112,7 @@ def _acting(seed: int) -> Iterator[None]:
     theirs = torch.get_rng_state()
     try:
         torch.default_generator.manual_seed(seed)
-        with torch.no_grad(), torch_threads(1):
+        with torch.inference_mode(False), torch.no_grad(), torch_threads(1):
             yield
     finally:
         torch.set_rng_state(theirs)

@@ -62,6 +62,9 @@ class Policy(Algorithm):
             self.model = self._built(encoder) if model is None else model
             self.add_to_model(self.model)
             self.model.cpu()
+        for module in self.model.modules():
+            if isinstance(module, nn.TransformerEncoder):  # or padded rows would be zeros in acting, but not in a loss
+                module.use_nested_tensor = False
         self.memory = Memory(self.model) if hasattr(self.model, "initial_state") else None
         if self.memory:
             fill_open(cfg, defaults_by_spaces(type(self), None, ["memory"]), "memory")

@@ -154,6 +154,26 @@ def from_tensor_with_other_data():
     return lambda: tensor, lambda new: setattr(tensor, "data", torch.tensor(new))
 
 
+def from_a_gradient():
+    weight = torch.ones((), requires_grad=True)
+    return lambda: 1 if weight.grad is None else weight.grad, lambda new: setattr(weight, "grad", torch.tensor(new))
+
+
+def from_a_flag_on_a_tensor():
+    tensor = torch.ones(())
+    return lambda: getattr(tensor, "level", 1.0), functools.partial(setattr, tensor, "level")
+
+
+def from_indexing_and_a_distribution():
+    table, at = torch.ones(2, 2), torch.tensor([1, 0])
+
+    def read():
+        chosen = table[torch.arange(2), at] + (table * F.one_hot(at, 2)).sum(1)
+        return chosen.sum() + torch.distributions.Categorical(logits=table).log_prob(at).sum()
+
+    return read, table[0].fill_
+
+
 def from_environment():
     os.environ["DING_LIKE_TEST_LEVEL"] = "1"
     return lambda: float(os.environ["DING_LIKE_TEST_LEVEL"]), lambda new: os.environ.update(
@@ -186,6 +206,29 @@ def reseeding():
     return 1
 
 
+def backward(weight=torch.ones((), requires_grad=True)):  # noqa: B008
+    weight.grad = None
+    (weight * 2).backward()
+    return 1
+
+
+def matching(it=Slotted()):  # noqa: B008
+    match it:
+        case Slotted(value=1.0):
+            return 1
+
+
+def test_an_output_may_be_a_replaced_tensor_and_an_input_may_be_changed_in_place():
+    def fn(batch):
+        return it.value.expand(2), batch["x"].unsqueeze_(1).requires_grad_() * 2
+
+    it, captured = SimpleNamespace(), Captured(fn, None, lambda: None)
+    for value in range(4):
+        it.value = torch.full((1,), value / 1)
+        assert [part.tolist() for part in captured({"x": torch.ones(2)})] == [[value] * 2, [[2], [2]]]
+    assert captured.replays == 2
+
+
 @pytest.mark.parametrize(
     ("read", "reason"),
     [
@@ -198,6 +241,13 @@ def reseeding():
         (lambda big=np.zeros(2**16): big[0], "a numpy array of over"),  # noqa: B008
         (lambda own=torch.Generator(): torch.rand((), generator=own), "torch.Generator"),  # noqa: B008
         (noting, "it changes"),
+        (backward, "it changes"),
+        (lambda: torch.ones(2, 2)[0, [torch.tensor(1), 0]], "Tensor.__getitem__"),
+        (matching, "uses `case"),
+        (lambda it=SimpleNamespace(), number=1: setattr(it, f"last{number}", torch.ones(())) or 1, ".last1"),  # noqa: B008
+        (torch.inference_mode()(lambda: 2 if torch.ones(()) > 0 else 1), "inference_mode"),
+        (lambda: torch.linalg.inv(torch.eye(1)), "test_python_reads.py"),
+        (lambda: torch.ones(2)[torch.ones(2) > 0], "reads a tensor's values"),
         (reseeding, "manual_seed"),
     ],
 )

@@ -38,7 +38,9 @@ def test_at_a_rate_near_zero_it_scores_what_its_source_did(algo):
     del config["model"]
     warm = ding_like.train(config | {"init_from": source["run_dir"], "learn": config.get("learn", {}) | STILL})
     assert warm["train_iter"]
-    assert warm["eval_return"] == pytest.approx(source["eval_return"], rel=1e-3 if algo == "crossq" else 1e-4)  # its layers' statistics move
+    assert warm["eval_return"] == pytest.approx(
+        source["eval_return"], rel=1e-3 if algo == "crossq" else 1e-4
+    )  # its layers' statistics move
 
 
 def test_target_networks_and_the_temperature_come_along_but_not_the_old_clock():
