@@ -123,7 +123,15 @@ ROWS = [
     Row("QMIX", SPREAD, 2_000_000, "XuanCe's VDN -14.7, weighted QMIX -12.6", -14, seeds=range(2001, 2004)),
     Row("QMIX", FORAGING, 2_000_000, "EPyMARL 1.00", 0.9),
     Row("PPO, self-play", TIC_TAC_TOE, 1_000_000, "", 0.97, settings=SELF_PLAY),
-    Row("PPO, self-play", CONNECT_FOUR, 2_000_000, "RLlib's mark is 0.95", 0.95, settings=SELF_PLAY),
+    Row(
+        "PPO, self-play",
+        CONNECT_FOUR,
+        2_000_000,
+        "RLlib's mark is 0.95",
+        0.95,
+        seeds=range(2001, 2004),
+        settings=SELF_PLAY,
+    ),
 ]
 
 

@@ -27,6 +27,13 @@ from ding_like.policy.common_settings import (
     without_input_scaling,
 )
 
+_BOARD_GAME = {
+    "env": {"num": 64, "eval_num": 25},
+    "model": {"encoder": "mlp", "hidden": [256, 256], "activation": "relu"},
+    "collect": {"n_sample": 4096},
+    "learn": {"batch_size": 256, "epochs": 4, "learning_rate": falling(1e-3), "entropy_weight": 0.05},
+    "eval": {"every": 20_000},
+}
 _PRESETS: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
         "max_env_step": 100_000,
@@ -110,13 +117,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
         },
         "eval": {"every": 100_000, "episodes": 50},
     },
-    r"pettingzoo\.classic\.(tictactoe|connect_four)_v\d:env": {
-        "max_env_step": 500_000,
-        "env": {"num": 64, "eval_num": 25},
-        "model": {"encoder": "mlp", "hidden": [256, 256], "activation": "relu"},
-        "collect": {"n_sample": 4096},
-        "learn": {"batch_size": 256, "epochs": 4, "learning_rate": falling(1e-3), "entropy_weight": 0.05},
-        "eval": {"every": 20_000},
+    r"pettingzoo\.classic\.tictactoe_v\d:env": {**_BOARD_GAME, "max_env_step": 500_000},
+    r"pettingzoo\.classic\.connect_four_v\d:env": {
+        **_BOARD_GAME,
+        "max_env_step": 1_500_000,
+        "eval": {"every": 100_000},
     },
     ATARI: {
         **ATARI_ON_POLICY,
