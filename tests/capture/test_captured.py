@@ -153,6 +153,7 @@ def test_a_model_that_depends_on_python_trains_eagerly_with_one_notice(factor, r
         lambda policy: policy.model.head.register_full_backward_hook(lambda module, given, out: (-given[0],)),
     ],
 )
+@pytest.mark.slow
 def test_what_a_middleware_changes_takes_effect_and_is_recorded_anew(change, no_compiler):
     def once(ctx, policy):
         if ctx.total_step == 1:

@@ -111,6 +111,7 @@ def test_the_evaluator_load_policy_and_onnxruntime_give_the_same_actions(case):
         assert space.contains(exported[0, ...])
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_exported_writes_nothing():
     class Branching(NormedNet):
         def forward(self, obs):

@@ -65,6 +65,7 @@ def harder_later(collector_env):
     ("model", "weight", "shape"),
     [({"module": here("Net")}, "layer.weight", (3, 2)), ({"encoder": here("encoder")}, "encoder.weight", (7, 2))],
 )
+@pytest.mark.slow
 def test_a_named_network_resumes_evaluates_and_exports_without_a_flag(model, weight, shape):
     config = short("ppo", run_dir="run", env=quiz("Guess"), model=model, user={"width": 7}, use=RND)
     ding_like.train(config | {"max_env_step": 256})

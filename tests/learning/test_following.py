@@ -102,6 +102,7 @@ def scaled(forward):
 
 @pytest.mark.parametrize("when", [0, 3])
 @pytest.mark.parametrize("how", ["the policy's loss", "its class's", "a layer's forward"])
+@pytest.mark.slow
 def test_wrapped_code_that_reads_a_global_gives_the_eager_result(how, when, monkeypatch):
     def result(compile, weight):
         with monkeypatch.context() as patch:

@@ -95,6 +95,7 @@ def test_only_the_ended_envs_state_resets_in_collection_evaluation_and_bootstrap
     ("algo", "rnn", "solves"),
     [("ppo", "lstm", True), ("a2c", "gru", True), ("impala", "gru", True), ("ppo", None, False)],
 )
+@pytest.mark.slow
 def test_memory_solves_what_an_mlp_cannot(algo, rnn, solves):
     model, learn = {"rnn": rnn, "rnn_size": 16, "hidden": [16]}, {"learning_rate": 1e-2, "sequence_length": 8}
     config = short(algo, max_env_step=4000, env=RECALL, model=model, learn=learn, eval={"every": None, "episodes": 40})

@@ -59,6 +59,7 @@ def offline(algo, **changes):
     return config | {key: config.get(key, {}) | it if isinstance(it, dict) else it for key, it in changes.items()}
 
 
+@pytest.mark.slow
 def test_on_mixed_data_the_critics_do_better_than_cloning():
     def score(algo):
         config = offline(algo, env={"id": f"{HERE}:Aim"}, eval={"every": None, "episodes": 50}, max_train_iter=800)
@@ -174,6 +175,7 @@ def spy(policy):
     return tag(Role.LEARNER)(lambda ctx: None)
 
 
+@pytest.mark.slow
 def test_data_fills_its_share_of_each_minibatch():
     config = short("td3", env={"id": f"{HERE}:Aim"}, replay={"data_share": 0.25}, use=f"{HERE}:spy", max_env_step=192)
     ding_like.train(config, data=aims(exact) | {"rewards": np.full(2000, 7.0)})

@@ -46,6 +46,7 @@ def test_the_ratio_is_one_before_the_first_update(env):
         ("td3", "Steer", 3.6, FROM_REPLAY),
     ],
 )
+@pytest.mark.slow
 def test_it_finds_a_toy_envs_optimum(algo, env, least, changes):
     config = short(algo, **{"max_env_step": 2000, **changes}, env={"id": f"tests.toys:{env}", "manager": "base"})
     config["learn"] = {**config.get("learn", {}), "learning_rate": {"start": 5e-3, "end": 0}}
@@ -212,6 +213,7 @@ def test_recomputing_advantages_refuses_rewards_that_it_would_not_see():
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(1, 20), (1e-4, 0), (1e4, -2e4)])
+@pytest.mark.slow
 def test_rainbows_atoms_suit_rewards_in_any_unit(unit, offset):
     config = short("rainbow", max_env_step=1500, model={"atoms": 51})
     config["learn"] |= {"updates": 32, "learning_rate": {"start": 1e-2, "end": 0}}

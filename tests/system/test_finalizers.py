@@ -57,6 +57,7 @@ def in_a_task():
         ("in_cffi", "main", ["--node-ids=0"]),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_that_lands_in_a_finalizer_ends_the_run(finalizer, main, flags):
     Path("own.py").write_text(SIGNALLED_IN_A_FINALIZER)
     Path("torch.py").write_text("raise ImportError('not needed here')")

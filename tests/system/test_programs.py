@@ -66,6 +66,7 @@ def programs():
 
 
 @pytest.mark.parametrize("way", ["train", "script"])
+@pytest.mark.slow
 def test_the_envs_programs_end_with_a_killed_process(way):
     with launched(stock(way, 1, env=ENV)) as process:
         goes_on(process)
@@ -105,6 +106,7 @@ for child in own:
 """
 
 
+@pytest.mark.slow
 def test_a_library_call_ends_the_envs_programs_and_none_of_the_users():
     stock("library", 1, env=ENV, max_env_step=256)
     assert run(sys.executable, "-c", USERS_OWN).stdout == "True [] []\n"
@@ -171,6 +173,7 @@ class Env(Counting):
 
 
 @pytest.mark.parametrize("where", ["node", "env worker"])
+@pytest.mark.slow
 def test_shared_memory_does_not_outlive_the_killed_process_that_made_it(where):
     Path("shares.py").write_text(SHARES)
     if where == "node":
