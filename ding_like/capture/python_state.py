@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from xxhash import xxh3_64_hexdigest
 
 from ding_like.capture.python_kinds import Kind, kind_of
+from ding_like.model.kinds import HOOKS
 
 MOST_VALUES, MOST_ARRAY_BYTES = 20_000, 2**18
 """More would take longer to compare than a replay saves."""
@@ -231,10 +232,17 @@ class PythonState:
     def _groups(self) -> tuple[list[Any], ...]:
         """The objects that can change, by the way in which `_look` reads them."""
         nodes = list(self._nodes.values())
+        # Any new hook shows in `RemovableHandle.next_id`.
+        no_hooks = {it for node in nodes for name, it in node.attributes.items() if name in HOOKS and not it.items}
         dicts = {it: _dict_behind(it.namespace) for it in nodes if it.namespace is not None}
-        named = [(own, name) for it, own in dicts.items() for name in it.attributes if name in own]
+        named = [
+            (own, name)
+            for it, own in dicts.items()
+            for name, to in it.attributes.items()
+            if name in own and to not in no_hooks
+        ]
         whole = [it for it in nodes if it.items is not None and it.kind.can_change_items]
-        whole = [it for it in whole if not isinstance(it.value, tuple | frozenset)]
+        whole = [it for it in whole if not isinstance(it.value, tuple | frozenset) and it not in no_hooks]
         return (
             [namespace for namespace, _ in named],
             [name for _, name in named],

@@ -24,6 +24,8 @@ from ding_like.capture.python_state import PythonState
 _GLOBAL_HOOKS = [it for name, it in vars(torch_modules).items() if name.startswith("_global_") and isinstance(it, dict)]
 _ONE_AT_A_TIME = RLock()
 _WITH_EFFECTS = frozenset({"print", "open", "input", "breakpoint", "eval", "exec"})
+_WITH_CONSTANT_GLOBALS = tuple(f"ding_like.{it}." for it in ("envs", "learning", "model", "values"))
+"""Like torch, these serve every algorithm. Their globals would be half of all the values to check."""
 _RESEEDING = frozenset({"manual_seed", "set_rng_state"})
 _BY_ANY_NAME = frozenset(
     {"vars", "globals", "dir", "attrgetter", "methodcaller", "__dict__", "__getattribute__", "case ...()"}
@@ -132,7 +134,8 @@ class _Tracer:
         refused = _WITH_EFFECTS.intersection(line.globals).difference(namespace) | _RESEEDING.intersection(names)
         if not is_library(namespace.get("__name__")):
             refused |= _BY_ANY_NAME.intersection(names)
-            self._add_globals(line, namespace)
+            if not str(namespace.get("__name__")).startswith(_WITH_CONSTANT_GLOBALS):
+                self._add_globals(line, namespace)
         elif _BY_ANY_NAME.intersection(names):
             for constant in code.co_consts:
                 if isinstance(constant, str):
