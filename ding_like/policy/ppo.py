@@ -27,7 +27,7 @@ from ding_like.policy.common_settings import (
     without_input_scaling,
 )
 
-_BOARD_GAME = {
+_BOARD_GAME: dict[str, Any] = {
     "env": {"num": 64, "eval_num": 25},
     "model": {"encoder": "mlp", "hidden": [256, 256], "activation": "relu"},
     "collect": {"n_sample": 4096},
@@ -118,9 +118,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "eval": {"every": 100_000, "episodes": 50},
     },
     r"pettingzoo\.classic\.tictactoe_v\d:env": {**_BOARD_GAME, "max_env_step": 500_000},
+    # With less entropy it meets few odd positions, and loses some of them to a random player.
     r"pettingzoo\.classic\.connect_four_v\d:env": {
         **_BOARD_GAME,
-        "max_env_step": 1_500_000,
+        "max_env_step": 500_000,
+        "learn": {**_BOARD_GAME["learn"], "entropy_weight": 0.2, "discount": 0.9},
         "eval": {"every": 100_000},
     },
     ATARI: {
