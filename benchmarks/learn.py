@@ -129,7 +129,7 @@ ROWS = [
         2_000_000,
         "RLlib's mark is 0.95",
         0.95,
-        seeds=range(2001, 2004),
+        seeds=range(3001, 3004),
         settings=SELF_PLAY,
     ),
 ]
