@@ -45,15 +45,15 @@ class Captured:
         """Their layouts. The first call in a process may change Python's values, as it fills caches."""
         self._wasted, self._cause = 0, ""
 
-    def __call__(self, batch: Batch, streak: object = None) -> Any:
-        """Calls with the same `streak` promise that no other Python has run between them, and so share one check."""
+    def __call__(self, batch: Batch, check_token: object = None) -> Any:
+        """Pass the same `check_token` only if no other Python has run since the last call. That skips the check."""
         self.calls, self.has_replayed = self.calls + 1, False
         if self._why_not():
             return self._fn(as_tree(batch))
         table, index = batch if isinstance(batch, Rows) else (Table(batch), None)
         layout = table.layout, table.counts if index is None else len(index)
         if recording := self._recordings.get(layout):
-            if not (changed := recording.find_change(streak)):
+            if not (changed := recording.find_change(check_token)):
                 self.replays, self.has_replayed = self.replays + 1, True
                 return map_leaves(Tensor.clone, recording.replay(table, index))
             self._waste(f"{changed} keeps changing")

@@ -24,7 +24,7 @@ class Recording:
     ) -> None:
         """Calls `fn` once, eagerly. It returns a tensor or a tree of them."""
         self.inputs = Table(map_leaves(lambda leaf: leaf.detach().clone(), batch))
-        device, self._streak = self.inputs.columns[0].device, object()
+        device, self._check_token = self.inputs.columns[0].device, object()
         with ExitStack() as stack:
             stream = None if device.type == "cpu" else stack.enter_context(cuda_graph.side_stream(device))
             stack.enter_context(_without_validation())
@@ -94,9 +94,9 @@ class Recording:
         self._replay()
         return self.output
 
-    def find_change(self, streak: object = None) -> str | None:
+    def find_change(self, check_token: object = None) -> str | None:
         """The name of a value that has changed since the recording. A tensor that replaces a like one is followed."""
-        is_checked, self._streak = streak is self._streak and streak is not None, streak
+        is_checked, self._check_token = check_token is self._check_token and check_token is not None, check_token
         if is_checked or self._state.is_untouched():
             return None
         old, new = self._state.description, (state := self._state.again()).description

@@ -225,15 +225,15 @@ class Learner:
     def _take_steps(self, batches: Iterable[Any], last: deque[Any]) -> dict[str, Tensor]:
         steps, rounds = self._steps, []
         results: list[Any] = []
-        runs_code, streak = type(batches := iter(batches)) is not _LIST_ITERATOR, object()
+        runs_code, check_token = type(batches := iter(batches)) is not _LIST_ITERATOR, object()
         for number, batch in enumerate(batches, steps[0].steps):
             if len(results) >= _RESULTS_APART:
                 rounds.append(_by_name(steps, results))
                 results = []
             for step in steps:
-                results.append(step(batch, number, streak))
-                streak = streak if step.take.has_replayed else object()
-            streak = object() if runs_code else streak
+                results.append(step(batch, number, check_token))
+                check_token = check_token if step.take.has_replayed else object()
+            check_token = object() if runs_code else check_token
             last.append(batch)
         return joined([*rounds, _by_name(steps, results)])
 

@@ -80,11 +80,11 @@ class UpdateStep:
             self._step if add_up is None else self._gradient, what, self._why_not_captured, is_main=not name
         )
 
-    def __call__(self, batch: Any, number: int, streak: object = None) -> Tensor | None:
+    def __call__(self, batch: Any, number: int, check_token: object = None) -> Tensor | None:
         """Take a step if minibatch `number` is due, and return the measurements of the latest step taken."""
         if not number % self.objective.every:
             self._latest = (
-                self.take(batch, streak) if self._add_up is None else self._step_with_others(batch, self._add_up)
+                self.take(batch, check_token) if self._add_up is None else self._step_with_others(batch, self._add_up)
             )
             self.steps += 1
         return self._latest
