@@ -5,6 +5,7 @@ LOWEST := build/lowest
 PEERS := build/peers
 ROBOTS := build/robots
 D3RLPY := build/d3rlpy
+C_CODE := setup.py ding_like/capture/probes.c $(wildcard ding_like/capture/kernels/*.[ch])
 
 .PHONY: run test test-slow test-cluster test-spawn test-lowest lint learn learn-offline bench bench-gpu soak fuzz
 
@@ -72,7 +73,7 @@ fuzz: .venv/installed
 	$(PIP) --editable '.[fuzz]'
 	$(BIN)/python benchmarks/fuzz.py -max_total_time=120
 
-.venv/installed: pyproject.toml constraints.txt setup.py ding_like/capture/kernels.c
+.venv/installed: pyproject.toml constraints.txt $(C_CODE)
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
 	touch $@
@@ -100,7 +101,7 @@ $(ROBOTS)/installed: .venv/installed
 	touch $@
 
 # Box2D by its own name, since an old Gymnasium's extra would build it with swig.
-$(LOWEST)/installed: pyproject.toml constraints.txt tests/lowest.py setup.py ding_like/capture/kernels.c
+$(LOWEST)/installed: pyproject.toml constraints.txt tests/lowest.py $(C_CODE)
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/pip install --quiet --constraint constraints.txt --constraint $(LOWEST)/constraints.txt \

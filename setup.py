@@ -1,4 +1,4 @@
-"""The package is described in pyproject.toml. This adds the update's kernels, which it can do without."""
+"""The package is described in pyproject.toml. This adds its C code, which it can do without."""
 
 import platform
 import zlib
@@ -6,23 +6,26 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = "ding_like/capture/kernels.c"
-FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+SOURCES = sorted(Path("ding_like/capture/kernels").glob("*.[ch]"))
+CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, SOURCES)))
+FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden", "-pthread"]
 BUILDS = {"plain": []}
 if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
-setup(
-    ext_modules=[
-        Extension(
-            f"ding_like.capture._kernels_{name}",
-            [SOURCE],
-            define_macros=[("SOURCE_CHECKSUM", f"{zlib.crc32(Path(SOURCE).read_bytes())}u")],
-            extra_compile_args=[*FLAGS, *flags],
-            libraries=["m"],
-            optional=True,
-        )
-        for name, flags in BUILDS.items()
-    ]
-)
+KERNELS = [
+    Extension(
+        f"ding_like.capture._kernels_{name}",
+        [str(it) for it in SOURCES if it.suffix == ".c"],
+        depends=list(map(str, SOURCES)),
+        define_macros=[("SOURCE_CHECKSUM", f"{CHECKSUM}u")],
+        extra_compile_args=[*FLAGS, *flags],
+        extra_link_args=["-pthread"],
+        libraries=["m"],
+        optional=True,
+    )
+    for name, flags in BUILDS.items()
+]
+
+setup(ext_modules=[*KERNELS, Extension("ding_like.capture._probes", ["ding_like/capture/probes.c"], optional=True)])

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ding_like.capture import library
 from ding_like.capture.recording import Recording
 from ding_like.data.lazy_batch import Batch, Rows, Table, as_tree
+from ding_like.system.threads import torch_threads
 from ding_like.values.tree import Tree, map_leaves
 
 logger = logging.getLogger("ding_like")
@@ -57,9 +59,11 @@ class Captured:
                 self.replays, self.has_replayed = self.replays + 1, True
                 return map_leaves(Tensor.clone, recording.replay(table, index))
             self._waste(f"{changed} keeps changing")
-        if not (self._may_record() and self._recurs(repr(layout))):
+        if self._may_record() and self._recurs(repr(layout)):
+            return self._record(layout, as_tree(batch))
+        # The kernels' bits do not depend on the thread count, so those of the few calls before them must not.
+        with torch_threads(1) if self._may_record() and len(self._recorded) < MAX_LAYOUTS else nullcontext():
             return self._fn(as_tree(batch))
-        return self._record(layout, as_tree(batch))
 
     def report(self) -> dict[str, Any]:
         """The counts since the run began, and why any calls beside the first are eager."""

@@ -1,7 +1,8 @@
-"""Loads the build of kernels.c that suits this processor. Installing the package makes the builds."""
+"""Loads the build of the kernels that suits this processor. Installing the package makes the builds."""
 
 import ctypes
 import zlib
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,11 +28,14 @@ class Library:
         except OSError as error:
             raise Unavailable(str(error)) from None
         library.source_checksum.restype, library.names.restype = ctypes.c_uint32, ctypes.c_char_p
-        if library.source_checksum() != zlib.crc32(Path(__file__).with_name("kernels.c").read_bytes()):
-            raise Unavailable("kernels.c has changed since ding_like was installed")
+        sources = sorted(Path(__file__).with_name("kernels").glob("*.[ch]"))
+        if library.source_checksum() != zlib.crc32(b"".join(map(Path.read_bytes, sources))):
+            raise Unavailable("their source has changed since ding_like was installed")
         self.codes = {name: code for code, name in enumerate(library.names().decode().split())}
         self.run = library.run
-        self.run.argtypes = ctypes.c_void_p, ctypes.c_int64
+        self.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+        self.threads = 1
+        """How many threads share a large instruction. It changes no bit of the result."""
 
 
 def usable_builds() -> tuple[str, ...]:
@@ -42,3 +46,9 @@ def usable_builds() -> tuple[str, ...]:
 @cache
 def load() -> Library:
     return Library(usable_builds()[0])
+
+
+def load_if_built() -> Library | None:
+    with suppress(Unavailable):
+        return load()
+    return None

@@ -1,18 +1,22 @@
-"""Writes instructions for kernels.c. They point into tensors, which the program keeps alive."""
+"""Writes the kernels' instructions. They point into tensors, which the program keeps alive."""
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ding_like.capture.library import Library
+from ding_like.capture.trace import address, tensors_in
 
 Value = Tensor | float
-_TYPES = {torch.float32: 0, torch.bool: 1, torch.int64: 2}
-_LOOPS, _SHORT = 3, 16
+Rules = dict[str, Callable[..., object]]
+_TYPES = {torch.float32: 0, torch.bool: 1, torch.int64: 2, torch.uint8: 3}
+_LOOPS, _SHORT, _FEW_ROWS = 3, 16, 24
+_NO_TABLE = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class Unsupported(Exception):
@@ -40,12 +44,21 @@ class Step(NamedTuple):
     is_elementwise: bool
 
 
+class Matrix(NamedTuple):
+    """A tensor as a matrix. Its first `row_dims` dimensions count the rows, and the others the columns."""
+
+    tensor: Tensor
+    row_dims: int
+
+
 class Program:
     """A list of kernel instructions. `map` and `reduce` return the tensor that they will fill: `out`, or a new one."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
         self.steps: list[Step] = []
+        self._transposed: dict[int, dict[object, Tensor | None]] = {}
+        """By address and layout, the right factors that no step has written to since a product read them."""
 
     def finished(self) -> "Program":
         self._code = (_Instruction * len(self.steps))(*(step.instruction for step in self.steps))
@@ -53,15 +66,22 @@ class Program:
         return self
 
     def __call__(self) -> None:
-        if self._library.run(*self._arguments):
-            raise IndexError("an index of gather or scatter_add is out of bounds")
+        if self._library.run(*self._arguments, self._library.threads):
+            raise IndexError("an index of gather, scatter_add or index_select is out of bounds")
+
+    def cut_back(self, length: int) -> None:
+        del self.steps[length:]
+        self._transposed.clear()
 
     def map(self, name: str, *inputs: Value, out: Tensor | None = None) -> Tensor:
         tensors = [_tensor(value) for value in inputs]
-        given = torch.broadcast_tensors(*tensors) if out is None else [tensor.expand_as(out) for tensor in tensors]
-        out = scratch(*given[0].shape) if out is None else out
-        self._loop(name, [out, *given])
-        self.steps[-1] = self.steps[-1]._replace(is_elementwise=True)
+        if out is None:
+            shape = np.broadcast_shapes(*(it.shape for it in tensors))
+            whole = next((it for it in tensors if it.shape == shape), None)  # its order of dimensions is kept
+            out = scratch(*shape) if whole is None else torch.zeros_like(whole, dtype=torch.float32)
+        # The kernels may write any element before they read another.
+        given = [self.map("copy", it) if _overlaps(it, out) else it for it in tensors]
+        self._map(name, [out, *(it if it.shape == out.shape else it.expand_as(out) for it in given)])
         return out
 
     def reduce(self, name: str, x: Tensor, dims: Sequence[int] | None = None, out: Tensor | None = None) -> Tensor:
@@ -88,15 +108,24 @@ class Program:
         indexed = source if name == "gather" else out
         strides = [0 if place == dim % index.dim() else stride for place, stride in enumerate(indexed.stride())]
         views = [it.as_strided(index.shape, strides if it is indexed else it.stride()) for it in (out, source)]
-        self._loop(name, [*views, index], (indexed.shape[dim], 4 * indexed.stride(dim)))
+        self._add(name, [*views, index], *_loops([*views, index]), (indexed.shape[dim], 4 * indexed.stride(dim)))
 
-    def product(self, left: Tensor, right: Tensor, start: Tensor | None, out: Tensor) -> None:
+    def product(self, left: Tensor | Matrix, right: Tensor, start: Tensor | None, out: Tensor) -> None:
+        """`out = start + left @ right`."""
         rows, columns = out.shape
         start = (scratch(columns) if start is None else start).expand(rows, columns)
         if columns > 1 and not out.stride(1) == start.stride(1) == 1:
             raise Unsupported
-        tensors = [out, start, left, right]
-        self._add("product", tensors, (rows, columns, left.shape[1]), [[4 * s for s in it.stride()] for it in tensors])
+        tables = [_NO_TABLE] * 3
+        if isinstance(left, Matrix):
+            left, split = left
+            tables[:2] = _offsets(left, range(split)), _offsets(left, range(split, left.dim()))
+        self._product(rows, [out, start, left, self._for_few_rows(right) if rows <= _FEW_ROWS else right], tables)
+
+    def add_product(self, left: Tensor, right: Tensor, out: Tensor) -> None:
+        """Add `left @ right` to `out [B, ..., N]`, whose dense rows may overlap within each of the `B`."""
+        tables = [_NO_TABLE, _NO_TABLE, _offsets(out, range(out.dim() - 1))]
+        self._product(len(left), [out, out, left, right], tables, group=len(left) // len(out))
 
     def adam(self, arrays: Sequence[Tensor], scalars: Sequence[Value], numbers: Sequence[float]) -> None:
         """Add one Adam step.
@@ -105,24 +134,68 @@ class Program:
         gradient's divisor. `numbers` are both betas and epsilon.
         """
         tensors = [*arrays, *map(_tensor, scalars)]
-        if not all(tensor.is_contiguous() for tensor in tensors):
+        if not all(it.is_contiguous() and it.dtype == torch.float32 for it in tensors):
             raise Unsupported
-        self._add("adam", tensors, (arrays[0].numel(),), [()] * len(tensors), numbers)
+        steps = [(0, 0, 4)] * len(arrays) + [()] * len(scalars)
+        self._add("adam", tensors, (1, 1, arrays[0].numel()), steps, numbers)
+        self._transposed.clear()
 
-    def _loop(self, name: str, tensors: list[Tensor], numbers: Sequence[float] = ()) -> None:
-        self._add(name, tensors, *_loops(tensors), numbers)
+    def _map(self, name: str, tensors: list[Tensor]) -> None:
+        try:
+            self._add(name, tensors, *_loops(tensors), is_elementwise=True)
+        except _TooManyLoops:
+            size, dim = min((size, dim) for dim, size in enumerate(tensors[0].shape) if size > 1)
+            if size > 64:
+                raise
+            for part in zip(*(it.unbind(dim) for it in tensors), strict=True):
+                self._map(name, list(part))
 
-    def _add(self, name: str, tensors: list[Tensor], sizes: Any, steps: Any, numbers: Sequence[float] = ()) -> None:
+    def _for_few_rows(self, right: Tensor) -> Tensor:
+        """A product transposes such a factor as it goes. A recurrent layer's, which comes again, is transposed once."""
+        if right.stride(1) == 1:
+            return right
+        known, layout = self._transposed.setdefault(address(right), {}), layout_of(right)
+        if layout in known and known[layout] is None:
+            known[layout] = self.map("copy", right, out=scratch(*right.shape))
+        return right if (copy := known.setdefault(layout, None)) is None else copy
+
+    def _product(self, rows: int, matrices: list[Tensor], tables: list[Tensor], group: int = 0) -> None:
+        if any(it.dtype != torch.float32 for it in matrices):
+            raise Unsupported
+        steps = [[4 * stride for stride in it.stride()[:2]] for it in matrices] + [[]] * len(tables)
+        self._add("product", matrices + tables, (rows, *reversed(matrices[-1].shape)), steps, [group])
+
+    def _add(
+        self,
+        name: str,
+        tensors: list[Tensor],
+        sizes: Any,
+        steps: Any,
+        numbers: Sequence[float] = (),
+        is_elementwise: bool = False,
+    ) -> None:
         instruction = _Instruction(self._library.codes[name], len(tensors), tuple(sizes), tuple(numbers))
         for place, (tensor, own) in enumerate(zip(tensors, steps, strict=True)):
-            if not tensor.is_cpu or tensor.dtype not in ([torch.float32] if name in ("product", "adam") else _TYPES):
+            if not tensor.is_cpu or tensor.dtype not in _TYPES:
                 raise Unsupported
             instruction.at[place] = _Operand(tensor.data_ptr(), _TYPES[tensor.dtype], tuple(own))
-        self.steps.append(Step(instruction, tensors, is_elementwise=False))
+        self.steps.append(Step(instruction, tensors, is_elementwise))
+        self._transposed.pop(address(tensors[0]), None)
+
+
+class _TooManyLoops(Unsupported):
+    pass
 
 
 def scratch(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.float32, device="cpu")
+
+
+def wanted_outputs(outputs: Tensor | list[Tensor], mask: Sequence[bool]) -> list[Tensor | None]:
+    """A backward operation's outputs, with None for each that its `mask` leaves out."""
+    if len(given := tensors_in(outputs)) != sum(mask):
+        raise Unsupported
+    return [given.pop(0) if is_wanted else None for is_wanted in mask]
 
 
 def _tensor(value: Value) -> Tensor:
@@ -131,17 +204,36 @@ def _tensor(value: Value) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float32, device="cpu")
 
 
+def layout_of(it: Tensor) -> tuple[object, ...]:
+    return it.dtype, it.shape, it.stride(), it.storage_offset()
+
+
+def _overlaps(source: Tensor, out: Tensor) -> bool:
+    """Whether `source` may have an element of `out` at another index."""
+    return address(source) == address(out) and layout_of(source) != layout_of(out)
+
+
+def _offsets(tensor: Tensor, dims: range) -> Tensor:
+    """The byte offset of each index into these dimensions, in order."""
+    grids = np.ix_(*(np.arange(tensor.shape[dim], dtype=np.int64) * 4 * tensor.stride(dim) for dim in dims))
+    return torch.from_numpy(np.ravel(sum(grids)))
+
+
 def _loops(tensors: list[Tensor]) -> tuple[list[int], list[list[int]]]:
     """Return the sizes of three nested loops over tensors of one shape, and each tensor's byte strides in them."""
     strides = zip(*([stride * it.element_size() for stride in it.stride()] for it in tensors), strict=True)
+    dims = [(size, steps) for size, steps in zip(tensors[0].shape, strides, strict=True) if size != 1]
+    if len(dims) > 1:  # in the order of the first tensor that has all of them in its memory
+        leader = min(range(len(tensors)), key=lambda place: sum(not steps[place] for _, steps in dims))
+        dims.sort(key=lambda dim: -dim[1][leader])
     loops: list[tuple[int, tuple[int, ...]]] = []
-    for size, steps in zip(tensors[0].shape, strides, strict=True):
+    for size, steps in dims:
         if loops and loops[-1][1] == tuple(step * size for step in steps):  # contiguous, so merge the two loops
             loops[-1] = loops[-1][0] * size, steps
-        elif size != 1:
+        else:
             loops.append((size, steps))
     if len(loops) > _LOOPS:
-        raise Unsupported
+        raise _TooManyLoops
     if loops and loops[-1][0] < _SHORT:  # a short innermost loop is slow, so put the longest there
         loops.sort(key=lambda loop: loop[0])
     loops = [(1, (0,) * len(tensors))] * (_LOOPS - len(loops)) + loops

@@ -9,8 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,12 +20,13 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from xxhash import xxh3_64_hexdigest
 
+from ding_like.capture.probes import Probe, all_hold, probe
 from ding_like.capture.python_kinds import Kind, kind_of
-from ding_like.model.kinds import HOOKS
 
 MOST_VALUES, MOST_ARRAY_BYTES = 20_000, 2**18
 """More would take longer to compare than a replay saves."""
 _BOOKKEEPING = frozenset({"__doc__", "__module__", "__annotations__", "__dict__", "__init__", "__new__"})
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LOWEST_ADDRESS = 2**40
 _REQUIRES_GRAD, _GRAD = attrgetter("requires_grad"), attrgetter("grad")
 
@@ -80,7 +80,7 @@ class PythonState:
         """Functions, and classes with the name of a method, whose code has not run so far."""
         self._nodes: dict[int, _Node] = {}
         self._roots: dict[int, _Node] = {}
-        self._size, self._looked = 0, (list[Any](), list[Any]())
+        self._size, self._probes = 0, list[Probe]()
 
     def add_root(self, value: object, are_globals: bool = False) -> None:
         if id(value) not in self._roots:
@@ -116,13 +116,12 @@ class PythonState:
         fresh = PythonState(self._names)
         for node in self._roots.values():
             fresh.add_root(node.value, node.kind is Kind.GLOBALS)
-        fresh._looked = fresh._look()
+        fresh._probes = fresh._probe()
         return fresh
 
     def is_untouched(self) -> bool:
         """For a state from `again`: whether every name still leads to the very same object."""
-        objects, numbers = self._look()
-        return numbers == self._looked[1] and all(map(is_, objects, self._looked[0]))
+        return all_hold(self._probes)
 
     @cached_property
     def description(self) -> Description:
@@ -228,12 +227,11 @@ class PythonState:
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
             self._add_items(node, [*cells, *(it for it in defaults.items() if it[1])], "[{}]")
 
-    @cached_property
-    def _groups(self) -> tuple[list[Any], ...]:
-        """The objects that can change, by the way in which `_look` reads them."""
+    def _probe(self) -> list[Probe]:
+        """Read all that can change."""
         nodes = list(self._nodes.values())
         # Any new hook shows in `RemovableHandle.next_id`.
-        no_hooks = {it for node in nodes for name, it in node.attributes.items() if name in HOOKS and not it.items}
+        no_hooks = {it for node in nodes for name, it in node.attributes.items() if name in _HOOKS and not it.items}
         dicts = {it: _dict_behind(it.namespace) for it in nodes if it.namespace is not None}
         named = [
             (own, name)
@@ -243,24 +241,22 @@ class PythonState:
         ]
         whole = [it for it in nodes if it.items is not None and it.kind.can_change_items]
         whole = [it for it in whole if not isinstance(it.value, tuple | frozenset) and it not in no_hooks]
-        return (
-            [namespace for namespace, _ in named],
-            [name for _, name in named],
-            [it.value for it in whole if it.items or it.kind is Kind.HOLDER],
-            [it.value for it in whole if it.items and isinstance(it.value, dict)],
-            [it.value for it in whole if it.kind is not Kind.HOLDER]
-            + [own for it, own in dicts.items() if it.kind.can_gain_attributes],
-            [it.value for it in nodes if it.kind is Kind.TENSOR and it.value.requires_grad and it.value.is_leaf],
-            *([it.value for it in nodes if it.kind is kind] for kind in (Kind.INSTANCE, Kind.TENSOR, Kind.ARRAY)),
+        instances, tensors, arrays = (
+            [it.value for it in nodes if it.kind is kind] for kind in (Kind.INSTANCE, Kind.TENSOR, Kind.ARRAY)
         )
-
-    def _look(self) -> tuple[list[Any], list[Any]]:
-        """Objects to compare by identity, and numbers. Each loop here runs in C."""
-        namespaces, names, holders, mappings, sized, trained, instances, tensors, arrays = self._groups
-        objects = [*map(dict.get, namespaces, names), *gc.get_referents(*holders), *chain(*mappings)]
-        objects += [*map(type, instances), *map(_GRAD, trained)]
-        numbers = [len(objects), RemovableHandle.next_id, *map(len, sized), *map(_digest_of, arrays)]
-        return objects, [*numbers, *map(Tensor.data_ptr, tensors), *map(_REQUIRES_GRAD, tensors)]
+        return [
+            probe(dict.get, (namespace for namespace, _ in named), (name for _, name in named)),
+            probe(gc.get_referents, (it.value for it in whole if it.items or it.kind is Kind.HOLDER)),
+            probe(list, (it.value for it in whole if it.items and isinstance(it.value, dict))),
+            probe(len, (it.value for it in whole if it.kind is not Kind.HOLDER)),
+            probe(len, (own for it, own in dicts.items() if it.kind.can_gain_attributes)),
+            probe(getattr, [RemovableHandle], ["next_id"]),
+            probe(type, instances),
+            probe(Tensor.data_ptr, tensors),
+            probe(_REQUIRES_GRAD, tensors),
+            probe(_GRAD, (it for it in tensors if it.requires_grad and it.is_leaf)),
+            probe(_digest_of, arrays),
+        ]
 
 
 def _namespace_of(value: object) -> Any:

@@ -15,6 +15,7 @@ from ding_like.capture.python_watch import watching
 from ding_like.capture.tape import Tape
 from ding_like.capture.trace import Trace, address
 from ding_like.data.lazy_batch import Index, Table
+from ding_like.system.threads import torch_threads
 from ding_like.values.tree import Tree, map_leaves
 
 
@@ -28,6 +29,7 @@ class Recording:
         with ExitStack() as stack:
             stream = None if device.type == "cpu" else stack.enter_context(cuda_graph.side_stream(device))
             stack.enter_context(_without_validation())
+            stack.enter_context(torch_threads(1))
             with Trace(device, can_undo and stream is None) as trace:
                 inputs = self._aliases()
                 with watching(fn) as before:

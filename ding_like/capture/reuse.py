@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ding_like.capture.program import Step
+from ding_like.capture.program import Step, layout_of
 from ding_like.capture.trace import address
 
 
@@ -38,9 +38,5 @@ def _size(tensor: Tensor) -> int:
 
 def _may_overwrite(step: Step, block: int) -> bool:
     """True if the step reads each element of the block only to write the same place of its output."""
-
-    def layout(it: Tensor) -> tuple[object, ...]:
-        return it.dtype, it.shape, it.stride(), it.storage_offset()
-
     out, *inputs = step.tensors
-    return step.is_elementwise and all(layout(it) == layout(out) for it in inputs if address(it) == block)
+    return step.is_elementwise and all(layout_of(it) == layout_of(out) for it in inputs if address(it) == block)

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ding_like.capture.in_c import translate
 from ding_like.capture.in_torch import Call, in_torch
 from ding_like.capture.library import Library
 from ding_like.capture.program import Program
 from ding_like.capture.reuse import reuse_memory
+from ding_like.capture.rules import translate
 from ding_like.capture.trace import Operation, Trace, address, tensors_in
 
 

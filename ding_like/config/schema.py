@@ -182,7 +182,7 @@ class Collect(_Section):
 
 class Learn(_Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _ANY_CASE] = "auto"
-    threads: Annotated[Count, Field(le=1024)] = 1
+    threads: Annotated[Count, Field(le=1024)] | None = None
     compile: Annotated[bool | Literal["auto"], _switch("auto")] = "auto"
     precision: Annotated[Literal["float32", "tf32", "bf16"], _ANY_CASE] = "float32"
     train_mode: bool = False

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class ActingPass:
                 arrays += [*(it.numpy() for it in self._memory.initial(model, 1).values()), np.ones(1, bool)]
             for _ in range(2):  # the first call in a process may fill a cache
                 with _acting(0):
-                    self._as_built = Recording(self._run, _as_tensors(arrays), _kernels, can_undo=True)
+                    self._as_built = Recording(self._run, _as_tensors(arrays), library.load_if_built, can_undo=True)
                     self._as_built.undo()
                 self.why_not = self._as_built.obstacle or self._as_built.effect
                 if not self.why_not:
@@ -66,7 +66,7 @@ class ActingPass:
         if len(self._replays) >= _MOST_RECORDINGS:
             self._replays.clear()
         with _acting(seed):
-            recording = Recording(self._run, _as_tensors(arrays), _kernels, can_undo=True)
+            recording = Recording(self._run, _as_tensors(arrays), library.load_if_built, can_undo=True)
             if recording.obstacle or (recording.effect and layout == self._had_effect):
                 self._replays[layout] = None
             else:
@@ -116,12 +116,6 @@ def _acting(seed: int) -> Iterator[None]:
             yield
     finally:
         torch.set_rng_state(theirs)
-
-
-def _kernels() -> library.Library | None:
-    with suppress(library.Unavailable):  # the learner warns of that
-        return library.load()
-    return None
 
 
 def _as_tensors(arrays: list[Array]) -> Tree:

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_like.capture.dense_layers import fastest_chain
 from ding_like.envs.spaces import MASK
 from ding_like.errors import PipelineError
 from ding_like.learning.acting_pass import ActingPass
 from ding_like.learning.algorithm import Algorithm
-from ding_like.learning.capture_choice import why_not_captured
+from ding_like.learning.capture_choice import why_never_captured
 from ding_like.learning.normalizer import Normalizer
 from ding_like.learning.shards import Shard
 from ding_like.learning.weights import FlatWeights
-from ding_like.model.kinds import has_twin
 from ding_like.model.layers import Array
 from ding_like.values.packing import Snapshot
 from ding_like.values.tree import Tree, map_leaves
@@ -33,8 +31,7 @@ class Actor:
         self.normalizer = Normalizer(policy.cfg, policy.spaces)
         self._version: int | None = None
         self._copy_model(source)
-        self._in_numpy = self.model.in_numpy(fastest_chain) if has_twin(self.model) else None
-        self._why_not = None if self._in_numpy else why_not_captured(policy, torch.device("cpu"))
+        self._why_not = why_never_captured(policy)
         if self.why_eager != self._why_not:  # the trial of a capture may have changed the model's attributes
             self._why_not = vars(self).pop("_pass").why_not
             self._copy_model(source)
@@ -54,12 +51,7 @@ class Actor:
     @property
     def why_eager(self) -> str | None:
         """Why each pass runs the model's Python code, if it does."""
-        return None if self._in_numpy else self._pass.why_not
-
-    @property
-    def row_by_row(self) -> bool:
-        """Whether an env's result is the same in a batch of any size."""
-        return self._in_numpy is not None
+        return self._pass.why_not
 
     def load(self, weights: Snapshot | None, first_iteration: bool = False) -> None:
         """Load a snapshot. None is allowed in the first iteration, when every node still has the seeded weights."""
@@ -71,8 +63,7 @@ class Actor:
                 "After training, set ctx.weights = policy.learn_mode.snapshot()."
             )
         if weights.version != self._version:
-            if self._in_numpy is None:
-                self._weights.gather()
+            self._weights.gather()
             self._weights.load(weights.data)
             if self.normalizer.learns:
                 self.normalizer.load(weights.data["normalizer"])
@@ -95,10 +86,15 @@ class Actor:
 
         Without `shards`, each env has a pass of its own, so its result does not depend on the other envs of its node.
         """
-        twin = self._in_numpy
-        out: dict[str, Array] = (
-            twin(self.normalizer.observation(inputs["obs"])) if twin else self._in_shards(inputs, shards)
-        )
+        given, parts = self.normalizer.leaves(inputs["obs"]), []
+        if self.policy.memory:
+            given += [*(inputs["state"][str(place)] for place in range(len(inputs["state"]))), inputs["first"]]
+        for shard in shards or self._one_for_each_env(inputs):
+            out, state = self._pass([leaf[shard.padded_rows] for leaf in given], shard.next_seed())
+            for name in state:
+                inputs["state"][name][shard.rows] = state[name][shard.unpadded]
+            parts.append(map_leaves(itemgetter(shard.unpadded), out) if shard.padding else out)
+        out = parts[0] if len(parts) == 1 else {name: np.concatenate([it[name] for it in parts]) for name in parts[0]}
         return self.policy.only_legal(out, inputs[MASK], np.where) if MASK in inputs else out
 
     def choose(self, out: dict[str, Array], noise: Array | None) -> Array:
@@ -108,17 +104,6 @@ class Actor:
         settings = {"eps": self.policy.cfg.collect.eps.end} if self.policy.needs_eps else {}
         settings |= {"at_random": False} if self.policy.warms_up_at_random else {}
         return self.policy.explore(out, noise, **settings)["action"]
-
-    def _in_shards(self, inputs: Tree, shards: Sequence[Shard]) -> dict[str, Array]:
-        given, parts = self.normalizer.leaves(inputs["obs"]), []
-        if self.policy.memory:
-            given += [*(inputs["state"][str(place)] for place in range(len(inputs["state"]))), inputs["first"]]
-        for shard in shards or self._one_for_each_env(inputs):
-            out, state = self._pass([leaf[shard.padded_rows] for leaf in given], shard.next_seed())
-            for name, leaf in state.items():
-                inputs["state"][name][shard.rows] = leaf[shard.unpadded]
-            parts.append(map_leaves(itemgetter(shard.unpadded), out) if shard.padding else out)
-        return parts[0] if len(parts) == 1 else {name: np.concatenate([it[name] for it in parts]) for name in parts[0]}
 
     def _one_for_each_env(self, inputs: Tree) -> list[Shard]:
         count = len(self.policy.spaces.listed(inputs["obs"])[0])

@@ -44,10 +44,10 @@ def collector_envs(actor: Actor | Players, envs: EnvBatch, seat: Seat) -> range:
 
 
 def _models_in(actor: Actor | Players) -> list[tuple[Actor, int]]:
-    """The actors that act in shards, each with its rows for one env."""
+    """Each actor, with its rows for one env."""
     if isinstance(actor, Actor):
-        return [(actor, 1)] * (not actor.row_by_row)
-    return [(it, actor.rows_per_env(name)) for name in actor.views if not (it := actor.actors[name]).row_by_row]
+        return [(actor, 1)]
+    return [(actor.actors[name], actor.rows_per_env(name)) for name in actor.views]
 
 
 def _rows_interact(actor: Actor, size: int) -> bool:

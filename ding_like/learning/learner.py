@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_like.capture import library
 from ding_like.config.schedule import progress_of, scheduled
 from ding_like.data.batches import as_float32_tensor, flatten_steps, joined, to_device
 from ding_like.data.lazy_batch import Batch, as_tree, take_rows
 from ding_like.envs.generator_states import dump_globals, load_globals
 from ding_like.errors import ConfigError, PipelineError, RunError
+from ding_like.framework.runtime.cores import own_cores
 from ding_like.framework.scope import running_scope
 from ding_like.learning import precision
 from ding_like.learning.algorithm import Algorithm
@@ -49,6 +51,7 @@ _AS_IT_IS = nullcontext()
 _RESULTS_APART = 4096
 """Results are concatenated after this many steps, since a small tensor takes far more memory than its numbers."""
 _BATCHES_FOR_STATISTICS = 32
+_MOST_DEFAULT_THREADS = 8
 _LIST_ITERATOR: type = type(iter([]))
 
 
@@ -162,6 +165,8 @@ class Learner:
             raise ConfigError("list_objectives() must give each further objective a name of its own")
         self._loss_names |= {getattr(it.loss, "__name__", "") for it in objectives}
         self._losses_then = self._losses()
+        if kernels := library.load_if_built():
+            kernels.threads = self._cfg.learn.threads or min(own_cores(), _MOST_DEFAULT_THREADS)
         decays = [self._cfg.learn.weight_decay if it.weight_decay is None else it.weight_decay for it in objectives]
         return [
             replace(objective, loss=partial(self._loss, objective.loss), weight_decay=decay)
@@ -197,7 +202,7 @@ class Learner:
         as_acting = not (self.policy.off_policy or learn.train_mode)
         last: deque[Any] = deque(maxlen=_BATCHES_FOR_STATISTICS * as_acting)
         tf32 = precision.tf32() if learn.precision == "tf32" else _AS_IT_IS
-        with torch_threads(learn.threads):
+        with torch_threads(learn.threads or 1):
             with tf32, as_when_acting(model) if as_acting else _AS_IT_IS:
                 for step in steps:
                     rate = step.objective.learning_rate

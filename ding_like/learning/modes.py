@@ -5,10 +5,6 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from ding_like.model.kinds import is_stock
-from ding_like.model.layers import Noisy
-from ding_like.model.renorm import BatchRenorm
-
 
 @contextmanager
 def evaluating(model: nn.Module, except_for: Iterable[nn.Module] = ()) -> Iterator[None]:
@@ -35,10 +31,6 @@ def as_when_acting(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def may_have_modes(model: nn.Module) -> bool:
-    return not is_stock(model) or any(isinstance(it, BatchRenorm | Noisy) for it in model.modules())
-
-
 def layers_with_statistics(model: nn.Module) -> list[nn.Module]:
     """Return the layers in training mode that have buffers, which they may update as batch norm does."""
-    return [it for it in model.modules() if it.training and next(it.buffers(), None) is not None and may_have_modes(it)]
+    return [it for it in model.modules() if it.training and next(it.buffers(), None) is not None]

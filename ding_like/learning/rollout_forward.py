@@ -46,7 +46,7 @@ class RolloutForward:
         given = inputs_in(rows, policy)
         elements = sum(math.prod(leaf.space.shape) for leaf in policy.spaces.leaves)
         size, results, states = min(_ELEMENTS // elements + 1, _ROWS if device.type == "cpu" else _ELEMENTS), [], []
-        with torch.no_grad(), evaluating(policy.model), torch_threads(policy.cfg.learn.threads):
+        with torch.no_grad(), evaluating(policy.model), torch_threads(policy.cfg.learn.threads or 1):
             for start in range(0, self._count(given), size):
                 result, state = self.captured(map_leaves(itemgetter(slice(start, start + size)), given))
                 results.append(result)

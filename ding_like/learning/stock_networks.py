@@ -9,7 +9,7 @@ from torch import nn
 
 from ding_like.errors import ConfigError
 from ding_like.learning.policy import Policy
-from ding_like.model.layers import Mlp, layers_of
+from ding_like.model.layers import Mlp
 from ding_like.model.networks import ActorCritic, ActorWithQ, Critics, RecurrentActorCritic
 from ding_like.model.scaler import Scaler
 
@@ -32,7 +32,7 @@ def actor_with_value(policy: Policy, encoder: nn.Module | None, actions: int) ->
     network = kind(for_actor, for_critic, features, actions, policy.spaces.continuous, model)
     if any(isinstance(module, Scaler) for module in for_actor.modules()):
         # The scalers get their statistics between the first rollout and its update, which must not change the policy.
-        nn.init.zeros_(layers_of(network.actor)[-1].dense.weight)
+        nn.init.zeros_([it for it in network.actor.modules() if isinstance(it, nn.Linear)][-1].weight)
     return network
 
 

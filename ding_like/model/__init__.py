@@ -1,3 +1,3 @@
-"""The stock networks. A network's `in_numpy()` returns its twin: a numpy version of `forward`, for acting."""
+"""The stock networks."""
 
 __all__: list[str] = []

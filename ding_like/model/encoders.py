@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ding_like.errors import ConfigError
-from ding_like.model.layers import ACTIVATIONS, Array, Chain, Dense, Layer, Twin, initialise
+from ding_like.model.layers import ACTIVATIONS, Dense, initialise
 from ding_like.model.scaler import ImageScaler, Scaler
 
 _NATURE_SIDE = 36
@@ -51,7 +51,7 @@ class Encoder(nn.Module):
     def forward(self, obs: Any) -> Tensor:
         encoded = [part(reduce(getitem, path, obs)) for path, part in zip(self._paths, self.parts, strict=True)]
         x: Tensor = encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1)
-        activate = ACTIVATIONS[self._activation][0]
+        activate = ACTIVATIONS[self._activation]
         for layer in self.layers:
             x = activate(F.linear(x, layer.weight, layer.bias))
         return x
@@ -62,17 +62,6 @@ class Encoder(nn.Module):
         for path, part in zip(self._paths, self.parts, strict=True):
             if (scaler := getattr(part, "scaler", None)) is not None and not (is_frozen and scaler.is_fitted):
                 scaler.fit(part.arranged(reduce(getitem, path, obs)), weight)
-
-    def in_numpy(self, chain: Chain, further: Sequence[Layer] = ()) -> Twin:
-        """Return the encoder's numpy version, followed by a head's `further` layers."""
-        parts = [(path, part.in_numpy()) for path, part in zip(self._paths, self.parts, strict=True)]
-        layers = chain([*(Layer(layer, self._activation) for layer in self.layers), *further])
-
-        def join(obs: Any) -> Array:
-            return np.concatenate([part(reduce(getitem, path, obs)) for path, part in parts], -1)
-
-        begin = parts[0][1] if self._paths == [()] else join
-        return lambda obs: layers(begin(obs))
 
 
 class Flat(nn.Module):
@@ -86,17 +75,6 @@ class Flat(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _as_float(self.arranged(x), self._scale, self.scaler)
-
-    def in_numpy(self) -> Twin:
-        if self.scaler is not None:
-            scaled = self.scaler.in_numpy()
-            return lambda x: scaled(x.reshape(len(x), 1, -1))
-
-        def flatten(x: Array) -> Array:
-            x = x.reshape(len(x), 1, -1)
-            return x if x.dtype.kind == "f" else x.astype(np.float32) * np.float32(self._scale)
-
-        return flatten
 
 
 class OneHot(nn.Module):
@@ -115,10 +93,6 @@ class OneHot(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x.reshape(x.shape[0], -1).long().index_select(1, self.component) == self.value).float()
-
-    def in_numpy(self) -> Twin:
-        component, value = self.component.numpy(), self.value.numpy()
-        return lambda x: (x.reshape(len(x), 1, -1).take(component, -1) == value).astype(np.float32)
 
 
 class Image(nn.Module):
@@ -155,11 +129,7 @@ class Image(nn.Module):
         if x.stride(1) != 1 and x.shape[1] <= 4:  # in half the time of `contiguous`
             x = torch.stack(x.unbind(1), -1).permute(0, 3, 1, 2)
         x = self._convolve(_as_float(x.contiguous(memory_format=torch.channels_last), self._scale, self.scaler))
-        if not x.is_cpu:
-            return torch.relu_(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
-        # As a convolution the dense layer goes to oneDNN, which on AMD processors is twice as fast as MKL.
-        weight = self.dense.weight.view(self.features, *x.shape[2:], -1).permute(0, 3, 1, 2)
-        return torch.relu_(F.conv2d(x, weight, self.dense.bias).flatten(1))
+        return torch.relu_(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
 
     def _convolve(self, x: Tensor) -> Tensor:
         for convolution in self.convolutions:

@@ -1,26 +1,17 @@
-"""The parts of the stock networks.
-
-`in_numpy()` gives a part's twin over the same weights. A twin takes `[N, 1, K]`: multiplied row by row, an env's result
-has the same bits whichever envs share its batch, which a plain matrix product does not promise.
-"""
+"""The parts of the stock networks."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 Array = NDArray[Any]
-Twin = Callable[[Any], Array]
 
-ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Twin]] = {
-    "tanh": (torch.tanh_, lambda x: np.tanh(x, out=x)),
-    "relu": (torch.relu_, lambda x: np.maximum(x, 0, out=x)),
-}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh_, "relu": torch.relu_}
 
 
 def initialise(layer: Any, gain: float | None) -> None:
@@ -36,31 +27,6 @@ class Dense(nn.Linear):
         initialise(self, gain)
 
 
-class Layer(NamedTuple):
-    dense: Dense
-    activation: str | None = None
-
-
-Chain = Callable[[Sequence[Layer]], Twin]
-
-
-def chain_in_numpy(layers: Sequence[Layer]) -> Twin:
-    steps = [
-        (dense.weight.detach().numpy().T, dense.bias.detach().numpy(), activation and ACTIVATIONS[activation][1])
-        for dense, activation in layers
-    ]
-
-    def run(x: Array) -> Array:
-        for weight, bias, activate in steps:
-            x = x @ weight
-            x += bias
-            if activate:
-                activate(x)
-        return x
-
-    return run
-
-
 class Mlp(nn.Module):
     def __init__(self, sizes: Sequence[int], activation: str, gain: float | None = None) -> None:
         """Build an MLP without a final activation. With a `gain` for the last layer, all layers start orthogonal."""
@@ -71,16 +37,12 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer, activation in zip(self.layers, self.activations, strict=True):
-            x = ACTIVATIONS[activation][0](layer(x)) if activation else layer(x)
+            x = ACTIVATIONS[activation](layer(x)) if activation else layer(x)
         return x
 
 
 def head(inputs: int, hidden: Sequence[int], outputs: int, activation: str, gain: float | None = None) -> Dense | Mlp:
     return Mlp([inputs, *hidden, outputs], activation, gain) if hidden else Dense(inputs, outputs, gain)
-
-
-def layers_of(part: Dense | Mlp) -> list[Layer]:
-    return [Layer(part)] if isinstance(part, Dense) else list(map(Layer, part.layers, part.activations))
 
 
 class Core(nn.Module):

@@ -1,16 +1,13 @@
-"""The stock actors with their critics. With a stock encoder, `in_numpy()` returns a numpy version for acting."""
+"""The stock actors with their critics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ding_like.model.encoders import Encoder
-from ding_like.model.layers import Array, Chain, Core, Mlp, head, layers_of
+from ding_like.model.layers import Core, Mlp, head
 from ding_like.values.tree import map_leaves
-
-NumpyForward = Callable[[Any], dict[str, Array]]
 
 
 class _Heads(nn.Module):
@@ -46,26 +43,15 @@ class _Heads(nn.Module):
         )
         if self.log_std is None:
             return {"logits": action, **value}
-        out = self._named(action)
-        return {**out, "log_std": self.log_std.expand_as(out["mean"]), **value}
-
-    def _named(self, action: Any) -> dict[str, Any]:
         split = self._logits
-        return {"logits": action[..., :split], "mean": action[..., split:]} if split else {"mean": action}
+        out = {"logits": action[..., :split], "mean": action[..., split:]} if split else {"mean": action}
+        return {**out, "log_std": self.log_std.expand_as(out["mean"]), **value}
 
 
 class ActorCritic(_Heads):
     def forward(self, obs: Any) -> dict[str, Tensor]:
         features = self.encoder(obs)
         return self._outputs(features, features if self.critic_encoder is None else self.critic_encoder(obs))
-
-    def in_numpy(self, chain: Chain) -> NumpyForward:
-        assert isinstance(self.encoder, Encoder)
-        actor = self.encoder.in_numpy(chain, layers_of(self.actor))
-        if self.log_std is None:
-            return lambda obs: {"logits": actor(obs)[:, 0]}
-        log_std = self.log_std.detach().numpy()[None]
-        return lambda obs: {**self._named(action := actor(obs)[:, 0]), "log_std": log_std.repeat(len(action), axis=0)}
 
 
 class RecurrentActorCritic(_Heads):
@@ -106,13 +92,3 @@ class ActorWithQ(nn.Module):
 
     def forward(self, obs: Any) -> dict[str, Tensor]:
         return dict(zip(self._names, self.actor(self.encoder(obs)).chunk(len(self._names), -1), strict=True))
-
-    def in_numpy(self, chain: Chain) -> NumpyForward:
-        assert isinstance(self.encoder, Encoder)
-        encode, actor = self.encoder.in_numpy(chain), chain(layers_of(self.actor))
-
-        def forward(obs: Any) -> dict[str, Array]:
-            parts = (out := actor(encode(obs))).reshape(len(out), len(self._names), -1)
-            return {name: parts[:, place].copy() for place, name in enumerate(self._names)}
-
-        return forward

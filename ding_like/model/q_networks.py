@@ -5,9 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ding_like.model.encoders import Encoder
-from ding_like.model.layers import ACTIVATIONS, Array, Chain, Dense, Noisy, head, layers_of
-from ding_like.model.networks import NumpyForward
+from ding_like.model.layers import ACTIVATIONS, Dense, Noisy, head
 
 
 class QNetwork(nn.Module):
@@ -25,21 +23,6 @@ class QNetwork(nn.Module):
         if self.state_value is not None:
             q = q + (self.state_value(features) - q.mean(-1, keepdim=True))
         return {"q": q}
-
-    def in_numpy(self, chain: Chain) -> NumpyForward:
-        assert isinstance(self.encoder, Encoder)
-        if self.state_value is None:
-            plain = self.encoder.in_numpy(chain, layers_of(self.action_value))
-            return lambda obs: {"q": plain(obs)[:, 0]}
-        encode = self.encoder.in_numpy(chain)
-        action_value, state_value = chain(layers_of(self.action_value)), chain(layers_of(self.state_value))
-
-        def dueling(obs: Any) -> dict[str, Array]:
-            q = action_value(features := encode(obs))
-            q += state_value(features) - q.sum(-1, keepdims=True) / q.shape[-1]
-            return {"q": q[:, 0]}
-
-        return dueling
 
 
 class QuantileNetwork(nn.Module):
@@ -60,19 +43,6 @@ class QuantileNetwork(nn.Module):
             quantiles = _dueling(quantiles, self.state_value(features))
         return {"q": quantiles.mean(-1), "quantiles": quantiles}
 
-    def in_numpy(self, chain: Chain) -> NumpyForward:
-        assert isinstance(self.encoder, Encoder)
-        encode, action_value = self.encoder.in_numpy(chain), chain(layers_of(self.action_value))
-        state_value = None if self.state_value is None else chain(layers_of(self.state_value))
-
-        def forward(obs: Any) -> dict[str, Array]:
-            q = action_value(features := encode(obs)).reshape(-1, *self._shape).sum(-1)
-            if state_value is not None:
-                q += state_value(features).sum(-1) - q.sum(-1, keepdims=True) / q.shape[-1]
-            return {"q": q / self._shape[1]}
-
-        return forward
-
 
 class NoisyHead(nn.Module):
     def __init__(self, sizes: list[int], settings: Any) -> None:
@@ -82,7 +52,7 @@ class NoisyHead(nn.Module):
 
     def forward(self, x: Tensor, with_noise: bool) -> Tensor:
         for place, layer in enumerate(self.layers):
-            x = (layer if with_noise else layer.mean)(ACTIVATIONS[self._activation][0](x) if place else x)
+            x = (layer if with_noise else layer.mean)(ACTIVATIONS[self._activation](x) if place else x)
         return x
 
 

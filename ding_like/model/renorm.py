@@ -53,7 +53,7 @@ class RenormMlp(Mlp):
 
     def forward(self, x: Tensor) -> Tensor:
         for norm, layer, activation in zip(self.norms, self.layers, self.activations, strict=True):
-            x = ACTIVATIONS[activation][0](layer(norm(x))) if activation else layer(norm(x))
+            x = ACTIVATIONS[activation](layer(norm(x))) if activation else layer(norm(x))
         return x
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ding_like.model.layers import Array, Twin
+from ding_like.model.layers import Array
 
 SMALLEST_VARIANCE = 1e-24
 """Below it a number counts as constant, and is only shifted."""
@@ -75,20 +75,6 @@ class Scaler(nn.Module):
         else:  # float32 would lose the last digits of a large count
             z = (x.double() - self.moments[1]).float() * self.terms[1]
         return z / (z.abs() / self.limit + 1)
-
-    def in_numpy(self) -> Twin:
-        (shift, scale), limit, mean = self.terms.numpy(), self.limit.numpy(), self.moments.numpy()[1]
-        lowest, highest = np.array([[-_LARGEST], [_LARGEST]], np.float32)
-
-        def scaled(x: Array) -> Array:
-            if x.dtype.kind == "f" or x.itemsize < 4:
-                z = (np.minimum(np.maximum(x, lowest), highest, dtype=np.float32) - shift) * scale
-            else:
-                z = (x - mean).astype(np.float32) * scale
-            result: Array = z / (np.abs(z) / limit + 1)
-            return result
-
-        return scaled
 
     def show_zeros(self) -> None:
         """Output zeros until the first `fit`, so that the first actions do not depend on the inputs' units."""

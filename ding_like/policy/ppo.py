@@ -34,6 +34,18 @@ _BOARD_GAME: dict[str, Any] = {
     "learn": {"batch_size": 256, "epochs": 4, "learning_rate": falling(1e-3), "entropy_weight": 0.05},
     "eval": {"every": 20_000},
 }
+_ATARI: dict[str, Any] = {
+    **ATARI_ON_POLICY,
+    "env": {"clip_reward": 1.0},
+    "collect": {"n_sample": 1024},
+    "learn": {
+        "batch_size": 256,
+        "epochs": 4,
+        "learning_rate": falling(2.5e-4),
+        "clip_ratio": 0.1,
+        "entropy_weight": 0.01,
+    },
+}
 _PRESETS: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
         "max_env_step": 100_000,
@@ -125,18 +137,13 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {**_BOARD_GAME["learn"], "entropy_weight": 0.2, "discount": 0.9},
         "eval": {"every": 100_000},
     },
-    ATARI: {
-        **ATARI_ON_POLICY,
-        "env": {"clip_reward": 1.0},
-        "collect": {"n_sample": 1024},
-        "learn": {
-            "batch_size": 256,
-            "epochs": 4,
-            "learning_rate": falling(2.5e-4),
-            "clip_ratio": 0.1,
-            "entropy_weight": 0.01,
-        },
+    "ALE/Pong-v5|PongNoFrameskip-v4": {
+        **_ATARI,
+        "max_env_step": 2_000_000,
+        "learn": {**_ATARI["learn"], "epochs": 3, "learning_rate": falling(5e-4), "clip_ratio": 0.2},
+        "eval": {"every": 500_000, "episodes": 5},
     },
+    ATARI: _ATARI,
 }
 
 

@@ -1,6 +1,7 @@
 """Every rule and every build of the kernels, against torch."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from ding_like.capture import in_c, library
+from ding_like.capture import library, rules
 from ding_like.capture.tape import Tape
 from ding_like.capture.trace import Trace
 from ding_like.system.threads import torch_threads
 
 CPU = torch.device("cpu")
-SPECIAL = [0.0, -0.0, 1.0, -1.0, 1e-30, -1e-7, 1e-4, 0.3, 9.0, -20.0, 88.0, 89.0, -86.0, -200.0, 3e38, math.inf]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 1e-30, 1e-40, -1e-7, 1e-4, 0.3, 9.0, -20.0, 88.0, 89.0, -86.0, -200.0, 3e38, math.inf]
 SPECIAL += [-math.inf, math.nan]
 every_build = pytest.mark.parametrize("build", library.usable_builds())
 
@@ -63,6 +64,14 @@ SMOOTH = [
     lambda a, b: F.mse_loss(a, b) + F.smooth_l1_loss(a, b) + F.smooth_l1_loss(a, 3 * b, beta=0.5),
     lambda a, b: a.gather(-1, chosen(b)) + b.gather(0, a.detach().argmax(0, keepdim=True)),
     lambda a, b: torch.cat([a, b], 0).sum(0) + torch.stack([a, b.clone()], -1).sum((0, -1)),
+    lambda a, b: (
+        F.softplus(a) + F.softplus(b, 2, 1) + F.leaky_relu(a) + F.elu(b) + F.elu_(a * 1) + F.silu(a) + F.gelu(b)
+    ),
+    lambda a, b: a.abs().log1p() + b.expm1() + a.detach().floor() + (b * b + 1).rsqrt() + 2 / (a * a + 1),
+    lambda a, b: a.softmax(-1) * b.softmax(0) + F.huber_loss(a, b, delta=0.5) + F.mse_loss(a, b, reduction="none"),
+    lambda a, b: F.smooth_l1_loss(a, b, reduction="none") + a[0] + b[-1:] + a[..., ::2].sum() + a.mean() ** 5,
+    lambda a, b: a[:9].index_select(0, b.detach()[:9].argmax(0).flatten()).sum(0) + torch.zeros_like(a).add_(b),
+    lambda a, b: a.new_zeros(a.shape).add_(a) + torch.zeros(b.shape, dtype=b.dtype).add_(b) + (a * 1).zero_(),
     lambda a, b: a * sum(torch.std_mean(torch.cat([b, a]).detach())) * torch.linalg.vector_norm(b.detach()),
 ]
 
@@ -82,17 +91,14 @@ def pairs(draw):
 @settings(max_examples=12)
 @given(inputs=pairs())
 def test_values_and_gradients_are_torchs(build, fn, inputs):
-    results, tape, _ = replayed(with_gradient(fn), inputs, build)
-    expected = with_gradient(fn)(*(it.double() for it in inputs))
-    for result, wanted in zip(results, expected, strict=True):
-        torch.testing.assert_close(result.double(), wanted, rtol=1e-4, atol=2e-5 * (1 + wanted.abs().max().item()))
-    assert tape.left_to_torch == []
+    assert_like_torch(fn, inputs, build)
 
 
 def test_those_cases_use_every_rule():
     inputs = [torch.ones(3, 2), torch.ones(3, 2)]
     used = {it.name.strip("_") for fn in SMOOTH for it in replayed(with_gradient(fn), inputs, "plain")[2].operations}
-    assert in_c._RULES.keys() - used == {"mm", "addmm", "fused_adam", "copy"}  # which have tests of their own
+    with_own_tests = {"fused_adam", "copy", *rules.products.RULES, *rules.norms.RULES}
+    assert rules.RULES.keys() - used == with_own_tests
 
 
 @every_build
@@ -116,8 +122,74 @@ def test_a_product_of_small_integers_is_exact(build, sizes, transposed, start):
     assert tape.left_to_torch == []
 
 
+def assert_like_torch(fn, inputs, build):
+    results, tape, _ = replayed(with_gradient(fn), inputs, build)
+    expected = with_gradient(fn)(*(it.double() for it in inputs))
+    for result, wanted in zip(results, expected, strict=True):
+        torch.testing.assert_close(result.double(), wanted, rtol=1e-4, atol=2e-5 * (1 + wanted.abs().max().item()))
+    assert tape.left_to_torch == []
+
+
+@st.composite
+def convolutions(draw):
+    """A convolution of a sequence or an image, and its inputs."""
+    dims, (rows, inputs, outputs) = draw(st.integers(1, 2)), [draw(st.sampled_from([1, 3, 16, 70])) for _ in range(3)]
+    size, stride, padding, more = ([draw(st.integers(low, low + 2)) for _ in range(dims)] for low in (1, 1, 0, 0))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    shapes = (rows, inputs, *(it + 2 * extra for it, extra in zip(size, more, strict=True))), (outputs, inputs, *size)
+    x, weight, bias = (torch.randn(shape, generator=generator) for shape in (*shapes, (outputs,)))
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if draw(st.booleans()) else x
+    convolve = partial(F.conv1d if dims == 1 else F.conv2d, stride=stride, padding=padding)
+    return convolve, [x, weight, bias][: draw(st.integers(2, 3))]
+
+
 @every_build
-@pytest.mark.parametrize("fn", [torch.tanh, torch.exp, torch.sigmoid, torch.log, torch.sqrt, torch.relu])
+@settings(max_examples=40)
+@given(convolutions())
+def test_a_convolution_and_its_gradients_are_torchs(build, case):
+    assert_like_torch(*case, build)
+
+
+def batch_norm(is_training, x, weight=None, bias=None):
+    """With the statistics that it leaves."""
+    mean, variance = x.detach().transpose(0, 1).flatten(1)[:, :2].exp().T.clone()
+    out = F.batch_norm(x, mean := mean.contiguous(), variance := variance.contiguous(), weight, bias, is_training)
+    return torch.cat([out.flatten(), mean, variance])
+
+
+@every_build
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x, *affine: F.layer_norm(x, [40], *affine), [(7, 40), (40,), (40,)]),
+        (lambda x, weight: F.layer_norm(x, [3, 5], weight), [(2, 7, 3, 5), (3, 5)]),
+        (lambda x: F.layer_norm(x, [17]), [(300, 17)]),
+        *((partial(batch_norm, mode), [(9, 20), (20,), (20,)]) for mode in (True, False)),
+        *((partial(batch_norm, mode), [(4, 3, 5, 6)]) for mode in (True, False)),
+        (torch.bmm, [(3, 7, 20), (3, 20, 5)]),
+        (lambda x, weight: F.linear(F.linear(F.linear(x, weight), weight.detach().mul(2)), weight), [(3, 9), (9, 9)]),
+        (lambda x, y: x.permute(3, 1, 0, 2) + y, [(2, 3, 4, 5), (5, 3, 2, 4)]),
+    ],
+)
+def test_layers_and_their_gradients_are_torchs(build, fn, shapes):
+    torch.manual_seed(0)
+    assert_like_torch(fn, list(map(torch.randn, shapes)), build)
+
+
+def test_a_factor_that_changes_between_two_products_is_read_anew():
+    def fn(x, weight):
+        weight = weight.clone()
+        before = [F.linear(x, weight), F.linear(x + 1, weight)]
+        return [*before, F.linear(x, weight.add_(1))]
+
+    inputs = [torch.randn(2, 5), torch.randn(7, 5)]
+    torch.testing.assert_close(replayed(fn, inputs, "plain")[0], fn(*inputs))
+
+
+@every_build
+@pytest.mark.parametrize(
+    "fn", [torch.tanh, torch.exp, torch.expm1, torch.sigmoid, torch.log, torch.log1p, torch.sqrt, torch.relu]
+)
 def test_functions_are_right_to_a_few_units_in_the_last_place(build, fn):
     x = torch.cat([torch.tensor(SPECIAL), torch.linspace(-80, 80, 20_001), torch.logspace(-20, 1, 5000)])
     (result,), _, _ = replayed(lambda x: [fn(x)], [x], build)
@@ -148,8 +220,12 @@ def test_an_index_out_of_bounds_is_an_error(index):
         lambda x: (x.long() + 2**40 + 1) - 2**40,
         lambda x: x.double() / 3,
         lambda x: torch.div(x, 2, rounding_mode="floor"),
-        lambda x: x**3,
-        lambda x: 2**x,
+        lambda x: x.abs() ** 0.5,
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda x: F.selu(x),
+        lambda x: F.conv2d(x, x[:, :1], groups=2),
+        lambda x: F.conv2d(x, x, padding=1, dilation=2),
+        lambda x: F.conv_transpose2d(x, x),
         lambda x: torch.std_mean(x, 0)[0],
         lambda x: torch.linalg.vector_norm(x, 1),
         lambda x: F.mse_loss(x, x * 2, reduction="sum"),
@@ -159,7 +235,6 @@ def test_an_index_out_of_bounds_is_an_error(index):
         lambda x: x.sum(dtype=torch.float64).float().gather(0, torch.zeros(1, dtype=torch.long)),
         lambda x: torch.complex(x, x).conj().imag + 1,
         lambda x: (x > 0).sum(),
-        lambda x: x.permute(3, 1, 0, 2) + x,
     ],
 )
 def test_what_no_rule_covers_is_left_to_torch(fn):

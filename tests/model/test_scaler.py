@@ -56,7 +56,6 @@ def test_the_result_is_that_of_all_the_data_in_any_unit(power, offset, sizes):
         scaler.fit(part, len(part))
     z = (data - data.mean(0)) / data.std(0, correction=0)
     assert torch.allclose(scaler(shown), z / (1 + z.abs() / 10), atol=2e-3)
-    assert np.allclose(scaler.in_numpy()(shown.numpy()), scaler(shown), atol=1e-6)
 
 
 def test_rare_values_stay_apart():
@@ -75,14 +74,12 @@ def test_a_code_for_no_reading_drowns_nothing(codes, count, signal):
     scaled = scaler(data)
     assert scaled[199] - scaled[0] > 1.5
     assert 5 < scaled[200:].abs().min() <= scaled.abs().max() <= 10
-    assert np.allclose(scaler.in_numpy()(data.numpy()), scaled, atol=1e-5)
 
 
 def test_a_large_count_keeps_its_last_digit():
     scaler, data = Scaler((1,), 1.0), torch.tensor([[1_700_000_000], [1_700_000_001]])
     scaler.fit(data, 1)
     assert scaler(data).flatten().tolist() == pytest.approx([-1 / 1.1, 1 / 1.1])
-    assert np.allclose(scaler.in_numpy()(data.numpy()), scaler(data))
 
 
 class Embedding(nn.Module):

@@ -196,7 +196,7 @@ class Players:
         acts = learns[:, view.agents]
         picked = acts.argmax(1) if self._agents.takes_turns else None
         inputs = map_leaves(lambda leaf: _rows(leaf, picked).copy(), view.seen(joint))
-        widened = [] if actor.row_by_row else [shard.widened(count, int(view.agents[0])) for shard in shards]
+        widened = [shard.widened(count, int(view.agents[0])) for shard in shards]
         if actor.policy.memory is None:
             return picked, actor.forward(inputs, widened), {}
         memory = memory_in(state, name, actor)

@@ -1,0 +1,125 @@
+/* out [M, N] = start + left [M, K] @ right [K, N]. The rows of `out` and `start` are dense.
+ *
+ * The rows and columns of `left`, and the rows of `out`, may lie at offsets that a table gives. So a convolution is a
+ * product over its image's patches, without a copy of them. Each element is summed in one order, whatever the shape.
+ */
+#include "kernels.h"
+
+enum { OUT, START, LEFT, RIGHT, LEFT_ROWS, LEFT_COLUMNS, OUT_ROWS };
+enum { TILE_ROWS = 6, TILE_COLUMNS = LANES * TILE_VECTORS, DEPTH = 128, BLOCK_ROWS = 768, FEW_ROWS = 24 };
+enum { WORTH_SHARING = 1 << 21 }; /* in multiplications */
+
+INLINE count offset_of(const Operand *table, count place, count step) {
+    return table->data ? ((const count *)table->data)[place] : place * step;
+}
+
+/* Shuffling a square's two halves together log2(LANES) times transposes it, and compilers vectorise that. */
+INLINE void transpose(const char *from, count step, float *to) {
+    enum { HALF = LANES * LANES / 2 };
+    float square[2][2 * HALF] ALIGNED;
+    int side = 0;
+    for (int i = 0; i < LANES; i++) VECTOR(square[0] + i * LANES) = VECTOR(from + i * step);
+    UNROLLED for (int span = 1; span < LANES; span *= 2, side ^= 1)
+        for (int i = 0; i < HALF; i++)
+            square[!side][2 * i] = square[side][i], square[!side][2 * i + 1] = square[side][HALF + i];
+    for (int i = 0; i < LANES; i++) VECTOR(to + i * TILE_COLUMNS) = VECTOR(square[side] + i * LANES);
+}
+
+/* A block of the right factor, as rows of TILE_COLUMNS that are padded with zeros. */
+static void pack(const char *from, const count *step, count depth, count width, count padded, float *panel) {
+    const count down = step[0], across = step[1];
+    for (count j = 0; j < padded; j += LANES) {
+        count k = 0, lanes = MIN(LANES, width - j);
+        const char *top = from + j * across;
+        if (lanes == LANES && across == 4)
+            for (; k < depth; k++) VECTOR(panel + k * TILE_COLUMNS + j) = VECTOR(top + k * down);
+        if (lanes == LANES && down == 4)
+            for (; k + LANES <= depth; k += LANES) transpose(top + k * 4, across, panel + k * TILE_COLUMNS + j);
+        for (count rest = k; rest < depth; rest++) VECTOR(panel + rest * TILE_COLUMNS + j) = (vector){0};
+        for (count lane = 0; lane < lanes; lane++)
+            for (count rest = k; rest < depth; rest++)
+                panel[rest * TILE_COLUMNS + j + lane] = *(const float *)(top + rest * down + lane * across);
+    }
+}
+
+/* At most DEPTH rows and TILE_COLUMNS columns of the right factor, and where the left one has their partners. */
+typedef struct {
+    const char *right;
+    count down, depth, column, width, partners[DEPTH];
+    int start; /* START, or OUT once that holds a part of the sum */
+} Panel;
+
+/* Some rows of the left factor times a panel. The sums stay in registers. Past the `end`, the last row stands in. */
+INLINE void tile(const Instruction *op, const Panel *panel, count top, count end, const int rows, const int vectors) {
+    const Operand *at = op->at;
+    const char *left[TILE_ROWS], *right = panel->right;
+    vector sums[TILE_ROWS][TILE_VECTORS];
+    UNROLLED for (int i = 0; i < rows; i++) {
+        left[i] = at[LEFT].data + offset_of(&at[LEFT_ROWS], MIN(top + i, end - 1), at[LEFT].step[0]);
+        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = (vector){0};
+    }
+    for (count k = 0; k < panel->depth; k++, right += panel->down)
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int j = 0; j < vectors; j++)
+                sums[i][j] += *(const float *)(left[i] + panel->partners[k]) * VECTOR(right + 4 * LANES * j);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        if (top + i >= end) break;
+        float *to = (float *)(at[OUT].data + offset_of(&at[OUT_ROWS], top + i, at[OUT].step[0])) + panel->column;
+        const float *first = panel->start == OUT ? to : (float *)(at[START].data + (top + i) * at[START].step[0]) + panel->column;
+        if (panel->width == vectors * LANES) {
+            UNROLLED for (int j = 0; j < vectors; j++) VECTOR(to + j * LANES) = VECTOR(first + j * LANES) + sums[i][j];
+        } else {
+            float row[TILE_COLUMNS] ALIGNED;
+            UNROLLED for (int j = 0; j < vectors; j++) VECTOR(row + j * LANES) = sums[i][j];
+            for (count j = 0; j < panel->width; j++) to[j] = first[j] + row[j];
+        }
+    }
+}
+
+INLINE void tiles(const Instruction *op, const Panel *panel, count top, count end, const int vectors) {
+    for (; end - top > 4 && end - top != 8; top += TILE_ROWS) tile(op, panel, top, end, TILE_ROWS, vectors);
+    for (; end - top > 2; top += 4) tile(op, panel, top, end, 4, vectors);
+    if (top < end) tile(op, panel, top, end, 2, vectors);
+}
+
+/* A piece is a block of rows, in TILE_COLUMNS columns. */
+count pieces_of_product(const Instruction *op, count threads) {
+    count panels = PARTS(op->shape[1], TILE_COLUMNS), blocks = PARTS(op->shape[0], BLOCK_ROWS);
+    if (op->shape[0] * op->shape[2] * PARTS(op->shape[1], LANES) * LANES < WORTH_SHARING) return 1;
+    while (blocks * panels % threads && blocks * panels < 4 * threads) blocks++;
+    return blocks * panels;
+}
+
+static void block(const Instruction *op, count top, count end, count column) {
+    float packed[DEPTH * TILE_COLUMNS] ALIGNED;
+    const Operand *right = &op->at[RIGHT];
+    Panel panel;
+    panel.column = column, panel.width = MIN(TILE_COLUMNS, op->shape[1] - column);
+    const count padded = panel.width <= LANES ? LANES : panel.width <= TILE_COLUMNS / 2 ? TILE_COLUMNS / 2 : TILE_COLUMNS;
+    /* Rows that lie far apart fit the cache badly, which matters once they are read often. */
+    const int is_near = right->step[0] <= 4 * TILE_COLUMNS || end - top <= FEW_ROWS;
+    for (count k = 0; k < op->shape[2]; k += DEPTH) {
+        panel.right = right->data + k * right->step[0] + column * right->step[1], panel.down = right->step[0];
+        panel.depth = MIN(DEPTH, op->shape[2] - k), panel.start = k || op->at[OUT_ROWS].data ? OUT : START;
+        if (!is_near || right->step[1] != 4 || panel.width != padded) {
+            pack(panel.right, right->step, panel.depth, panel.width, padded, packed);
+            panel.right = (const char *)packed, panel.down = 4 * TILE_COLUMNS;
+        }
+        for (count e = 0; e < panel.depth; e++)
+            panel.partners[e] = offset_of(&op->at[LEFT_COLUMNS], k + e, op->at[LEFT].step[1]);
+        if (padded == TILE_COLUMNS) tiles(op, &panel, top, end, TILE_VECTORS);
+        else if (padded == LANES) tiles(op, &panel, top, end, 1);
+        else tiles(op, &panel, top, end, TILE_VECTORS / 2);
+    }
+}
+
+/* With a table for its rows, the product is added to `out`, whose rows may overlap within each `number[0]` of them.
+ * One piece then has all of such a group's columns. */
+int product(const Instruction *op, count piece, count pieces) {
+    const count group = (count)op->number[0], panels = pieces == 1 || group ? 1 : PARTS(op->shape[1], TILE_COLUMNS);
+    const count unit = group ? group : TILE_ROWS, units = PARTS(op->shape[0], unit), blocks = pieces / panels;
+    const count top = piece / panels * units / blocks * unit, end = (piece / panels + 1) * units / blocks * unit;
+    for (count column = piece % panels * TILE_COLUMNS; column < op->shape[1] && top < end; column += panels * TILE_COLUMNS)
+        block(op, top, MIN(end, op->shape[0]), column);
+    return 0;
+}

@@ -1,0 +1,141 @@
+/* Helper threads, which take pieces of the caller's instruction.
+ *
+ * The caller waits only for pieces that a helper has begun, and runs all others itself. So helpers may sleep or be late:
+ * between instructions they spin briefly, and one that finds its core in demand leaves it for a while.
+ */
+#define _GNU_SOURCE
+#include <fenv.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+
+#include "kernels.h"
+
+enum { MOST_THREADS = 64, OPEN = 1 << 15, NEXT_JOB = 1 << 16 };
+static const double SPIN_S = 1e-3, WINDOW_S = 8e-3, LEAST_SHARE = 0.7, SHORTEST_REST_S = 0.01, LONGEST_REST_S = 1;
+
+static struct Pool {
+    /* The job's number, whether helpers may still enter it, and how many are inside. */
+    _Atomic uint64_t state ALIGNED;
+    Piece *run ALIGNED;
+    const Instruction *op;
+    count pieces, threads, helpers;
+    fenv_t rounding; /* torch.set_flush_denormal changes the caller's alone */
+    atomic_int failed, is_taken ALIGNED, sleeping ALIGNED;
+    struct {
+        _Atomic count next ALIGNED;
+    } shares[MOST_THREADS];
+    pthread_mutex_t lock;
+    pthread_cond_t has_work;
+} pool;
+
+static double seconds(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+/* Give the core to any other thread that wants it, but not so often as to miss news. */
+static void idle(count turn) {
+    if (turn % 512 == 511) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+/* A thread begins with its own share, whose data its cache is likely to hold, and then helps with the others. */
+static void work(count thread) {
+    for (count turn = 0; turn < pool.threads; turn++) {
+        count share = (thread + turn) % pool.threads, end = (share + 1) * pool.pieces / pool.threads, piece;
+        while ((piece = pool.shares[share].next++) < end)
+            if (pool.run(pool.op, piece, pool.pieces)) pool.failed = 1;
+    }
+}
+
+static void sleep_until_a_job(uint64_t last) {
+    pthread_mutex_lock(&pool.lock);
+    for (pool.sleeping++; pool.state / NEXT_JOB == last;) pthread_cond_wait(&pool.has_work, &pool.lock);
+    pool.sleeping--;
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void *help(void *number) {
+    double rest = SHORTEST_REST_S, wanted = 0, window = seconds(CLOCK_MONOTONIC), had = 0;
+    uint64_t last = 0;
+    for (count turn = 0;; turn++) {
+        uint64_t state = pool.state;
+        if (state / NEXT_JOB == last) {
+            idle(turn);
+            if (turn % 512) continue;
+        } else if (!(state & OPEN)) {
+            last = state / NEXT_JOB;
+        } else if (atomic_compare_exchange_weak(&pool.state, &state, state + 1)) {
+            last = state / NEXT_JOB;
+            if ((count)number < pool.threads) {
+                fesetenv(&pool.rounding);
+                work((count)number);
+                wanted = seconds(CLOCK_MONOTONIC);
+            }
+            pool.state--;
+        }
+        double now = seconds(CLOCK_MONOTONIC);
+        if (now - window > WINDOW_S) {
+            double used = seconds(CLOCK_THREAD_CPUTIME_ID);
+            int is_crowded = used - had < LEAST_SHARE * (now - window);
+            rest = is_crowded ? MIN(2 * rest, LONGEST_REST_S) : SHORTEST_REST_S / 2;
+            if (is_crowded) nanosleep(&(struct timespec){(time_t)rest, (long)(1e9 * (rest - (time_t)rest))}, 0);
+            window = seconds(CLOCK_MONOTONIC), had = used;
+        } else if (now - wanted > SPIN_S) {
+            sleep_until_a_job(last);
+            wanted = seconds(CLOCK_MONOTONIC), window += wanted - now;
+        }
+    }
+    return 0;
+}
+
+/* A forked child has none of the helpers. */
+static void empty_pool(void) {
+    pool = (struct Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .has_work = PTHREAD_COND_INITIALIZER};
+}
+
+__attribute__((constructor)) static void on_load(void) {
+    empty_pool();
+    pthread_atfork(0, 0, empty_pool);
+}
+
+/* Signals are for Python's threads. If the system refuses a thread, the others take its share. */
+static void start_helpers(count helpers) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; pool.helpers < helpers;)
+        if (!pthread_create(&thread, 0, help, (void *)++pool.helpers)) pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+int run_pieces(Piece *run, const Instruction *op, count pieces, count threads) {
+    threads = MIN(MIN(threads, pieces), MOST_THREADS);
+    if (threads < 2 || atomic_exchange(&pool.is_taken, 1)) {
+        for (count piece = 0; piece < pieces; piece++)
+            if (run(op, piece, pieces)) return 1;
+        return 0;
+    }
+    if (pool.helpers < threads - 1) start_helpers(threads - 1);
+    pool.run = run, pool.op = op, pool.pieces = pieces, pool.threads = threads, pool.failed = 0;
+    fegetenv(&pool.rounding);
+    for (count share = 0; share < threads; share++) pool.shares[share].next = share * pieces / threads;
+    pool.state += NEXT_JOB + OPEN;
+    if (pool.sleeping) {
+        pthread_mutex_lock(&pool.lock);
+        pthread_cond_broadcast(&pool.has_work);
+        pthread_mutex_unlock(&pool.lock);
+    }
+    work(0);
+    pool.state -= OPEN;
+    for (count turn = 0; pool.state % OPEN; turn++) idle(turn);
+    int failed = pool.failed;
+    pool.is_taken = 0;
+    return failed;
+}
