@@ -15,7 +15,7 @@ from ding_like.capture.trace import address, tensors_in
 Value = Tensor | float
 Rules = dict[str, Callable[..., object]]
 _TYPES = {torch.float32: 0, torch.bool: 1, torch.int64: 2, torch.uint8: 3}
-_LOOPS, _SHORT, _FEW_ROWS = 3, 16, 24
+_LOOPS, _SHORT, _FEW_ROWS, _FEW_COLUMNS = 3, 16, 24, 6
 _NO_TABLE = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
@@ -113,6 +113,11 @@ class Program:
     def product(self, left: Tensor | Matrix, right: Tensor, start: Tensor | None, out: Tensor) -> None:
         """`out = start + left @ right`."""
         rows, columns = out.shape
+        if columns <= _FEW_COLUMNS and rows > _FEW_ROWS and isinstance(left, Tensor):  # vectors lie along a row
+            turned = scratch(columns, rows)
+            self._product(columns, [turned, scratch(rows).expand_as(turned), right.T, left.T], [_NO_TABLE] * 3)
+            self.map("add", turned.T, 0 if start is None else start, out=out)
+            return
         start = (scratch(columns) if start is None else start).expand(rows, columns)
         if columns > 1 and not out.stride(1) == start.stride(1) == 1:
             raise Unsupported

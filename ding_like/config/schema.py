@@ -177,6 +177,7 @@ class Eps(_Section):
 class Collect(_Section):
     n_sample: Count = 2048
     max_policy_lag: Annotated[CountOrZero, Field(le=64)] = 0
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$"), _ANY_CASE] = "cpu"
     eps: Eps = Field(default_factory=Eps)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ding_like.config.seeds import generator
+from ding_like.envs.adapters.tensor_env import TensorStep
 from ding_like.envs.adapters.wrappers import has_recorder
 from ding_like.envs.changes import Calls, digest_of
 from ding_like.envs.contract import find_illegal
@@ -22,6 +23,7 @@ from ding_like.envs.lifecycle import Lifecycle
 from ding_like.envs.managers.choice import asking_for_workers, build_manager, choose, timeouts_of
 from ding_like.envs.managers.probe import Findings, probe
 from ding_like.envs.managers.protocol import Event, Fault, Job, Manager, RestoringManager
+from ding_like.envs.managers.vector import VectorManager
 from ding_like.envs.open_episodes import OpenEpisodes
 from ding_like.envs.scores import Episode, wanted_keys
 from ding_like.envs.spaces import MASK, Spaces
@@ -260,6 +262,24 @@ class EnvBatch:
         if self._episodes is not None:
             self._episodes.note_step(self.steps)
         return episodes
+
+    def obs_on_device(self) -> Any:
+        """The present observations of an env of tensors."""
+        return cast(VectorManager, self._manager).obs_on_device()
+
+    def step_on_device(self, actions: Any) -> TensorStep | None:
+        """Step an env of tensors with its own form of actions. None says that it has failed, and was built anew."""
+        result = cast(VectorManager, self._manager).step_on_device(actions)
+        if isinstance(result, list):
+            self._lifecycle.rebuild(result, self.steps + 1)
+            self._restarted_at, self._restarted = self.steps, np.ones(len(self.indices), bool)
+            return None
+        self.steps += 1
+        return result
+
+    def forget_failures(self) -> None:
+        """Note that an env of tensors has finished an episode."""
+        self._lifecycle.finished([Episode(self.indices.start, 0.0, 0, {})], self.steps)
 
     def check(self, steps: Tree, began: int) -> None:
         """Refuse values that no env may give. `steps` has `seen` and `outcome` as `[T, N, ...]`, from step `began`."""

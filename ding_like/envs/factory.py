@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +21,7 @@ from gymnasium.vector import VectorEnv
 from ding_like.envs.adapters.agent_apis import as_joint_env, is_pettingzoo
 from ding_like.envs.adapters.atari import make_game
 from ding_like.envs.adapters.legacy_gym import LegacyEnv, is_legacy, legacy_spec
+from ding_like.envs.adapters.tensor_env import TensorEnv, as_tensor_env
 from ding_like.envs.adapters.wrappers import take_over_normalizing
 from ding_like.envs.agents import Agents
 from ding_like.envs.global_generators import same_in_every_process
@@ -73,6 +75,13 @@ class Recipe:
                 env = gym.make(replace(source, order_enforce=False), **{"disable_env_checker": True, **kwargs})
         if is_pettingzoo(env):
             return as_joint_env(env, self.agents)
+        if isinstance(env := as_tensor_env(env, self._builder(source, {})), TensorEnv):
+            if isinstance(source, EnvSpec):
+                raise ConfigError(
+                    f"{self._what} is an env of tensors. Build it in a function with a parameter `num_envs`, and name "
+                    "that as module:callable."
+                )
+            return env
         if is_legacy(env):
             env = LegacyEnv(env)
         elif isinstance(env, gym.Env | VectorEnv):
@@ -87,11 +96,8 @@ class Recipe:
         if isinstance(self.source, InTurn):
             raise ConfigError("a list of env functions is for plain envs, with env.manager base, subprocess or auto")
         with self._explaining():
-            source, kwargs = self._resolve(), copy.deepcopy(self.kwargs)
-            if not isinstance(source, EnvSpec):
-                env = source(**kwargs | ({"num_envs": count} if self.takes_count() else {}))
-            else:
-                env = gym.make_vec(source, count, **kwargs)
+            build = self._builder(self._resolve(), {"num_envs": count} if self.takes_count() else {}, count)
+            env = as_tensor_env(build(), build)
         if not isinstance(env, VectorEnv):
             raise ConfigError(
                 f"env.manager is native, so {self._what} must give a gymnasium.vector.VectorEnv, "
@@ -144,6 +150,10 @@ class Recipe:
             creator: Any = load_env_creator(str(source.entry_point))
             source = replace(source, entry_point=creator)
         return replace(self, source=source)
+
+    def _builder(self, source: Any, further: dict[str, Any], count: int = 1) -> Callable[[], Any]:
+        make = partial(gym.make_vec, source, count) if isinstance(source, EnvSpec) else source
+        return lambda: make(**copy.deepcopy(self.kwargs) | further)
 
     @property
     def _what(self) -> str:

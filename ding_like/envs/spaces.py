@@ -6,7 +6,7 @@ is all that a treetensor tree takes. In between it is a list with an array for e
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import getitem
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -67,6 +67,8 @@ class Spaces:
     """If the env has several, `observation` and `action` join them all."""
     members: tuple[str, ...] = ()
     """In the spaces of one of several agents' policies: the agents that it plays."""
+    device: str | None = field(default=None, compare=False)
+    """Where an env of tensors has them. No checkpoint holds this."""
 
     def __post_init__(self) -> None:
         if not self.leaves:

@@ -46,9 +46,11 @@ class Plan:
         self.saves = any(step.hook("restore_run") for step in steps)
         """True if the pipeline writes checkpoints."""
         self.lead_role = Role.LEARNER.value if Role.LEARNER in named or not named else named[0]
-        others = [role for role in named if role != self.lead_role]
+        staying = [role for role in named if any(step.role == role and step.stays_on_lead for step in steps)]
+        others = [role for role in named if role != self.lead_role and role not in staying]
         if self.tagged:
-            self.node_roles = roles or default_roles(self.lead_role, others, len(nodes))
+            given = roles or default_roles(self.lead_role, others, len(nodes))
+            self.node_roles = _with_lead(given, self.lead_role, [it for it in staying if it != self.lead_role])
             self._check_roles(named)
         else:
             self.node_roles = [[self.lead_role] for _ in nodes]
@@ -183,6 +185,13 @@ class Plan:
                     f"{step.name} reads ctx.{name} before {'it' if writer is step else writer.name} writes it, and the "
                     f"field starts afresh each iteration. {move}, or keep the value: task.field({name!r}, keep=True)."
                 )
+
+
+def _with_lead(node_roles: list[list[str]], lead_role: str, moving: list[str]) -> list[list[str]]:
+    """Give these roles to the first node with the lead's role, and to no other."""
+    lead = next((place for place, roles in enumerate(node_roles) if lead_role in roles), None)
+    kept = [[role for role in roles if role not in moving] for roles in node_roles]
+    return [roles + moving * (place == lead) for place, roles in enumerate(kept)]
 
 
 def _writes(steps: Iterable[Step]) -> frozenset[str]:

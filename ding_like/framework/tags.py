@@ -86,6 +86,7 @@ class Step:
         self.label = label(f"the middleware {self.name} ({self.role or 'untagged'})")
         self.holds = held_by(fn)
         self.due = self.hook("due")
+        self.stays_on_lead = getattr(fn, "stays_on_lead", False) is True
         self.lag = getattr(fn, "lag", 0)
         if type(self.lag) is not int or self.lag < 0:
             raise PipelineError(f"{self.name}.lag counts tickets, so it is a whole number from 0, not {self.lag!r}")

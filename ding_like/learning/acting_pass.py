@@ -11,7 +11,9 @@ from torch import nn
 
 from ding_like.capture import library
 from ding_like.capture.recording import Recording
+from ding_like.data.batches import to_device
 from ding_like.learning.algorithm import Algorithm
+from ding_like.learning.device import seeded
 from ding_like.model.layers import Array
 from ding_like.system.threads import torch_threads
 from ding_like.values.tree import Tree, map_leaves
@@ -19,6 +21,7 @@ from ding_like.values.tree import Tree, map_leaves
 Result = tuple[Tree, Tree]
 """The model's outputs, and its next state."""
 _MOST_RECORDINGS = 16
+_CPU = torch.device("cpu")
 
 
 class ActingPass:
@@ -29,7 +32,7 @@ class ActingPass:
     """
 
     def __init__(self, policy: Algorithm, model: nn.Module, why_not: str | None) -> None:
-        self.why_not = why_not
+        self.why_not, self._device = why_not, next(model.parameters()).device
         """Why it runs eagerly."""
         self._model, self._memory, self._shapes = model, policy.memory, dict(policy.outputs)
         self._spaces = spaces = policy.spaces
@@ -59,8 +62,8 @@ class ActingPass:
                 return replay(arrays, seed)
             elif layout not in self._replays:
                 return self._record(layout, arrays, seed)
-        with _acting(seed):
-            return map_leaves(_as_array, self._run(_as_tensors(arrays)))
+        with _acting(seed, self._device):
+            return map_leaves(_as_array, self._run(to_device(_as_tensors(arrays), self._device)))
 
     def _record(self, layout: object, arrays: list[Array], seed: int) -> Result:
         if len(self._replays) >= _MOST_RECORDINGS:
@@ -108,14 +111,9 @@ class _Replay:
 
 
 @contextmanager
-def _acting(seed: int) -> Iterator[None]:
-    theirs = torch.get_rng_state()
-    try:
-        torch.default_generator.manual_seed(seed)
-        with torch.inference_mode(False), torch.no_grad(), torch_threads(1):
-            yield
-    finally:
-        torch.set_rng_state(theirs)
+def _acting(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    with seeded(seed, device), torch.inference_mode(False), torch.no_grad(), torch_threads(1):
+        yield
 
 
 def _as_tensors(arrays: list[Array]) -> Tree:

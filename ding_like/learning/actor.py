@@ -1,4 +1,4 @@
-"""`collect_mode` and `eval_mode`: actors with a private CPU copy of the model, which load the learner's snapshots."""
+"""`collect_mode` and `eval_mode`: actors with a private copy of the model, which load the learner's snapshots."""
 
 import copy
 from collections.abc import Sequence
@@ -37,8 +37,14 @@ class Actor:
             self._copy_model(source)
 
     def _copy_model(self, source: torch.nn.Module) -> None:
-        self.model = copy.deepcopy(source).eval()
+        self.model = copy.deepcopy(source).cpu().eval()
         self._weights = FlatWeights(self.model)
+
+    def act_on(self, device: torch.device) -> None:
+        """Move the model. Only a collector's setup does that, so that no other node starts CUDA."""
+        if device != self._weights.flat.device:
+            self._weights, self._why_not = FlatWeights(self.model.to(device)), f"it acts on {device}"
+            vars(self).pop("_pass", None)
 
     @cached_property
     def _pass(self) -> ActingPass:
@@ -78,7 +84,7 @@ class Actor:
         """The further inputs of a recurrent model, for `count` envs at the start of their episodes."""
         if self.policy.memory is None:
             return {}
-        state = map_leaves(lambda leaf: leaf.numpy().copy(), self.policy.memory.initial(self.model, count))
+        state = map_leaves(lambda leaf: leaf.numpy(force=True).copy(), self.policy.memory.initial(self.model, count))
         return {"state": state, "first": np.ones(count, bool)}
 
     def forward(self, inputs: Tree, shards: Sequence[Shard] = ()) -> dict[str, Array]:

@@ -96,6 +96,10 @@ class Algorithm(ABC):
     def add_to_model(self, model: nn.Module) -> None:  # noqa: B027
         """Give the network, stock or a user's, any further module that the loss trains."""
 
+    def explore_in_torch(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`explore` with torch's own random numbers. With it, a rollout of tensors never leaves their device."""
+        raise NotImplementedError
+
     def draw(self, out: dict[str, Tensor]) -> Tensor:
         """Sample actions in torch, as `explore` does at the end of training. Only a sampling export calls this."""
         if "q" in self.outputs and self.needs_eps:

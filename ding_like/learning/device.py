@@ -1,8 +1,9 @@
-"""Which device a learner trains on."""
+"""Which device a learner trains on, and a collector acts on."""
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -18,7 +19,7 @@ WORTH_A_GPU = 200_000_000
 Both limits are estimates, and were not measured on a GPU.
 """
 WORTH_A_GPU_WITH_CONVOLUTIONS = 20_000_000
-"""Lower, because such a model's update is not captured on the CPU, which makes the CPU less competitive."""
+"""Lower, because such a model also has much to do in each pixel beside its multiplications."""
 
 
 def device_for(policy: Algorithm) -> torch.device:
@@ -31,12 +32,34 @@ def device_for(policy: Algorithm) -> torch.device:
     return torch.device("cpu") if name == "cpu" else checked_gpu(name, _first_index(name))
 
 
-def checked_gpu(name: str, index: int) -> torch.device:
-    """Return GPU `index`, or raise if it does not work. `name` is the config's `learn.device`."""
+def acting_device(name: str) -> torch.device:
+    """The device that `collect.device` names."""
+    return torch.device("cpu") if name == "cpu" else checked_gpu(name, _first_index(name), "collect.device")
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Have torch draw from this seed for a while, on the CPU and on `device`, and then go on where it was."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [it.get_state() for it in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def checked_gpu(name: str, index: int, key: str = "learn.device") -> torch.device:
+    """Return GPU `index`, or raise if it does not work. `name` is the config's value for `key`."""
     device = torch.device("cuda", index)
     if problem := _problem_with(device):
-        others = "cpu" if name == "auto" else "auto or cpu"
-        raise ConfigError(f"learn.device is {name!r}, but {problem}. Set it to {others}, or to a GPU that works.")
+        others = "auto or cpu" if name != "auto" and key == "learn.device" else "cpu"
+        raise ConfigError(f"{key} is {name!r}, but {problem}. Set it to {others}, or to a GPU that works.")
     return device
 
 
@@ -74,6 +97,8 @@ def _choose(policy: Algorithm) -> tuple[torch.device, str]:
     No timing is used, so a run repeats. The model's size is checked first, since even counting the GPUs starts CUDA's
     driver.
     """
+    if policy.spaces.device not in (None, "cpu"):
+        return torch.device(policy.spaces.device), "the env is there"
     work, gpu = estimate_arithmetic(policy), torch.device("cuda", 0)
     limit = WORTH_A_GPU_WITH_CONVOLUTIONS if work.has_convolutions else WORTH_A_GPU
     size = f"a minibatch takes {work.multiplications / 1e6:,.1f} million multiplications"

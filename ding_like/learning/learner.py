@@ -11,9 +11,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ding_like.capture import library
+from ding_like.capture.captured import Captured
 from ding_like.config.schedule import progress_of, scheduled
 from ding_like.data.batches import as_float32_tensor, flatten_steps, joined, to_device
 from ding_like.data.lazy_batch import Batch, as_tree, take_rows
@@ -42,7 +43,7 @@ from ding_like.model.scaler import Scaler
 from ding_like.run.plain_config import plain
 from ding_like.system.threads import torch_threads
 from ding_like.values.packing import Snapshot, pack
-from ding_like.values.tensors import as_array, to_dict
+from ding_like.values.tensors import to_dict
 from ding_like.values.tree import Tree, leaves, map_leaves
 
 logger = logging.getLogger("ding_like")
@@ -84,6 +85,8 @@ class Learner:
         self._versions = 0
         self._capture_choices: dict[object, str | None] = {}
         self.team: Team | None = None
+        self.acting: Captured | None = None
+        """The pass of a collector that acts with this model."""
         self._forwards: dict[tuple[str, ...], RolloutForward] = {}
         self._settings = plain(self._cfg.learn)
         self._loss_names = {"list_objectives", "loss"}
@@ -111,6 +114,11 @@ class Learner:
                 "trained: on another node it would see the first weights. Give it the role Role.LEARNER."
             )
         return self._weights
+
+    def live_model(self) -> nn.Module:
+        """The model on its device, for a section that stays on the lead."""
+        self._weights.gather()
+        return self._weights.module
 
     @cached_property
     def _weights(self) -> FlatWeights:
@@ -153,7 +161,7 @@ class Learner:
         if learn.precision == "tf32" and self.device.type != "cuda":
             logger.warning("learn.precision tf32 has no effect on the CPU.")
         settings = self._progress.tensor, learn.max_grad_norm, (*policy.adam_betas, policy.adam_eps)
-        return [UpdateStep(objective, weights, *settings, self._why_not_captured) for objective in self._objectives()]
+        return [UpdateStep(objective, weights, *settings, self.why_not_captured) for objective in self._objectives()]
 
     def _objectives(self) -> list[Objective]:
         objectives = self.policy.list_objectives()
@@ -184,7 +192,7 @@ class Learner:
             )
         return measured
 
-    def _why_not_captured(self) -> str | None:
+    def why_not_captured(self) -> str | None:
         if (wanted := self._cfg.learn.compile) not in self._capture_choices:  # a program may change the setting
             self._capture_choices[wanted] = why_not_captured(self.policy, self.device)
         return self._capture_choices[wanted]
@@ -269,7 +277,7 @@ class Learner:
     def observe(self, trajectories: Any) -> None:
         """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""
         rollout = map_leaves(torch.as_tensor, to_dict(trajectories))
-        self.normalizer.update(map_leaves(as_array, rollout))
+        self.normalizer.update(rollout)
         if self.scalers:
             valid = rollout.get("valid", torch.ones_like(rollout["reward"], dtype=torch.bool)).flatten().nonzero()[:, 0]
             self.fit_scalers(take_rows(flatten_steps({"obs": rollout["obs"]}), valid)["obs"], len(valid))
@@ -312,7 +320,7 @@ class Learner:
 
     def _forward_for(self, names: tuple[str, ...]) -> RolloutForward:
         if names not in self._forwards:
-            self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self._why_not_captured)
+            self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self.why_not_captured)
         return self._forwards[names]
 
     def snapshot(self) -> Snapshot:
@@ -383,6 +391,7 @@ class Learner:
         capture = {f"{it.objective.name} update".strip(): it.take.report() for it in self._steps}
         capture |= {f"{' and '.join(names)} of a rollout": it.captured.report() for names, it in self._forwards.items()}
         capture["acting"] = {"why_not": self._why_acting_eagerly} if self._why_acting_eagerly else {}
+        capture |= {"acting": self.acting.report()} if self.acting else {}
         return {"device": str(self.device), "weights_sha256": sha256(named), "capture": capture}
 
     def statistics(self) -> Tree:

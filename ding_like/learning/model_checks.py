@@ -106,7 +106,7 @@ def acting_parameters(policy: Any) -> list[str]:
 
 def with_random_weights(model: nn.Module) -> nn.Module:
     """A copy, which is the same on every node."""
-    model, rng = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    model, rng = copy.deepcopy(model).cpu(), torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.detach().normal_(0, max(parameter.shape[1:].numel(), 1) ** -0.5, generator=rng)
     return model

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box
+from torch import Tensor
 
+from ding_like.data.batches import as_numpy
 from ding_like.envs.spaces import Spaces
 from ding_like.model.layers import Array
 from ding_like.model.scaler import SMALLEST_VARIANCE, joined_moments
@@ -16,6 +19,7 @@ from ding_like.values.tree import Tree
 
 LIMIT = 10.0
 """Normalised values are clipped here."""
+_PER_STEP = {"reward", "terminated", "truncated", "valid"}
 
 
 class Moments:
@@ -27,10 +31,10 @@ class Moments:
         self.shift, self.scale = convert(np.zeros(shape, np.float32)), convert(np.ones(shape, np.float32))
         self.statistics: Tree = {"count": 0, "mean": np.zeros(shape), "variance": np.ones(shape)}
 
-    def add(self, rows: Array) -> None:
+    def add(self, rows: Array | Tensor) -> None:
         if len(rows):
             old, count = (self.statistics["mean"], self.statistics["variance"]), self.statistics["count"] + len(rows)
-            mean, variance = joined_moments(len(rows) / count, old, (rows.mean(0, np.float64), rows.var(0, np.float64)))
+            mean, variance = joined_moments(len(rows) / count, old, _mean_and_variance(rows))
             self.load({"count": count, "mean": np.array(mean), "variance": np.array(variance)})
 
     def load(self, state: Tree) -> None:
@@ -105,12 +109,14 @@ class Normalizer:
         return batch | {name: step(batch[name]) for name, step in steps.items() if name in batch}
 
     def update(self, rollout: Tree) -> None:
-        """Take in a rollout of `[T, N, ...]` arrays."""
-        valid = rollout.get("valid", np.ones(rollout["reward"].shape, bool))
+        """Take in a rollout of `[T, N, ...]` arrays or tensors. Observations on a GPU stay there."""
         observations = self._spaces.listed(rollout["obs"])
+        rollout = {name: as_numpy(rollout[name]) for name in rollout.keys() & _PER_STEP}
+        valid = rollout.get("valid", np.ones(rollout["reward"].shape, bool))
         # After a warm start they stay as they are, since the weights were trained for them.
         for place, moments in () if self._cfg.init_from else self._leaves.items():
-            moments.add(observations[place][valid].reshape(-1, *moments.shift.shape))  # a row may hold a team
+            rows = observations[place] if valid.all() else observations[place][valid]
+            moments.add(rows.reshape(-1, *moments.shift.shape))  # a row may hold a team
         if self._returns is not None:
             returns = self._clipped(rollout["reward"]).astype(np.float64)
             carries = np.where(valid, self._cfg.learn.discount, 1) * ~(rollout["terminated"] | rollout["truncated"])
@@ -134,6 +140,14 @@ class Normalizer:
 
     def _clipped(self, reward: Any) -> Any:
         return reward if self._clip is None else reward.clip(-self._clip, self._clip)
+
+
+def _mean_and_variance(rows: Array | Tensor) -> tuple[Array, Array]:
+    if isinstance(rows, Tensor) and not rows.is_cpu:
+        variance, mean = torch.var_mean(rows.double(), 0, correction=0)
+        return as_numpy(mean), as_numpy(variance)
+    array = as_numpy(rows)
+    return array.mean(0, np.float64), array.var(0, np.float64)
 
 
 def is_normalizing(cfg: Any, spaces: Spaces) -> bool:

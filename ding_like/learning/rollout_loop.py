@@ -51,7 +51,7 @@ class RolloutLoop:
         """Take this node's envs from the `state_dict()` of any number of nodes. Restore the envs first."""
         envs, inputs = self._envs, self._inputs
         self._begin(saved[0]["run"] if saved else envs.next_run - 1)
-        for state in saved if "first" in inputs else ():
+        for state in [it for it in saved if "first" in it and "first" in inputs]:
             for column, env in enumerate(range(state["first_env"], state["first_env"] + len(state["first"]))):
                 if env in envs.indices and not envs.restarted[row := env - envs.indices.start]:
                     inputs["first"][row] = state["first"][column]

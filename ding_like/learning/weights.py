@@ -89,11 +89,11 @@ class FlatWeights:
         }
 
     def load(self, dumped: dict[str, Any]) -> None:
-        """Load a `dump` into a module on the CPU. Call `gather` first if the module's `forward` has run."""
-        flat: Any = self._array
+        """Load a `dump`. Call `gather` first if the module's `forward` has run."""
+        flat: Any = self.flat if self._array is None else self._array
         if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")
-        flat[:] = dumped["flat"]
+        flat[:] = torch.from_numpy(dumped["flat"]) if self._array is None else dumped["flat"]
         for name, buffer in self._buffers():
             buffer.copy_(torch.from_numpy(dumped["buffers"][name]))
 

@@ -12,7 +12,7 @@ from ding_like.model.layers import Array
 
 SMALLEST_VARIANCE = 1e-24
 """Below it a number counts as constant, and is only shifted."""
-_MOST_ELEMENTS = 2**21
+_MOST_ELEMENTS, _MOST_ROWS = 2**21, 2**13
 """Of a larger batch, `fit` takes evenly spaced rows."""
 _LARGEST = 1e25
 """Inputs are cut here, so that no product with a scale overflows."""
@@ -82,7 +82,7 @@ class Scaler(nn.Module):
 
     def fit(self, x: Tensor, weight: float) -> None:
         """Add a batch that stands for `weight` steps."""
-        if (rows := max(_MOST_ELEMENTS // x[0].numel(), 2)) < len(x):
+        if (rows := min(max(_MOST_ELEMENTS // x[0].numel(), 2), _MOST_ROWS)) < len(x):
             x = x[:: len(x) // rows | 1]  # odd, or it might meet only some of the envs
         count, mean, variance = self.moments
         new = [it.to(mean.device).reshape(mean.shape) for it in self._moments_of(x.double())]

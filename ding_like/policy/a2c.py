@@ -60,6 +60,9 @@ class A2CPolicy(Policy):
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
         return {"action": self._actions.sample(out, noise)[0]}
 
+    def explore_in_torch(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"action": self._actions.draw(out)}
+
     def exploit(self, out: dict[str, Array]) -> Array:
         return self._actions.mode(out)
 

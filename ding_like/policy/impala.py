@@ -39,6 +39,9 @@ class IMPALAPolicy(A2CPolicy):
         action, logp = self._actions.sample(out, noise)
         return {"action": action, "logp": logp}
 
+    def explore_in_torch(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"action": (action := self._actions.draw(out)), "logp": self._actions.score(out, action)[0]}
+
     def estimate_advantages(self, steps: Tree, envs: int) -> tuple[Tensor, Tensor]:
         learn = self.cfg.learn
         ratio = (self._actions.score(steps, steps["action"])[0] - steps["logp"]).exp()

@@ -140,7 +140,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "ALE/Pong-v5|PongNoFrameskip-v4": {
         **_ATARI,
         "max_env_step": 2_000_000,
-        "learn": {**_ATARI["learn"], "epochs": 3, "learning_rate": falling(5e-4), "clip_ratio": 0.2},
+        "model": {**_ATARI["model"], "scale_inputs": True},  # the ball is faint beside the constant background
+        "learn": {**_ATARI["learn"], "epochs": 3, "clip_ratio": 0.2},
         "eval": {"every": 500_000, "episodes": 5},
     },
     ATARI: _ATARI,
@@ -177,6 +178,9 @@ class PPOPolicy(Policy):
         # `logp` is the acting policy's, so the ratio stays right when the collectors lag behind the learner.
         action, logp = self._actions.sample(out, noise)
         return {"action": action, "logp": logp}
+
+    def explore_in_torch(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"action": (action := self._actions.draw(out)), "logp": self._actions.score(out, action)[0]}
 
     def exploit(self, out: dict[str, Array]) -> Array:
         return self._actions.mode(out)

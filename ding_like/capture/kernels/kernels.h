@@ -21,6 +21,7 @@ enum { LANES = 4, TILE_VECTORS = 2 };
 #define UNROLLED _Pragma("GCC unroll 8")
 #define VECTOR(address) (*(vector *)(address))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define PARTS(whole, size) (((whole) + (size) - 1) / (size))
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int64_t count;

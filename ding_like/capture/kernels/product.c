@@ -7,7 +7,7 @@
 
 enum { OUT, START, LEFT, RIGHT, LEFT_ROWS, LEFT_COLUMNS, OUT_ROWS };
 enum { TILE_ROWS = 6, TILE_COLUMNS = LANES * TILE_VECTORS, DEPTH = 128, BLOCK_ROWS = 768, FEW_ROWS = 24 };
-enum { WORTH_SHARING = 1 << 21 }; /* in multiplications */
+enum { WORTH_SHARING = 1 << 21, THIN = 32 }; /* in multiplications. A side under THIN makes a product little quicker. */
 
 INLINE count offset_of(const Operand *table, count place, count step) {
     return table->data ? ((const count *)table->data)[place] : place * step;
@@ -85,7 +85,7 @@ INLINE void tiles(const Instruction *op, const Panel *panel, count top, count en
 /* A piece is a block of rows, in TILE_COLUMNS columns. */
 count pieces_of_product(const Instruction *op, count threads) {
     count panels = PARTS(op->shape[1], TILE_COLUMNS), blocks = PARTS(op->shape[0], BLOCK_ROWS);
-    if (op->shape[0] * op->shape[2] * PARTS(op->shape[1], LANES) * LANES < WORTH_SHARING) return 1;
+    if (MAX(op->shape[0], THIN) * MAX(op->shape[1], THIN) * MAX(op->shape[2], THIN) < WORTH_SHARING) return 1;
     while (blocks * panels % threads && blocks * panels < 4 * threads) blocks++;
     return blocks * panels;
 }

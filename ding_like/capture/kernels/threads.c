@@ -22,6 +22,7 @@ static struct Pool {
     Piece *run ALIGNED;
     const Instruction *op;
     count pieces, threads, helpers;
+    _Atomic count core;
     fenv_t rounding; /* torch.set_flush_denormal changes the caller's alone */
     atomic_int failed, is_taken ALIGNED, sleeping ALIGNED;
     struct {
@@ -54,6 +55,23 @@ static void work(count thread) {
     }
 }
 
+#if defined(__linux__)
+static count present_core(void) { return sched_getcpu(); }
+
+/* In a virtual machine Linux often wakes a thread on its waker's core, though another is idle. */
+static void keep_off(count core) {
+    static __thread cpu_set_t allowed;
+    if (core < 0 || core != present_core()) return;
+    if (!CPU_COUNT(&allowed)) sched_getaffinity(0, sizeof allowed, &allowed);
+    cpu_set_t others = allowed;
+    CPU_CLR(core, &others);
+    sched_setaffinity(0, sizeof others, &others);
+}
+#else
+static count present_core(void) { return -1; }
+static void keep_off(count core) {}
+#endif
+
 static void sleep_until_a_job(uint64_t last) {
     pthread_mutex_lock(&pool.lock);
     for (pool.sleeping++; pool.state / NEXT_JOB == last;) pthread_cond_wait(&pool.has_work, &pool.lock);
@@ -66,6 +84,7 @@ static void *help(void *number) {
     uint64_t last = 0;
     for (count turn = 0;; turn++) {
         uint64_t state = pool.state;
+        if (state / NEXT_JOB != last) keep_off(pool.core);
         if (state / NEXT_JOB == last) {
             idle(turn);
             if (turn % 512) continue;
@@ -124,6 +143,7 @@ int run_pieces(Piece *run, const Instruction *op, count pieces, count threads) {
     }
     if (pool.helpers < threads - 1) start_helpers(threads - 1);
     pool.run = run, pool.op = op, pool.pieces = pieces, pool.threads = threads, pool.failed = 0;
+    pool.core = present_core();
     fegetenv(&pool.rounding);
     for (count share = 0; share < threads; share++) pool.shares[share].next = share * pieces / threads;
     pool.state += NEXT_JOB + OPEN;

@@ -18,6 +18,7 @@ from gymnasium.vector import VectorEnv
 
 from ding_like.envs import contract
 from ding_like.envs.adapters.agent_apis import as_joint_env, has_tuple_of_agents
+from ding_like.envs.adapters.tensor_env import TensorEnv
 from ding_like.envs.adapters.wrappers import check_outer_wrappers
 from ding_like.envs.attributes import get_attribute, has_attribute
 from ding_like.envs.buffers import Buffers
@@ -144,6 +145,8 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
                 if spaces.choices:
                     announce(0, phase := Phase.RESET)
                     spaces = replace(spaces, mask=_mask_source(env, *contract.reset_result(env.reset(seed=0))))
+                if isinstance(env, TensorEnv):
+                    spaces = replace(spaces, device=str(env.device))
                 if isinstance(env, VectorEnv):
                     found = Findings(spaces, True, None if recipe.sets_count() else env.num_envs)
                 else:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ding_like.envs import contract
 from ding_like.envs.actions import batch_adapter
+from ding_like.envs.adapters.tensor_env import TensorStep
 from ding_like.envs.attributes import call_attribute, get_attribute, has_attribute, set_attribute
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.global_generators import OwnGenerators, seed_globals
@@ -66,6 +67,19 @@ class VectorManager:
                 return self._step()
         except ENV_FAILURES as error:
             return self._lose(Phase.STEP, error)
+
+    def obs_on_device(self) -> Any:
+        """This and the next are for an env of tensors, and leave the buffers as they are."""
+        return self._env.obs
+
+    def step_on_device(self, action: Any) -> TensorStep | list[Event]:
+        self._steps += 1
+        try:
+            with self._own_generators():
+                step: TensorStep = self._env.advance(action)
+        except ENV_FAILURES as error:
+            return self._lose(Phase.STEP, error)
+        return step
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Call a method of each env. A vector env without separate env objects gives a single result."""

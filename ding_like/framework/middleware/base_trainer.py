@@ -20,8 +20,7 @@ from ding_like.learning import sizes
 from ding_like.learning.data_parallel.members import Assistant, Leader
 from ding_like.learning.learner import Learner
 from ding_like.learning.normalizer import is_normalizing
-from ding_like.values.tensors import as_array
-from ding_like.values.tree import Tree, map_leaves
+from ding_like.values.tree import Tree
 
 logger = logging.getLogger("ding_like")
 
@@ -78,7 +77,7 @@ class Trainer(BaseMiddleware):
             ctx.train_iter += measured["loss"].shape[0]
         # After training, so that the loss saw the observations as the collectors did.
         if observes := self.learns_statistics and learner.normalizer.learns:
-            learner.normalizer.update(map_leaves(as_array, self.read_tensors(ctx, "trajectories")))
+            learner.normalizer.update(self.read_tensors(ctx, "trajectories"))
         if fits:
             self._fit_scalers(ctx)
         if measured or observes:

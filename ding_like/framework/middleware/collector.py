@@ -1,5 +1,6 @@
 """Collects one rollout an iteration."""
 
+import logging
 import math
 from collections.abc import Sequence
 from operator import attrgetter
@@ -7,12 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from ding_like.data import to_tree
 from ding_like.envs import EnvBatch, Episode
 from ding_like.framework import Role, Snapshot, tag, task
 from ding_like.framework.middleware.env_user import EnvUser
 from ding_like.framework.middleware.noise import Noise
 from ding_like.framework.middleware.set_up_first import SetUpFirst
 from ding_like.learning import Actor, Players, RolloutLoop, collector_envs, returns_by_agent
+from ding_like.learning.device import acting_device
+from ding_like.learning.device_loop import DeviceLoop, why_on_host
+
+logger = logging.getLogger("ding_like")
 
 _ENV = attrgetter("env")
 
@@ -27,7 +33,9 @@ class StepCollector(EnvUser):
         super().__init__(cfg, env, "collector")
         self._actor: Any = self.expect(policy, Actor | Players, "policy.collect_mode")
         self.needs_copies = type(self) is not StepCollector
-        self.lag = cfg.collect.max_policy_lag
+        self.stays_on_lead = env.spaces.device is not None
+        self._on_device = self.stays_on_lead and not why_on_host(cfg, env)
+        self.lag = 0 if self._on_device else cfg.collect.max_policy_lag
         algorithm, self._has_agents = self._actor.policy, isinstance(policy, Players)
         self._has_opponents = isinstance(policy, Players) and policy.policy.needs_opponents
         reads = ["weights", *["collect_kwargs"] * algorithm.needs_eps, *["env_step"] * algorithm.warms_up_at_random]
@@ -43,7 +51,7 @@ class StepCollector(EnvUser):
             task.stay_idle()
             return
         self._envs.open(indices, with_state=self._has_agents and self._actor.needs_state)
-        self._loop = RolloutLoop(self._actor, self._envs, self.cfg.collect.n_sample // self.cfg.env.num)
+        self._loop = self._build_loop(self.cfg.collect.n_sample // self.cfg.env.num)
         self._noise = Noise(self._actor.policy, indices, self._envs.next_run)
         self._loop.reset(self._envs.next_run)
 
@@ -65,6 +73,9 @@ class StepCollector(EnvUser):
             self._loop.load_states([part["loop"] for part in state.data.values()])
 
     def __call__(self, ctx: Any) -> None:
+        if self._on_device:
+            self._collect_on_device(ctx)
+            return
         loop, policy = self._loop, self._actor.policy
         self._actor.load(ctx.weights, first_iteration=ctx.total_step == 0)
         if self._has_opponents:
@@ -90,6 +101,33 @@ class StepCollector(EnvUser):
             ctx.pool_outcomes = [
                 [it.agents.opponent, it.agents.outcome] for it in episodes if it.agents.opponent is not None
             ]
+
+    def _build_loop(self, steps: int) -> RolloutLoop | DeviceLoop:
+        actor, envs, collect = self._actor, self._envs, self.cfg.collect
+        if self._on_device:
+            if collect.max_policy_lag or collect.device != "cpu":
+                logger.warning("collect.max_policy_lag and collect.device have no effect on an env of tensors.")
+            return DeviceLoop(actor.policy.learn_mode, envs, steps, self._marks_restarts)
+        if self.stays_on_lead:
+            logger.info("The env's tensors are copied to the host, because %s.", why_on_host(self.cfg, envs))
+        for each in actor.actors.values() if self._has_agents else [actor]:
+            each.act_on(acting_device(collect.device))
+        return RolloutLoop(actor, envs, steps)
+
+    def _collect_on_device(self, ctx: Any) -> None:
+        """Thousands of envs end too many episodes for a row each, so a rollout has one row, with their means."""
+        loop, policy = self._loop, self._actor.policy
+        if loop.explores_in_torch:
+            rollout = loop.play(None)
+        else:
+            noise, kwargs = self._noise.take(self._envs.steps, loop.steps), self._settings(ctx, policy, None)
+            rollout = loop.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
+        steps, episodes = loop.measure(rollout)
+        ctx.trajectories = to_tree(rollout)
+        ctx.env_step += steps
+        ctx.env_episode += episodes.get("episodes", 0)
+        if episodes:
+            task.log({f"collect/{name}": value for name, value in episodes.items()})
 
     def _settings(self, ctx: Any, policy: Any, name: str | None) -> dict[str, Any]:
         """The keyword arguments of a policy's `explore`."""
