@@ -37,13 +37,18 @@ def acting_device(name: str) -> torch.device:
     return torch.device("cpu") if name == "cpu" else checked_gpu(name, _first_index(name), "collect.device")
 
 
+def generators_for(device: torch.device) -> list[torch.Generator]:
+    """torch's global ones, for the CPU and for `device`."""
+    if device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()
+    return [torch.default_generator, torch.cuda.default_generators[device.index]]
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Have torch draw from this seed for a while, on the CPU and on `device`, and then go on where it was."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index])
+    generators = generators_for(device)
     states = [it.get_state() for it in generators]
     try:
         for generator in generators:

@@ -229,7 +229,7 @@ class Learner:
 
     def _hold_actor(self, holds: bool) -> None:
         if holds != bool(self._held):
-            parameters = dict(self.weights.module.named_parameters())
+            parameters = self.weights.parameters
             names = self._held or [it for it in acting_parameters(self.policy) if parameters[it].requires_grad]
             for name in names:
                 parameters[name].requires_grad_(not holds)
@@ -341,11 +341,11 @@ class Learner:
 
     def freezing(self) -> dict[str, bool]:
         """`requires_grad` of the parameters for which the program has changed it during the run."""
-        now = {name: it.requires_grad for name, it in self.weights.module.named_parameters()}
+        now = {name: it.requires_grad for name, it in self.weights.parameters.items()}
         return {name: flag for name, flag in now.items() if flag != self._trained_at_first.get(name, flag)}
 
     def set_freezing(self, changes: dict[str, bool]) -> None:
-        for name, parameter in self.weights.module.named_parameters():
+        for name, parameter in self.weights.parameters.items():
             parameter.requires_grad_(changes.get(name, self._trained_at_first[name]))
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ding_like.framework.parallel.roles import Seat
 from ding_like.values.tree import Tree, leaves, map_leaves
@@ -18,9 +19,13 @@ class Share(NamedTuple):
     """How many learners have these rows."""
 
     def joined(self, means: Tensor, by_row: Tensor, add_up: Callable[[Tensor], None]) -> Tensor:
-        """Combine all learners' shares into the whole minibatch's `means`, followed by its `by_row` (may be empty)."""
-        whole = torch.cat([means * (len(self.rows) / self.total), means.new_zeros(self.total if len(by_row) else 0)])
-        whole[len(means) :][self.rows.start : self.rows.stop] = by_row
+        """Combine all learners' shares into the whole minibatch's `means`, followed by its `by_row` (may be empty).
+
+        It overwrites `means`.
+        """
+        whole = means.mul_(len(self.rows) / self.total)
+        if by_row.numel():
+            whole = torch.cat([whole, F.pad(by_row, (self.rows.start, self.total - self.rows.stop))])
         add_up(whole.div_(self.copies) if self.copies > 1 else whole)
         return whole
 
@@ -36,7 +41,7 @@ def share_of(batch: Tree, seat: Seat, is_recurrent: bool) -> Share:
     own = slice(rows.start, rows.stop)
 
     def cut(leaf: Tensor) -> Tensor:
-        return torch.unflatten(leaf, 0, (steps, total))[:, own].flatten(0, 1)
+        return leaf[own] if steps == 1 else torch.unflatten(leaf, 0, (steps, total))[:, own].flatten(0, 1)
 
     apart = (
         {"first": batch["first"][:, own], "state": map_leaves(lambda leaf: leaf[own], batch["state"])}

@@ -72,13 +72,14 @@ class UpdateStep:
     def share_through(self, add_up: Callable[[Tensor], None] | None) -> None:
         """Set the function that sums a vector over the learners, or None for a single learner.
 
-        With `add_up`, the step takes minibatch shares, and only the gradient is captured.
+        With `add_up`, the step takes minibatch shares, and is captured in two parts: before the sum and after it.
         """
         name, self._add_up = self.objective.name, add_up
         what = f"The {name}'s update" if name else "The update"
         self.take = Captured(
             self._step if add_up is None else self._gradient, what, self._why_not_captured, is_main=not name
         )
+        self._finish = Captured(self._descend_along, None, self._why_not_captured)
 
     def __call__(self, batch: Any, number: int, check_token: object = None) -> Tensor | None:
         """Take a step if minibatch `number` is due, and return the measurements of the latest step taken."""
@@ -101,7 +102,8 @@ class UpdateStep:
     def state_dict(self) -> dict[str, Any]:
         moments = {"mean": self._mean.numpy(force=True), "square": self._square.numpy(force=True)}
         latest = {"latest": self._latest, "names": self._names} if self.objective.every > 1 else {}
-        return {"steps": self.steps, **moments, "since": dict(self._since), "capture": self.take.state_dict(), **latest}
+        captures = {"capture": self.take.state_dict(), "capture after the sum": self._finish.state_dict()}
+        return {"steps": self.steps, **moments, "since": dict(self._since), **captures, **latest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         since = state.get("since", dict.fromkeys(self._since, 0))
@@ -110,6 +112,7 @@ class UpdateStep:
         self.steps, moments = state["steps"], (torch.from_numpy(state[name]) for name in ("mean", "square"))
         self._arrange(since, self._moments_by_place(since, *moments))
         self.take.load_state_dict(state.get("capture", {}))
+        self._finish.load_state_dict(state.get("capture after the sum", {}))
         if state.get("latest") is not None:
             self._latest, self._names = state["latest"].to(self._grad.device), state["names"]
 
@@ -156,10 +159,14 @@ class UpdateStep:
     def _step_with_others(self, share: Share, add_up: Callable[[Tensor], None]) -> Tensor:
         own, size = self.take(share.batch), len(self._grad)
         means = size + len(self._names) - 1
+        whole = share.joined(own[:means], own[means:], add_up)
+        result: Tensor = self._finish({"whole": whole})
+        return result
+
+    def _descend_along(self, given: Tree) -> Tensor:
+        whole, size = given["whole"], len(self._grad)
         with torch.no_grad():
-            whole = share.joined(own[:means], own[means:], add_up)
-            norm = torch.linalg.vector_norm(self._grad.copy_(whole[:size]))
-            self._descend(norm)
+            self._descend(norm := torch.linalg.vector_norm(self._grad.copy_(whole[:size])))
         return torch.cat([whole[size : size + 1], norm[None], whole[size + 1 :]])
 
     def _differentiate(self, batch: Tree) -> tuple[list[Tensor], list[Tensor]]:

@@ -18,7 +18,7 @@ class FlatWeights:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        named = dict(module.named_parameters())
+        self.parameters = named = dict(module.named_parameters())
         for name, parameter in named.items():
             if parameter.dtype != torch.float32:
                 raise ConfigError(f"the model's parameter {name} is {parameter.dtype}, but must be float32")
@@ -85,7 +85,7 @@ class FlatWeights:
         self.gather()
         return {
             "flat": _on_host(self.flat) if self._array is None else self._array.copy(),
-            "buffers": {name: _on_host(buffer) for name, buffer in self._buffers()},
+            "buffers": {name: _on_host(buffer) for name, buffer in self.buffers()},
         }
 
     def load(self, dumped: dict[str, Any]) -> None:
@@ -94,14 +94,14 @@ class FlatWeights:
         if dumped["flat"].shape != flat.shape:
             raise ConfigError("the learner's model and this one differ in size. Build the same model on every node.")
         flat[:] = torch.from_numpy(dumped["flat"]) if self._array is None else dumped["flat"]
-        for name, buffer in self._buffers():
+        for name, buffer in self.buffers():
             buffer.copy_(torch.from_numpy(dumped["buffers"][name]))
 
     def load_named(self, named: Mapping[str, NDArray[Any]]) -> None:
         """Load weights in the form that `by_name` returns."""
         self.gather()
         own = {name: self.flat[place].view(shape) for name, (place, shape) in self._places.items()} | dict(
-            self._buffers()
+            self.buffers()
         )
         for name in {**own, **named}:
             ours, theirs = (list(side[name].shape) if name in side else "missing" for side in (own, named))
@@ -131,7 +131,7 @@ class FlatWeights:
     def move_towards(self, other: "FlatWeights", share: float) -> None:
         """Move the parameters by the fraction `share` towards `other`'s, and copy its buffers."""
         self.flat.copy_(other.flat) if share == 1 else self.flat.lerp_(other.flat, share)
-        for (_, own), (_, theirs) in zip(self._buffers(), other._buffers(), strict=True):
+        for (_, own), (_, theirs) in zip(self.buffers(), other.buffers(), strict=True):
             own.copy_(theirs)
 
     def by_name(self, dumped: dict[str, Any]) -> dict[str, NDArray[Any]]:
@@ -139,7 +139,7 @@ class FlatWeights:
         parameters = {name: dumped["flat"][place].reshape(shape) for name, (place, shape) in self._places.items()}
         return {**parameters, **dumped["buffers"]}
 
-    def _buffers(self) -> list[tuple[str, torch.Tensor]]:
+    def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """What `named_buffers` gives, which is too slow for every iteration. A module may replace its buffers."""
         if not self._has_buffers:
             return []

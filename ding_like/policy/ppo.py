@@ -140,8 +140,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "ALE/Pong-v5|PongNoFrameskip-v4": {
         **_ATARI,
         "max_env_step": 2_000_000,
-        "model": {**_ATARI["model"], "scale_inputs": True},  # the ball is faint beside the constant background
-        "learn": {**_ATARI["learn"], "epochs": 3, "clip_ratio": 0.2},
+        "learn": {**_ATARI["learn"], "learning_rate": {"start": 2.5e-4, "end": 2e-4}},  # the usual run's first fifth
         "eval": {"every": 500_000, "episodes": 5},
     },
     ATARI: _ATARI,

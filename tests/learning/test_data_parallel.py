@@ -1,4 +1,4 @@
-"""Several learners on gloo."""
+"""Several learners."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from ding_like.framework.parallel.transport.connections import Connections
 from ding_like.framework.parallel.transport.introductions import launch_id
 from ding_like.framework.parallel.transport.router import Router, current_router
 from ding_like.learning import device as devices
-from ding_like.learning.data_parallel import members
+from ding_like.learning.data_parallel import members, shared_memory
 from ding_like.learning.data_parallel.process_group import ProcessGroup, WireStore
 from ding_like.learning.device import allowed_gpus, assign_gpus
 from ding_like.learning.minibatch_share import share_of
@@ -280,6 +280,7 @@ def test_nccl_is_told_the_runs_interface_unless_the_user_has_named_one(host, giv
 def test_every_learner_shuts_its_group_down_at_the_end_and_aborts_it_after_an_error():
     def main():
         calls, gloo = [], torch.distributed.ProcessGroupGloo
+        members.meet_on_one_host = lambda *args: None
         gloo.shutdown, gloo.abort = lambda _: calls.append("shutdown"), lambda _: calls.append("abort")
 
         def sockets():
@@ -296,6 +297,23 @@ def test_every_learner_shuts_its_group_down_at_the_end_and_aborts_it_after_an_er
         return calls, left_open
 
     assert Parallel.runner(2, roles="learner+evaluator+collector,learner")(main) == [(["shutdown", "abort"], set())] * 2
+
+
+def test_three_learners_get_the_same_bits_through_shared_memory_and_through_gloo():
+    def main(is_nearby):
+        shared_memory.SLOT_BYTES, kinds = 1024, []  # so that each vector takes several turns
+        if not is_nearby:
+            members.meet_on_one_host = lambda *args: None
+
+        def note_group(steps, policy):
+            steps.append(lambda ctx: kinds.append(type(policy.learn_mode.team.group).__name__))
+
+        summary = train(short("sac", learn={"compile": True}), note_group)
+        return summary and (summary["weights_sha256"], summary["train_iter"], kinds[0])
+
+    near, far = (Parallel.runner(3, roles="learner+evaluator+collector,learner*2")(main, it)[0] for it in (True, False))
+    assert near == (*far[:2], "SharedMemoryGroup")
+    assert (far[1] > 5, far[2]) == (True, "ProcessGroup")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

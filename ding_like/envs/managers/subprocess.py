@@ -13,6 +13,10 @@ from ding_like.envs.managers.worker_process import Lost, WorkerProcess, request
 from ding_like.envs.scores import Episode
 from ding_like.errors import DingLikeError, RunError
 from ding_like.framework.parallel.roles import Seat
+from ding_like.system.core_spreading import spread_over_cores
+
+_STEPS_A_LOOK = 16
+"""For each worker. Reading its core takes about as long as a round trip."""
 
 
 class SubprocessManager:
@@ -25,6 +29,7 @@ class SubprocessManager:
         self._workers: dict[range, WorkerProcess] = {}
         self._missing = [range(first + share.start, first + share.stop) for share in shares]
         """The blocks of envs that have no worker."""
+        self._steps = 0
         self._lost: list[Fault] = []
         """Faults of lost workers. The next `step` or `start` reports them, whichever request failed."""
 
@@ -51,6 +56,9 @@ class SubprocessManager:
         return [None] * len(self._job.indices) if self._lost else states
 
     def step(self) -> list[Event]:
+        self._steps += 1
+        if not self._steps % (_STEPS_A_LOOK * max(len(self._workers), 1)):
+            spread_over_cores([worker.process for worker in self._workers.values()])
         events = self._ask(dict.fromkeys(self._workers, STEP)) + self._lost
         return [Episode(*event) if type(event) is tuple else event for event in events] if events else events
 

@@ -20,10 +20,10 @@ import cloudpickle
 from ding_like.envs.buffers import Buffers
 from ding_like.envs.managers.in_process import InProcessManager
 from ding_like.envs.managers.protocol import ENV_FAILURES, Fault, Job, Overdue, Phase, Timeouts
-from ding_like.envs.managers.worker_pipe import WorkerPipe
 from ding_like.envs.scores import Episode
 from ding_like.errors import DingLikeError, PayloadError, RunError
 from ding_like.system.console import fill_closed_streams
+from ding_like.system.message_pipe import MessagePipe
 from ding_like.system.signals import STOP_SIGNALS
 
 INTERRUPT = signal.SIGUSR2
@@ -111,7 +111,7 @@ def serve(files: list[int], first: Callable[[Host], Any] | None = None) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from a background group
-    connection, host = WorkerPipe(requests, replies), Host(status_file)
+    connection, host = MessagePipe(requests, replies), Host(status_file)
     # An env's child process must not hold the pipes open, or the parent would not notice this process's death.
     os.register_at_fork(after_in_child=connection.close)
     with suppress(EOFError, ConnectionError):

@@ -20,10 +20,10 @@ import psutil
 
 from ding_like.envs.managers import worker_main
 from ding_like.envs.managers.protocol import Fault, Phase, Timeouts
-from ding_like.envs.managers.worker_pipe import WorkerPipe
 from ding_like.framework.parallel.transport.pickling import dumps
 from ding_like.system.activity import board
 from ding_like.system.clock import Deadline
+from ding_like.system.message_pipe import MessagePipe
 from ding_like.values import tensors
 
 GRACE_S = 1.0
@@ -62,7 +62,7 @@ class WorkerProcess:
             (requests, asking), (replies, answering) = os.pipe(), os.pipe()
             theirs.callback(os.close, requests)
             theirs.callback(os.close, answering)
-            self._line = held.enter_context(closing(WorkerPipe(replies, asking, timeouts.start)))
+            self._line = held.enter_context(closing(MessagePipe(replies, asking, timeouts.start)))
             lifeline, kept = os.pipe()
             theirs.callback(os.close, lifeline)
             held.callback(os.close, kept)
@@ -71,7 +71,7 @@ class WorkerProcess:
                 self.pid, self.memory = _spawn(files, memory)
             else:
                 self.pid = _fork(files, [kept, replies, asking], forked)
-            self._process = psutil.Process(self.pid)
+            self.process = psutil.Process(self.pid)
             self._held: ExitStack | None = held.pop_all()
 
     def send(self, message: bytes) -> None:
@@ -127,7 +127,7 @@ class WorkerProcess:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             with suppress(psutil.NoSuchProcess):  # a fork may not have made its group yet
-                self._process.kill()
+                self.process.kill()
             Deadline(GRACE_S).wait(self._has_exited)
             self._dump = os.pread(self._file.fileno(), 2**20, worker_main.STATUS_BYTES).decode(errors="replace")
             held, self._held = self._held, None
@@ -154,11 +154,11 @@ class WorkerProcess:
 
     def _interrupt(self) -> None:
         with suppress(psutil.NoSuchProcess):
-            self._process.send_signal(worker_main.INTERRUPT)
+            self.process.send_signal(worker_main.INTERRUPT)
 
     def _has_exited(self, within_s: float) -> bool:
         with suppress(psutil.TimeoutExpired):
-            self._exit_code = self._process.wait(within_s)
+            self._exit_code = self.process.wait(within_s)
             return True
         return False
 

@@ -1,4 +1,4 @@
-"""The protocol between the lead and the extra learners. Messages use the router, and tensors the process group.
+"""The protocol between the lead and the extra learners. Messages use the router, and tensors a `Group`.
 
 Before each iteration's steps the lead sends all that its middleware may have changed: weights, buffers, frozen
 parts, the normaliser and the config. It sends the model again after `before_updates`, which may draw random numbers.
@@ -18,8 +18,10 @@ from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.parallel.transport.router import Router
 from ding_like.framework.runtime.exchange import TICKETS
 from ding_like.framework.scope import running_scope
+from ding_like.learning.data_parallel.group import Group
 from ding_like.learning.data_parallel.process_group import ProcessGroup, WireStore
-from ding_like.learning.device import allowed_gpus, assign_gpus, checked_gpu, gpu_uuid
+from ding_like.learning.data_parallel.shared_memory import SharedMemoryGroup, meet_on_one_host
+from ding_like.learning.device import allowed_gpus, assign_gpus, checked_gpu, generators_for, gpu_uuid
 from ding_like.learning.learner import Learner
 from ding_like.learning.minibatch_share import Share, share_of
 from ding_like.run.plain_config import plain
@@ -30,7 +32,7 @@ _CHANGING = ("learn", "user")
 
 
 class Member:
-    group: ProcessGroup
+    group: Group
     leads = False
 
     def __init__(self, learner: Learner, router: Router, nodes: Sequence[int], key: int) -> None:
@@ -50,13 +52,29 @@ class Member:
         self.group.add_up(vector)
 
     def _form_group(self) -> None:
-        self.group = ProcessGroup(self._store, self._seat, self._router.host, self._learner.device)
+        router, device = self._router, self._learner.device
+        nearby = meet_on_one_host(router, self._nodes, self._channel) if device.type == "cpu" else None
+        self.group = nearby or ProcessGroup(self._store, self._seat, router.host, device)
+
+    def _announce(self, value: Any = None) -> Any:
+        """Return the lead's plain value."""
+        if isinstance(self.group, SharedMemoryGroup):
+            return self.group.announce(value)
+        if not self.leads:
+            return self._router.receive(self._nodes[0], self._channel, "a minibatch")
+        self._tell(self._channel, value)
+        return value
+
+    def _tell(self, channel: str, value: Any) -> None:
+        for node in self._nodes[1:]:
+            self._router.send(node, channel, value)
 
     def _spread_model(self) -> None:
         weights = self._learner.weights
-        own = [weights.flat, *weights.module.buffers()]
-        for tensor, leads in zip(own, self.group.spread(own), strict=True):
-            tensor.copy_(leads)
+        self.group.broadcast(weights.flat)
+        if buffers := [buffer for _, buffer in weights.buffers()]:
+            for buffer, leads in zip(buffers, self.group.spread(buffers), strict=True):
+                buffer.copy_(leads)
 
     def _share(self, batch: Tree) -> Share:
         spread = iter(self.group.spread(_tensors_in(batch)))
@@ -77,6 +95,7 @@ class Leader(Member):
             router.send(node, self._channel, number)
         self._form_group()
         self._sent: dict[str, Any] = {}
+        self._layout: Tree = {}
 
     def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]:
         """Send the lead's state to the other learners, and return an iterator over its own minibatch shares.
@@ -84,27 +103,23 @@ class Leader(Member):
         Call this before the iteration's training changes any state.
         """
         learner = self._learner
-        settings = {name: plain(learner.policy.cfg[name]) for name in _CHANGING}
+        settings = {name: learner.policy.cfg[name] for name in _CHANGING}
         ticket = {"assist": self._key, "env_step": env_step, "freezing": learner.freezing(), **learner.statistics()}
-        ticket |= {"settings": settings} if settings != self._sent else {}
+        if settings != self._sent:
+            ticket["settings"] = self._sent = plain(settings)
         self._tell(TICKETS, ticket | ({} if self.is_in_step else {"state": learner.state_dict()}))
-        self._sent, self.is_in_step = settings, True
+        self.is_in_step = True
         self._spread_model()
         return self._deal(batches)
 
     def _deal(self, batches: Iterable[Batch]) -> Iterator[Share]:
         self._spread_model()
-        last = None
         for batch in map(as_tree, batches):
             layout = map_leaves(lambda leaf: [str(leaf.dtype).removeprefix("torch."), *leaf.shape], batch)
-            self._tell(self._channel, {} if layout == last else layout)
-            last = layout
+            self._announce({} if layout == self._layout else layout)
+            self._layout = layout
             yield self._share(batch)
-        self._tell(self._channel, None)
-
-    def _tell(self, channel: str, value: Any) -> None:
-        for node in self._nodes[1:]:
-            self._router.send(node, channel, value)
+        self._announce(None)
 
 
 class Assistant(Member):
@@ -115,6 +130,7 @@ class Assistant(Member):
         number = router.receive(lead, self._channel, "the other learners")
         learner.device = checked_gpu(name, number) if on_gpus else torch.device("cpu")
         self._form_group()
+        self._blanks: Tree = {}
         # The trainer's setup() and close() run on the lead alone.
         running_scope.get().lifetimes.callback(learner.join, None)
 
@@ -125,7 +141,9 @@ class Assistant(Member):
         if "state" in ticket:
             learner.load_state_dict(ticket["state"])
         # With the lead's generator every share would get the same noise, and no checkpoint holds this node's.
-        torch.manual_seed(int(generator(cfg.seed, "learners", self._seat.rank, ticket["env_step"]).integers(2**63)))
+        seed = int(generator(cfg.seed, "learners", self._seat.rank, ticket["env_step"]).integers(2**63))
+        for each in generators_for(learner.device):
+            each.manual_seed(seed)
         learner.set_freezing(ticket["freezing"])
         if "normalizer" in ticket:
             learner.normalizer.load(ticket["normalizer"])
@@ -134,10 +152,9 @@ class Assistant(Member):
 
     def shares(self, batches: Iterable[Batch], env_step: int) -> Iterator[Share]:
         self._spread_model()
-        blanks: Tree = {}
-        while (layout := self._router.receive(self._nodes[0], self._channel, "a minibatch")) is not None:
-            blanks = map_leaves(_blank, layout) if layout else blanks
-            yield self._share(blanks)
+        while (layout := self._announce()) is not None:
+            self._blanks = map_leaves(_blank, layout) if layout else self._blanks
+            yield self._share(self._blanks)
 
 
 def _blank(form: list[Any]) -> Tensor:

@@ -1,23 +1,25 @@
-"""The learners' process group: gloo on CPUs, and NCCL on GPUs. torch's default group stays free for the user."""
+"""The learners' process group: gloo between hosts, and NCCL on GPUs. torch's default group stays free."""
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
+from torch.nn import functional as F
 
-from ding_like.errors import PeerLost, RunError
+from ding_like.errors import RunError
 from ding_like.framework.parallel.launch.settings import NEVER_S
 from ding_like.framework.parallel.roles import Seat
 from ding_like.framework.parallel.transport.codec import decode
 from ding_like.framework.parallel.transport.router import Router
+from ding_like.learning.data_parallel.group import Group
 from ding_like.learning.data_parallel.interfaces import interface_of
-from ding_like.system.activity import board
 from ding_like.system.clock import Deadline
 
 
@@ -60,9 +62,10 @@ class WireStore(Store):
             self._changed.notify_all()
 
 
-class ProcessGroup:
+class ProcessGroup(Group):
     def __init__(self, store: Store, seat: Seat, host: str, device: torch.device) -> None:
-        self.seat, self.device, self._store = seat, device, store
+        super().__init__(seat, device)
+        self._store = store
         # The launchers tell a slow learner from a lost one, which a time-out here could not.
         patience, backends = timedelta(seconds=NEVER_S), vars(dist)
         if device.type == "cuda":
@@ -80,7 +83,6 @@ class ProcessGroup:
         self._backend = kind(store, seat.rank, seat.size, options)
 
     def close(self, orderly: bool) -> None:
-        """Close the group. An `orderly` close may wait for the other members, so use it only if they close too."""
         if orderly:
             self._backend.shutdown()
         else:
@@ -88,32 +90,20 @@ class ProcessGroup:
         del self._backend  # gloo closes its sockets only now
 
     def add_up(self, vector: Tensor) -> None:
-        """Sum `vector` over the learners, in place. Every learner gets the same bits."""
-        self._wait("their gradients", lambda: self._backend.allreduce([vector]))
+        with self._waiting("their gradients"):
+            if vector.is_cpu and self.seat.size > 2:
+                self._add_up_by_rank(vector)
+            else:
+                self._backend.allreduce([vector]).wait()
 
-    def spread(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Broadcast rank 0's tensors in one message.
+    def broadcast(self, vector: Tensor) -> None:
+        with self._waiting("the data"):
+            self._backend.broadcast([vector]).wait()
 
-        Other ranks pass tensors of equal shapes and types, on any device.
-        """
-        order = sorted(range(len(tensors)), key=lambda place: -tensors[place].element_size())  # so each is aligned
-        sizes = [tensors[place].nbytes for place in order]
-        packed = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
-        views = {
-            place: part.view(tensors[place].dtype).view(tensors[place].shape)
-            for place, part in zip(order, packed.split(sizes), strict=True)
-        }
-        if self.seat.rank == 0:
-            for place, view in views.items():
-                view.copy_(tensors[place].detach())
-        self._wait("the data", lambda: self._backend.broadcast([packed]))
-        return [views[place] for place in range(len(tensors))]
-
-    def _wait(self, awaited: str, begin: Callable[[], Any]) -> None:
-        board.wait(f"the other learners: {awaited}")
-        try:
-            begin().wait()
-        except RuntimeError as error:
-            raise PeerLost(f"learner {self.seat.rank} lost its link to the other learners: {error}") from None
-        finally:
-            board.wait(None)
+    def _add_up_by_rank(self, vector: Tensor) -> None:
+        """In the order that learners on one host use, and not in gloo's. Each learner sums one part."""
+        count = self.seat.size
+        parts = F.pad(vector, (0, -len(vector) % count)).view(count, -1)
+        self._backend.alltoall_base(own := torch.empty_like(parts), parts, [], []).wait()
+        self._backend.allgather([list(parts)], [reduce(torch.add, own)]).wait()
+        vector.copy_(parts.view(-1)[: len(vector)])

@@ -1,4 +1,4 @@
-"""One end of the two pipes between an env worker and its parent. Each side has one message in flight at most."""
+"""One end of the two pipes between two processes. Each side has one message in flight at most."""
 
 import math
 import os
@@ -8,7 +8,7 @@ import time
 
 from ding_like.system.clock import Deadline
 
-SPIN_S = 200e-6
+SPIN_S = 1e-3
 """How long to look for a message before sleeping. Waking an idle core takes longer than a cheap env's step."""
 _MOST_SKIPS = 64
 _BRIEF_MS = 20
@@ -19,7 +19,7 @@ _FIRST_READ = 448
 """Enough for a step's reply, and small enough for Python's quick allocator."""
 
 
-class WorkerPipe:
+class MessagePipe:
     """A lighter replacement for `multiprocessing`'s `Connection`.
 
     That class's socket, two reads and copies cost as much as three CartPole steps. This object owns its two files, and

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from ding_like.envs.managers import worker_pipe
-from ding_like.envs.managers.worker_pipe import WorkerPipe
+from ding_like.system import message_pipe
+from ding_like.system.message_pipe import MessagePipe
 
 HALVES = [b"\x09\0\0", b"\x09\0\0\0\0\0\0\0half"]
 
@@ -14,7 +14,7 @@ HALVES = [b"\x09\0\0", b"\x09\0\0\0\0\0\0\0half"]
 def ends():
     """Two lines, and the file through which the first writes."""
     there, back = os.pipe(), os.pipe()
-    with closing(WorkerPipe(back[0], there[1], 0.05)) as near, closing(WorkerPipe(there[0], back[1], 0.05)) as far:
+    with closing(MessagePipe(back[0], there[1], 0.05)) as near, closing(MessagePipe(there[0], back[1], 0.05)) as far:
         yield near, far, there[1]
 
 
@@ -22,8 +22,8 @@ def test_a_message_of_any_length_arrives_whole():
     there, back = os.pipe(), os.pipe()
     with (
         ThreadPoolExecutor(1) as sender,
-        closing(WorkerPipe(back[0], there[1])) as near,
-        closing(WorkerPipe(there[0], back[1])) as far,
+        closing(MessagePipe(back[0], there[1])) as near,
+        closing(MessagePipe(there[0], back[1])) as far,
     ):
         for size in [0, 1, *range(430, 460), 3_000_000]:
             sender.submit(near.send, message := os.urandom(size))
@@ -56,7 +56,7 @@ def test_a_reader_that_freezes_in_a_message_is_given_up(ends):
 
 
 def test_it_spins_less_and_less_for_a_slow_peer(ends, monkeypatch):
-    monkeypatch.setattr(worker_pipe, "SPIN_S", 0.02)
+    monkeypatch.setattr(message_pipe, "SPIN_S", 0.02)
     far, spun = ends[1], set()
     monkeypatch.setattr(os, "sched_yield", lambda: spun.add(turn))
     for turn in range(200):  # noqa: B007
