@@ -20,6 +20,7 @@ from gymnasium.vector import VectorEnv
 
 from ding_like.envs.adapters.agent_apis import as_joint_env, is_pettingzoo
 from ding_like.envs.adapters.atari import make_game
+from ding_like.envs.adapters.env_pool import adapt_pool
 from ding_like.envs.adapters.legacy_gym import LegacyEnv, is_legacy, legacy_spec
 from ding_like.envs.adapters.tensor_env import TensorEnv, as_tensor_env
 from ding_like.envs.adapters.wrappers import take_over_normalizing
@@ -65,7 +66,7 @@ class Recipe:
         with self._explaining():
             source, kwargs = self._resolve(), copy.deepcopy(self.kwargs)
             if not isinstance(source, EnvSpec):
-                env = source(**kwargs)
+                env = adapt_pool(source(**kwargs), self.training)
             elif source.entry_point is None:
                 env = gym.make_vec(source, 1, **kwargs)
             elif _is_atari(source):
@@ -97,7 +98,7 @@ class Recipe:
             raise ConfigError("a list of env functions is for plain envs, with env.manager base, subprocess or auto")
         with self._explaining():
             build = self._builder(self._resolve(), {"num_envs": count} if self.takes_count() else {}, count)
-            env = as_tensor_env(build(), build)
+            env = as_tensor_env(adapt_pool(build(), self.training), build)
         if not isinstance(env, VectorEnv):
             raise ConfigError(
                 f"env.manager is native, so {self._what} must give a gymnasium.vector.VectorEnv, "
