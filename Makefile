@@ -84,7 +84,7 @@ fuzz: .venv/installed
 
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv --clear $(PEERS)
-	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl benchmarl mpe2
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl rltools 'gymnasium[mujoco]' benchmarl mpe2
 	touch $@
 
 # d3rlpy pins Gymnasium 1.0.

@@ -72,6 +72,11 @@ WORKLOADS = {
 _LIKE_SAC = {**WORKLOADS["sac"], "max_env_step": 600}
 WORKLOADS["tqc"] = {**_LIKE_SAC, "algo": "tqc", "model": {"hidden": [256, 256], "quantiles": 25}}
 WORKLOADS["crossq"] = {**_LIKE_SAC, "algo": "crossq", "model": {"hidden": [256, 256], "critic_width": 256}}
+WORKLOADS["ppo-lstm"] = {
+    **WORKLOADS["ppo-small"],
+    "max_env_step": 20 * 1024,
+    "model": {**_TWO_MLPS, "rnn": "lstm", "rnn_size": 64},
+}
 
 
 def config_of(name, **changes):
