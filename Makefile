@@ -49,6 +49,8 @@ learn-offline: .venv/installed-all $(D3RLPY)/installed
 bench: .venv/installed-all $(PEERS)/installed $(D3RLPY)/installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/peers.py $(PEERS)/bin/python
+	$(BIN)/python benchmarks/tensor_envs.py $(PEERS)/bin/python
+	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/several_agents.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/offline.py $(D3RLPY)/bin/python --speed
 	$(BIN)/python benchmarks/own_code.py
@@ -61,8 +63,11 @@ bench: .venv/installed-all $(PEERS)/installed $(D3RLPY)/installed
 	$(BIN)/python benchmarks/env_steps.py
 	$(BIN)/python benchmarks/saves.py
 
-bench-gpu: .venv/installed
-	$(BIN)/python benchmarks/update.py --device cuda
+bench-gpu: .venv/installed-all $(PEERS)/installed
+	$(BIN)/python benchmarks/update.py --device cuda --rounds 3
+	$(BIN)/pytest --numprocesses 4 -m gpu
+	$(BIN)/python benchmarks/speed.py --device cuda --rounds 1 --only ppo-wide sac ppo-atari
+	$(BIN)/python benchmarks/tensor_envs.py $(PEERS)/bin/python --device cuda --rounds 2
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
@@ -84,7 +89,7 @@ fuzz: .venv/installed
 
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv --clear $(PEERS)
-	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl rltools 'gymnasium[mujoco]' benchmarl mpe2
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt sb3-contrib sbx-rl rltools rsl-rl-lib 'gymnasium[mujoco]' benchmarl mpe2
 	touch $@
 
 # d3rlpy pins Gymnasium 1.0.

@@ -1,4 +1,4 @@
-"""Two gloo learners beside one. Each has one thread, and the first also collects."""
+"""Two learners beside one. Each has one thread, and the first also collects."""
 
 import argparse
 import tempfile

@@ -69,6 +69,11 @@ WORKLOADS = {
         "replay": {"size": 50_000, "warmup": 128, "nstep": 1},
     },
 }
+WORKLOADS["ppo-mujoco-raw"] = {  # without what RLtools lacks
+    **WORKLOADS["ppo-mujoco"],
+    "env": {**WORKLOADS["ppo-mujoco"]["env"], "normalize": False},
+    "learn": {**WORKLOADS["ppo-mujoco"]["learn"], "max_kl": None, "max_grad_norm": None},
+}
 _LIKE_SAC = {**WORKLOADS["sac"], "max_env_step": 600}
 WORKLOADS["tqc"] = {**_LIKE_SAC, "algo": "tqc", "model": {"hidden": [256, 256], "quantiles": 25}}
 WORKLOADS["crossq"] = {**_LIKE_SAC, "algo": "crossq", "model": {"hidden": [256, 256], "critic_width": 256}}
@@ -82,7 +87,7 @@ WORKLOADS["ppo-lstm"] = {
 def config_of(name, **changes):
     """Evaluation is off, but for the one step of the evaluation that every run ends with."""
     config = {**WORKLOADS[name], "eval": {"every": None, "stop_value": None, "episodes": 1, "max_episode_steps": 1}}
-    config["learn"] = {**config["learn"], "device": "cpu"}
+    config["learn"] = {"threads": 1, **config["learn"], "device": "cpu"}
     for key, value in changes.items():
         config[key] = {**config.get(key, {}), **value} if isinstance(value, dict) else value
     return config
@@ -106,12 +111,12 @@ def ours(name, workers=1, **changes):
     }
 
 
-def theirs(name):
+def theirs(name, device="cpu"):
     import torch
 
     workload = WORKLOADS[name]
     torch.set_num_threads(workload["learn"].get("threads", 1))
-    agent = their_agent(workload)
+    agent = their_agent(workload, device)
     start = time.perf_counter()
     agent.learn(workload["max_env_step"])
     seconds, is_sac = time.perf_counter() - start, workload["algo"] == "sac"
@@ -125,7 +130,7 @@ def theirs(name):
     }
 
 
-def their_agent(workload):
+def their_agent(workload, device):
     from stable_baselines3 import DQN, PPO, SAC
 
     learn, steps = workload["learn"], workload["collect"]["n_sample"] // workload["env"]["num"]
@@ -135,7 +140,7 @@ def their_agent(workload):
         "batch_size": learn["batch_size"],
         "learning_rate": learn["learning_rate"],
         "policy_kwargs": {"net_arch": workload["model"]["hidden"]},
-        "device": "cpu",
+        "device": device,
         "seed": 0,
     }
     if workload["algo"] == "ppo":

@@ -56,7 +56,7 @@ def make_envs(cfg: Any, env_fn: EnvFn | Sequence[EnvFn] | None = None) -> tuple[
     if env.manager == "subprocess" and os.name != "posix":
         raise ConfigError("env.manager subprocess needs Linux or macOS. Use base, and more collectors.")
     name, kwargs = None if env_fn else env.id, plain(env.kwargs)
-    training = Recipe(name, kwargs, env_fn, takes_over_wrappers=env.take_over_wrappers)
+    training = Recipe(name, kwargs, env_fn, takes_over_wrappers=env.take_over_wrappers, trial_count=min(env.num, 2))
     evaluation = replace(training, kwargs=kwargs | plain(env.eval_kwargs), training=False)
     options = current_options()
     here = options.nodes == 1 and not (env.manager == "auto" and (asking_for_workers(env) or options.isolate_envs))

@@ -51,6 +51,8 @@ class Recipe:
     takes_over_wrappers: bool = True
     agents: Agents | None = None
     """What the first env has shown of its agents, if it has several."""
+    trial_count: int = 2
+    """The size of the vector env that is built to read the spaces."""
 
     def for_env(self, index: int) -> "Recipe":
         return replace(self, source=self.source[index % len(self.source)]) if isinstance(self.source, InTurn) else self

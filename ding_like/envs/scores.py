@@ -35,7 +35,7 @@ class Episode(NamedTuple):
 
 def chosen_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
     """Return the numbers that `info` has for `keys`. `a.b` is `info["a.b"]`, or else `info["a"]["b"]`."""
-    found = {key: number(value, f"info[{key!r}]") for key in keys if (value := _find(info, key)) is not None}
+    found = {key: number(value, f"info[{key!r}]") for key in keys if (value := find_in(info, key)) is not None}
     return {key: value for key, value in found.items() if not math.isnan(value)}
 
 
@@ -87,10 +87,10 @@ def wanted_keys(settings: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*settings.info_keys, *filter(None, [settings.score_key])]))
 
 
-def _find(info: Any, key: str) -> Any:
+def find_in(info: Any, key: str) -> Any:
     if not isinstance(info, Mapping):
         return None
     if key in info:
         return info[key]
     splits = [(key[:place], key[place + 1 :]) for place, letter in enumerate(key) if letter == "."]
-    return next((found for top, rest in splits if (found := _find(info.get(top), rest)) is not None), None)
+    return next((found for top, rest in splits if (found := find_in(info.get(top), rest)) is not None), None)

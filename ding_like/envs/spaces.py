@@ -119,6 +119,8 @@ class Spaces:
         return top[""]
 
     def listed(self, stored: Any) -> list[Any]:
+        if not self.leaves[0].path:
+            return [stored]
         return [reduce(getitem, map(str, leaf.path), stored) for leaf in self.leaves]
 
     def nested(self, values: Sequence[Any]) -> Any:

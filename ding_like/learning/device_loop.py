@@ -13,6 +13,7 @@ from torch import Tensor
 from ding_like.capture.captured import Captured
 from ding_like.config.seeds import generator
 from ding_like.envs.batch import EnvBatch
+from ding_like.envs.scores import find_in
 from ding_like.errors import RunError
 from ding_like.learning.device import seeded
 from ding_like.learning.learner import Learner
@@ -65,7 +66,11 @@ class DeviceLoop:
         return rollout
 
     def measure(self, rollout: Tree) -> tuple[int, dict[str, float]]:
-        """Check the rollout. Return its number of steps, and the count and the means of the episodes that ended."""
+        """Check the rollout. Return its number of steps, and the count and the means of the episodes that ended.
+
+        It takes the rollout's `info` out.
+        """
+        info = rollout.pop("info", {})
         floats = {name: it for name, it in leaves(rollout) if name.startswith(("obs", "next_obs", "reward"))}
         sums = torch.stack([it.sum(dtype=torch.float32) for it in floats.values() if it.is_floating_point()])
         if not math.isfinite(sums.sum()):
@@ -80,6 +85,11 @@ class DeviceLoop:
         if count := int(ended.sum()):
             self._envs.forget_failures()
         means = {"episodes": count, "return": scores / count, "length": lengths / count} if count else {}
+        for key, values in info.items():
+            if (missing := np.isnan(last := as_array(values)[ended])).any():
+                means[f"missing/{key}"] = int(missing.sum())
+            if not missing.all():
+                means[f"info/{key}"] = float(last[~missing].mean())
         return int(valid.sum()), means
 
     def _begin(self) -> None:
@@ -105,6 +115,7 @@ class DeviceLoop:
                 return None
             outcome = {name: getattr(result, name).to(device) for name in ("terminated", "truncated", "valid")}
             outcome |= {"reward": result.reward.to(device, torch.float32), "next_obs": self._stored(result.next_obs)}
+            outcome |= {"info": self._numbers_in(result.info)} if envs.info_keys else {}
             _put(rollout, inputs | chosen | outcome, step, self.steps)
             if memory:
                 self._memory = {"state": state, "first": outcome["terminated"] | outcome["truncated"]}
@@ -119,6 +130,12 @@ class DeviceLoop:
         count = len(policy.spaces.listed(inputs["obs"])[0])  # one `log_std` may serve them all
         out = {name: out[name].expand(count, *shape) for name, shape in policy.outputs.items()}
         return policy.explore_in_torch(out) if self.explores_in_torch else out, state
+
+    def _numbers_in(self, info: Any) -> Tree:
+        """For each of `env.info_keys` a number for each env, which is NaN where the step gave none."""
+        info, count, device = {**info, **info.get("final_info", {})}, len(self._envs.indices), self._learner.device
+        found = {key: math.nan if (it := find_in(info, key)) is None else it for key in self._envs.info_keys}
+        return {key: torch.as_tensor(it, dtype=torch.float32, device=device).expand(count) for key, it in found.items()}
 
     def _stored(self, obs: Any) -> Any:
         spaces, count, found = self._envs.spaces, len(self._envs.indices), []

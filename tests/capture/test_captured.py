@@ -91,7 +91,9 @@ class Own(nn.Linear):
         ({}, {"encoder": nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU())}, True),
         ({}, {"encoder": Own(4, 8)}, True),
         ({}, {"model": NormedNet()}, True),
-        ({"env": {"id": "tests.toys:Film"}, "learn": {"batch_size": 256}}, {}, False),
+        ({"env": {"id": "tests.toys:Film"}, "learn": {"batch_size": 256}}, {}, True),
+        ({"env": {"id": "tests.toys:Film"}, "learn": {"batch_size": 256, "precision": "bf16"}}, {}, False),
+        ({"env": {"id": "tests.toys:Film"}, "learn": {"batch_size": 50_000}}, {}, False),
     ],
 )
 def test_auto_captures_long_runs_of_small_networks(changes, parts, captured):

@@ -69,7 +69,8 @@ class LikeManiSkill(Undeclared):
 
     def step(self, action):
         reward, terminated, truncated = self.advance_and_restart(action)
-        info = {"final_observation": self.final.clone()} if (terminated | truncated).any() else {}
+        ending = {"final_observation": self.final.clone(), "final_info": {"count": self.final[:, 0].clone()}}
+        info = {"count": self.count[:, 0]} | (ending if (terminated | truncated).any() else {})
         return self.count, reward, terminated, truncated, info
 
 
@@ -91,17 +92,27 @@ class LikeRslRl(Counters):
     num_actions = 1
 
     def get_observations(self):
-        return {"policy": self.count}
+        return {"actor": self.count, "critic": self.final}
 
     def step(self, action):
         reward, terminated, truncated = self.advance_and_restart(action)
-        return self.get_observations(), reward, (terminated | truncated).long(), {"time_outs": truncated}
+        return (
+            self.get_observations(),
+            reward,
+            (terminated | truncated).long(),
+            {"time_outs": truncated, "log": {"/x": 7.0}},
+        )
 
 
 class LikeRslRlWithFinals(LikeRslRl):
     def step(self, action):
         *result, extras = super().step(action)
-        return *result, extras | {"final_obs": {"policy": self.final}}
+        return *result, extras | {"final_obs": {"actor": self.final}}
+
+
+class WithoutAnActor(LikeRslRl):
+    def get_observations(self):
+        return {"joints": self.count, "critic": self.count}
 
 
 class Masked(SameStep):

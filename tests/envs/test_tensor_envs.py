@@ -59,6 +59,16 @@ def test_each_convention_gives_the_same_steps_and_scores(name):
     assert {row["eval/return"] for row in read_metrics(summary["run_dir"], "eval/return")} == {3.5}
 
 
+@pytest.mark.parametrize(("name", "key"), [("LikeManiSkill", "count"), ("LikeRslRl", "log./x")])
+def test_an_episodes_last_info_is_logged(name, key):
+    summary = train(config_of(name, env={"info_keys": [key, "absent"]}))
+    for kind in ("collect", "eval"):
+        for row in (rows := read_metrics(summary["run_dir"], f"{kind}/return")):
+            assert row[f"{kind}/info/{key}"] == pytest.approx(row[f"{kind}/return"] if key == "count" else 7)
+            assert row[f"{kind}/missing/absent"] > 0
+        assert rows
+
+
 def test_gymnasiums_wrapper_keeps_the_final_observation():
     _, steps = with_rollouts(config_of("cart_poles", max_env_step=512))
     has_fallen = steps["next_obs"][..., 2].abs() > 0.2094
@@ -120,6 +130,7 @@ def test_a_failed_env_is_rebuilt_and_no_step_joins_two_episodes(monkeypatch, cap
 @pytest.mark.parametrize(
     ("config", "error", "text"),
     [
+        (config_of("WithoutAnActor"), ConfigError, "Name the one to act on 'policy'"),
         (config_of("Undeclared"), ConfigError, "autoreset_mode"),
         (config_of("SameStep", kwargs={"nan_at": 5}), RunError, "env 0, at its step 5: its reward holds nan"),
     ],

@@ -12,6 +12,7 @@ from ding_like.capture import library
 from ding_like.config import compile_config
 from ding_like.envs.spaces import Spaces
 from ding_like.errors import PipelineError
+from ding_like.learning.shards import shards_for
 from ding_like.policy import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
 from tests.nets import NormedNet
 from tests.pipelines import build_policy, whole_batch
@@ -37,19 +38,19 @@ from tests.support import short
     ],
 )
 @pytest.mark.parametrize("build", [*library.usable_builds(), "absent"])
-def test_the_fast_actor_matches_torch_and_ignores_its_batch(kind, action, model, observation, build, monkeypatch):
+def test_an_actor_matches_torch_whichever_envs_share_its_node(kind, action, model, observation, build, monkeypatch):
     monkeypatch.setattr(library, "load", lambda: library.Library(build))
     policy = kind(compile_config({"algo": kind.name, "model": model}), Spaces(observation, action))
     policy.learn_mode.weights.flat.normal_(0, 0.1)
     actor = policy.collect_mode
     actor.load(policy.learn_mode.snapshot())
-    assert actor.row_by_row
+    assert actor.why_eager is None
     observation.seed(0)
     obs = np.array([observation.sample() for _ in range(37)])
     noise = policy.noise(np.random.default_rng(0), len(obs))
 
     def act(rows):
-        out = actor.forward({"obs": obs[rows]}, whole_batch())
+        out = actor.forward({"obs": obs[rows]}, shards_for(range(37)[rows], [range(37)], 0, 0))
         return {**out, **policy.explore(out, noise[rows], eps=0.5, at_random=False)}
 
     whole, in_torch = act(slice(None)), policy.model(torch.from_numpy(obs))

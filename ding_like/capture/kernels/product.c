@@ -7,6 +7,7 @@
 
 enum { OUT, START, LEFT, RIGHT, LEFT_ROWS, LEFT_COLUMNS, OUT_ROWS };
 enum { TILE_ROWS = 6, TILE_COLUMNS = LANES * TILE_VECTORS, DEPTH = 128, BLOCK_ROWS = 768, FEW_ROWS = 24 };
+enum { LINE = 16, AHEAD = 2 * TILE_ROWS, MANY_ROWS = 4096 };
 enum { WORTH_SHARING = 1 << 21, THIN = 32 }; /* in multiplications. A side under THIN makes a product little quicker. */
 
 INLINE count offset_of(const Operand *table, count place, count step) {
@@ -76,8 +77,21 @@ INLINE void tile(const Instruction *op, const Panel *panel, count top, count end
     }
 }
 
+/* A minibatch of images is too large for the caches, and the processor does not foresee a table's jumps. */
+INLINE void fetch_early(const Instruction *op, const Panel *panel, count row) {
+    const Operand *at = op->at;
+    const char *left = at[LEFT].data + offset_of(&at[LEFT_ROWS], row, at[LEFT].step[0]);
+    const char *out = at[OUT].data + offset_of(&at[OUT_ROWS], row, at[OUT].step[0]) + 4 * panel->column;
+    for (count k = 0; k < panel->depth; k += LINE) __builtin_prefetch(left + panel->partners[k], 0, 2);
+    for (count j = 0; j < panel->width; j += LINE) __builtin_prefetch(out + 4 * j, 0, 2);
+}
+
 INLINE void tiles(const Instruction *op, const Panel *panel, count top, count end, const int vectors) {
-    for (; end - top > 4 && end - top != 8; top += TILE_ROWS) tile(op, panel, top, end, TILE_ROWS, vectors);
+    for (; end - top > 4 && end - top != 8; top += TILE_ROWS) {
+        for (count row = top + AHEAD; op->shape[0] > MANY_ROWS && row < MIN(top + AHEAD + TILE_ROWS, end); row++)
+            fetch_early(op, panel, row);
+        tile(op, panel, top, end, TILE_ROWS, vectors);
+    }
     for (; end - top > 2; top += 4) tile(op, panel, top, end, 4, vectors);
     if (top < end) tile(op, panel, top, end, 2, vectors);
 }

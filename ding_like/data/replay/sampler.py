@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from ding_like.data.batches import as_float32_tensor, in_rounds, joined, slices, to_device
-from ding_like.data.lazy_batch import Batch, as_tree
+from ding_like.data.lazy_batch import Batch, Rows, as_tree
 from ding_like.data.replay.buffer import ReplayBuffer, ring_of
 from ding_like.data.replay.device_copy import DeviceCopy, DoesNotFit
 from ding_like.data.replay.order import Numbers
@@ -76,7 +76,9 @@ class Sampler:
         if self._has_own_sample():
             drawn = (self.buffer.sample(some * size, rng) for some in in_rounds(count, size, _ROWS_A_TRANSFER))
             return itertools.chain.from_iterable(slices(to_device(rows, device), size) for rows in drawn)
-        draws, rounds = self._draws_for(size), in_rounds(count, size)
+        draws, rounds, ring = self._draws_for(size), in_rounds(count, size), ring_of(self.buffer)
+        if device == _CPU and len(rounds) == 1 and not (self._draws or self._arranges or ring.stacks):
+            return iter([Rows(ring.table, ring.draw(draws, rng)) for _ in range(count)])  # a list needs fewer checks
 
         def gather(some: int) -> Iterator[Batch]:
             return self._gather(self._drawn(some * draws, rng).reshape(some, draws), rng, device, [])
@@ -153,8 +155,7 @@ class Sampler:
             places = numbers % ring.size
             if on_device:
                 return map(on_device.batch, _moved({"places": places}, device)["places"])
-            batches = map(ring.storage.batch, places)
-            return batches if ring.stacks else iter(list(batches))  # a list needs fewer checks
+            return map(ring.storage.batch, places)
 
         def minibatches(part: Numbers) -> Iterator[Batch]:
             rows = self.arrange(part.ravel(), rng)

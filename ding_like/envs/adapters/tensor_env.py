@@ -9,13 +9,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ding_like.envs import contract
-from ding_like.envs.attributes import get_attribute, has_attribute
+from ding_like.envs.attributes import call_attribute, get_attribute, has_attribute
 from ding_like.errors import ConfigError
 from ding_like.values import tensors
 from ding_like.values.tree import map_leaves
 
-_ACTOR_GROUP = "policy"
-"""Isaac Lab and rsl_rl give groups of observations. The others are privileged: a deployed policy lacks them."""
+_ACTOR_GROUPS, _PRIVILEGED_GROUPS = ("policy", "actor"), {"critic", "teacher", "privileged"}
+"""Isaac Lab and rsl_rl give groups of observations. A deployed policy has only the actor's."""
 _FINAL_KEYS = ("final_obs", "final_observation")
 
 
@@ -53,10 +53,10 @@ class TensorEnv(VectorEnv[Any, Any, Any]):
     _none: Any
 
     def __init__(self, env: Any, first: Any, build: Callable[[], Any]) -> None:
-        self.env, self._build, self._is_used = env, build, False
+        self.env, self._build = env, build
         self.num_envs, self.device = get_attribute(env, "num_envs"), _first_leaf(first).device
         self._is_of_rsl_rl = _is_of_rsl_rl(env)
-        self._has_groups = isinstance(first, dict) and _ACTOR_GROUP in first
+        self._group = _actor_group(first)
         self._mode = AutoresetMode.SAME_STEP if self._is_of_rsl_rl else _autoreset_mode(env)
         self.metadata = {**getattr(env, "metadata", {}), "autoreset_mode": self._mode}
         self.render_mode = getattr(env, "render_mode", None)
@@ -64,14 +64,13 @@ class TensorEnv(VectorEnv[Any, Any, Any]):
             observation, action = _space_of(first), Box(-np.inf, np.inf, (env.num_actions,))
         else:
             observation, action = (get_attribute(env, f"single_{it}_space") for it in ("observation", "action"))
-        self.single_observation_space = observation[_ACTOR_GROUP] if self._has_groups else observation
+        self.single_observation_space = observation[self._group] if self._group else observation
         self.single_action_space = action
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(action, self.num_envs)
         self._begin(first)
 
     def advance(self, action: Any) -> TensorStep:
-        self._is_used = True
         if self._is_of_rsl_rl:
             obs, reward, done, info = self.env.step(action)
             done = self._flags(done, "dones")
@@ -96,7 +95,7 @@ class TensorEnv(VectorEnv[Any, Any, Any]):
         else:
             if hasattr(self.env, "reset"):
                 self.env.reset()
-            elif self._is_used:  # its interface has no other way to begin new episodes
+            else:  # its interface has no other way to begin new episodes
                 self.close_extras()
                 self.env = self._build()
             obs = self.env.get_observations()
@@ -111,7 +110,13 @@ class TensorEnv(VectorEnv[Any, Any, Any]):
         return _on_host((self.obs, step.reward, step.terminated, step.truncated, info))  # type: ignore[no-any-return]
 
     def render(self) -> Any:
-        return _on_host(self.env.render())
+        """The first copy's picture."""
+        frames = _on_host(self.env.render())
+        return frames[0] if np.ndim(frames) == 4 else frames
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """One result for the whole batch. ManiSkill's own `call` cannot read an attribute."""
+        return [call_attribute(self, name, args, kwargs)]
 
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self.env, "close"):
@@ -119,12 +124,12 @@ class TensorEnv(VectorEnv[Any, Any, Any]):
 
     def _begin(self, obs: Any) -> None:
         torch = tensors.torch_module()
-        self.obs, self._is_used = self._own(obs), False
+        self.obs = self._own(obs)
         self._ended = self._none = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
 
     def _seen(self, obs: Any) -> Any:
         obs = _plain(obs)
-        return obs[_ACTOR_GROUP] if self._has_groups else obs
+        return obs[self._group] if self._group else obs
 
     def _own(self, obs: Any) -> Any:
         return map_leaves(lambda leaf: leaf.detach().clone(), self._seen(obs))
@@ -140,6 +145,13 @@ class TensorEnv(VectorEnv[Any, Any, Any]):
 
 def _is_of_rsl_rl(env: Any) -> bool:
     return hasattr(env, "get_observations") and hasattr(env, "num_actions")
+
+
+def _actor_group(obs: Any) -> str | None:
+    names = obs.keys() if isinstance(obs, dict) else set()
+    if (found := next((name for name in _ACTOR_GROUPS if name in names), None)) or not names & _PRIVILEGED_GROUPS:
+        return found
+    raise ConfigError(f"the env's observation has the groups {list(names)}. Name the one to act on 'policy'.")
 
 
 def _autoreset_mode(env: Any) -> AutoresetMode:

@@ -130,7 +130,7 @@ def examine(recipe: Recipe, manager: str, timeouts: Timeouts, announce: Announce
         try:
             manager = "auto" if manager == "native" and not recipe.has_vector_form() else manager
             if manager == "native" or (manager == "auto" and recipe.takes_count()):
-                make: Callable[[], Any] = partial(recipe.make_vector, 2)
+                make: Callable[[], Any] = partial(recipe.make_vector, recipe.trial_count)
             else:
                 make = recipe.make_any if manager == "auto" else recipe.make
             with _built(make, announce) as built:
@@ -168,7 +168,7 @@ def _mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
         return "obs"
     if MASK in info:
         return "info"
-    if isinstance(env, VectorEnv) and has_attribute(env, "call"):
+    if isinstance(env, VectorEnv) and not isinstance(env, TensorEnv) and has_attribute(env, "call"):
         # An AsyncVectorEnv would not survive the call of a method that its envs lack.
         with suppress(AttributeError):
             if all(get_attribute(env, "call")("has_wrapper_attr", "action_masks")):

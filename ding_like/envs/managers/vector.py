@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ding_like.envs import contract
 from ding_like.envs.actions import batch_adapter
+from ding_like.envs.adapters.env_pool import SeededPool
 from ding_like.envs.adapters.tensor_env import TensorStep
 from ding_like.envs.attributes import call_attribute, get_attribute, has_attribute, set_attribute
 from ding_like.envs.buffers import Buffers
@@ -119,7 +120,7 @@ class VectorManager:
         elif isinstance(inner, AsyncVectorEnv):  # its processes are forks, which would all draw the same numbers
             inner.set_attr("_seeded_globals", list(map(_SeedsOnArrival, seeds)))
         self._generators.seed(len(seeds), seeds[0] + 2)
-        return seeds if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else seeds[0]
+        return seeds if isinstance(inner, SyncVectorEnv | AsyncVectorEnv | SeededPool) else seeds[0]
 
     def _build(self) -> None:
         job = self._job
@@ -283,4 +284,6 @@ def _of_row(info: Mapping[str, Any], key: str, row: int) -> Any:
 def _row(batch: Any, row: int) -> Any:
     if isinstance(batch, Mapping):
         return {key: _of_row(batch, key, row) for key in batch if not (str(key)[:1] == "_" and key[1:] in batch)}
-    return tuple(_row(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]
+    if isinstance(batch, tuple):
+        return tuple(_row(part, row) for part in batch)
+    return batch if np.isscalar(batch) or getattr(batch, "ndim", 1) == 0 else batch[row]  # one may serve them all
