@@ -5,6 +5,7 @@ from ding_like.learning.advantages import training_rows
 from ding_like.learning.agents.players import Players
 from ding_like.learning.agents.policies import Policies
 from ding_like.learning.agents.ratings import Ratings
+from ding_like.learning.device_loop import DeviceLoop, why_on_host
 from ding_like.learning.distributions import distribution_for, squashed_sample
 from ding_like.learning.env_shares import collector_envs
 from ding_like.learning.epsilon_greedy import EpsilonGreedy
@@ -40,6 +41,7 @@ __all__ = [
     "ActorWithCritics",
     "Array",
     "BatchRenorm",
+    "DeviceLoop",
     "EpsilonGreedy",
     "FlatWeights",
     "Learner",
@@ -86,5 +88,6 @@ __all__ = [
     "summarize",
     "training_rows",
     "vtrace",
+    "why_on_host",
     "with_layer_norm",
 ]

@@ -1,6 +1,5 @@
 """One forward pass of an actor's model, from arrays to arrays: replayed where that is possible, and else eager."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +19,8 @@ from ding_like.values.tree import Tree, map_leaves
 
 Result = tuple[Tree, Tree]
 """The model's outputs, and its next state."""
-_MOST_RECORDINGS = 16
+_MOST_LAYOUTS = 16
+"""A run has a few. A server that acts on batches of any size runs further ones eagerly."""
 _CPU = torch.device("cpu")
 
 
@@ -36,7 +36,8 @@ class ActingPass:
         """Why it runs eagerly."""
         self._model, self._memory, self._shapes = model, policy.memory, dict(policy.outputs)
         self._spaces = spaces = policy.spaces
-        self._replays: dict[object, _Replay | None] = {}
+        self._free: dict[object, list[_Replay] | None] = {}
+        """By layout, the replays that no thread is using, or None if it cannot be replayed."""
         self._had_effect: object = None
         """The layout whose recording changed a Python value, as when it fills a cache. It gets one more try."""
         if not why_not:
@@ -54,29 +55,33 @@ class ActingPass:
     def __call__(self, arrays: list[Array], seed: int) -> Result:
         """`seed` is for the numbers that the model draws."""
         if not self.why_not:
-            layout = threading.get_ident(), *[(it.shape, it.dtype) for it in arrays]
-            replay = self._replays.get(layout)
+            free = self._free.get(layout := tuple([(it.shape, it.dtype) for it in arrays]))
+            try:
+                replay = free.pop() if free else None
+            except IndexError:  # another thread was quicker
+                replay = None
             if changed := (replay.recording if replay else self._as_built).find_change():
                 self.why_not = f"{changed} has changed"
-            elif replay:
-                return replay(arrays, seed)
-            elif layout not in self._replays:
+            elif replay and free is not None:
+                result = replay(arrays, seed)
+                free.append(replay)
+                return result
+            elif free is not None or (layout not in self._free and len(self._free) < _MOST_LAYOUTS):
                 return self._record(layout, arrays, seed)
         with _acting(seed, self._device):
             return map_leaves(_as_array, self._run(to_device(_as_tensors(arrays), self._device)))
 
     def _record(self, layout: object, arrays: list[Array], seed: int) -> Result:
-        if len(self._replays) >= _MOST_RECORDINGS:
-            self._replays.clear()
         with _acting(seed):
             recording = Recording(self._run, _as_tensors(arrays), library.load_if_built, can_undo=True)
             if recording.obstacle or (recording.effect and layout == self._had_effect):
-                self._replays[layout] = None
+                self._free[layout] = None
             else:
                 recording.redo_as_replay()
                 self._had_effect = recording.effect and layout
-                self._replays |= {} if recording.effect else {layout: _Replay(recording)}
             result: Result = map_leaves(_as_array, recording.first_result())
+        if not (recording.obstacle or recording.effect) and (free := self._free.setdefault(layout, [])) is not None:
+            free.append(_Replay(recording))
         return result
 
     def _run(self, inputs: Tree) -> Result:
@@ -107,7 +112,8 @@ class _Replay:
                 self._tape.replay()
         else:
             self._tape.replay()
-        return {name: it.copy() for name, it in self._out.items()}, self._state
+        state = {name: it.copy() for name, it in self._state.items()} if self._state else {}
+        return {name: it.copy() for name, it in self._out.items()}, state
 
 
 @contextmanager

@@ -30,6 +30,8 @@ class Actor:
         self.policy, source = policy, policy.model if like is None else like
         self.normalizer = Normalizer(policy.cfg, policy.spaces)
         self._version: int | None = None
+        self.usual_shards: list[Shard] = []
+        """Those of the node's envs."""
         self._copy_model(source)
         self._why_not = why_never_captured(policy)
         if self.why_eager != self._why_not:  # the trial of a capture may have changed the model's attributes
@@ -90,12 +92,12 @@ class Actor:
     def forward(self, inputs: Tree, shards: Sequence[Shard] = ()) -> dict[str, Array]:
         """Return the model's outputs for `obs`, masked by any `action_mask`, and advance `state` in place.
 
-        Without `shards`, each env has a pass of its own, so its result does not depend on the other envs of its node.
+        Without `shards` the passes are chosen so that an env's result does not depend on the other envs of its node.
         """
         given, parts = self.normalizer.leaves(inputs["obs"]), []
         if self.policy.memory:
             given += [*(inputs["state"][str(place)] for place in range(len(inputs["state"]))), inputs["first"]]
-        for shard in shards or self._one_for_each_env(inputs):
+        for shard in shards or self._shards_for(len(given[0])):
             out, state = self._pass([leaf[shard.padded_rows] for leaf in given], shard.next_seed())
             for name in state:
                 inputs["state"][name][shard.rows] = state[name][shard.unpadded]
@@ -111,6 +113,9 @@ class Actor:
         settings |= {"at_random": False} if self.policy.warms_up_at_random else {}
         return self.policy.explore(out, noise, **settings)["action"]
 
-    def _one_for_each_env(self, inputs: Tree) -> list[Shard]:
-        count = len(self.policy.spaces.listed(inputs["obs"])[0])
+    def _shards_for(self, count: int) -> list[Shard]:
+        if self.usual_shards and self.usual_shards[-1].rows.stop == count:
+            for shard in self.usual_shards:
+                shard.passes = self._version or 0  # no checkpoint holds their count
+            return self.usual_shards
         return [Shard(slice(row, row + 1), np.random.default_rng(self._version or 0)) for row in range(count)]

@@ -11,6 +11,7 @@ from ding_like.framework.parallel.roles import Seat
 from ding_like.learning import sizes
 from ding_like.learning.actor import Actor
 from ding_like.learning.agents.players import Players
+from ding_like.learning.device import acting_device
 from ding_like.learning.model_checks import with_random_weights
 from ding_like.learning.shards import shard_ranges, shards_for
 
@@ -20,7 +21,16 @@ _TRIALS = 3
 
 
 def collector_envs(actor: Actor | Players, envs: EnvBatch, seat: Seat) -> range:
-    """The indices of the envs of the collector at `seat`, which may be none."""
+    """Return the indices of the envs of the collector at `seat`, which may be none, and prepare the actor for them."""
+    cfg, own = actor.policy.cfg, _share(actor, envs, seat)
+    for each, _ in _models_in(actor) if own else ():
+        each.act_on(acting_device(cfg.collect.device))
+    if isinstance(actor, Actor):
+        actor.usual_shards = shards_for(own, shard_ranges(cfg, envs.spaces), cfg.seed, 0)
+    return own
+
+
+def _share(actor: Actor | Players, envs: EnvBatch, seat: Seat) -> range:
     cfg = actor.policy.cfg
     sizes.check_collecting(cfg, envs.spaces, seat.size)
     total, shards = cfg.env.num, shard_ranges(cfg, envs.spaces)

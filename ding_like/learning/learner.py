@@ -392,10 +392,17 @@ class Learner:
         capture |= {f"{' and '.join(names)} of a rollout": it.captured.report() for names, it in self._forwards.items()}
         capture["acting"] = {"why_not": self._why_acting_eagerly} if self._why_acting_eagerly else {}
         capture |= {"acting": self.acting.report()} if self.acting else {}
-        return {"device": str(self.device), "weights_sha256": sha256(named), "capture": capture}
+        return {"device": str(self.device), "weights_sha256": sha256(named), **capture_facts(capture)}
 
     def statistics(self) -> Tree:
         return {"normalizer": self.normalizer.dump()} if self.normalizer.learns else {}
+
+
+def capture_facts(capture: dict[str, Any]) -> dict[str, Any]:
+    """The summary's keys, from the report of each captured function."""
+    updates = [it for name, it in capture.items() if name.endswith("update")]
+    is_captured = all(it["replays"] and "why_not" not in it for it in updates)
+    return {"captured": is_captured, "recordings": sum(it["recordings"] for it in updates), "capture": capture}
 
 
 def _by_name(steps: list[UpdateStep], results: list[Any]) -> dict[str, Tensor]:

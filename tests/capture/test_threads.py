@@ -84,6 +84,7 @@ def test_a_run_has_the_same_weights_with_any_threads():
     def weights(threads):
         learn = {"threads": threads, "batch_size": 256, "compile": True}
         summary = train(short("sac", max_env_step=384, model={"hidden": [256, 256]}, learn=learn))
+        assert (summary["captured"], summary["recordings"]) == (True, 2)
         assert summary["capture"]["update"]["replays"] > 3
         return summary["weights_sha256"]
 

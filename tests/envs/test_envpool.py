@@ -9,6 +9,7 @@ import psutil
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
+import ding_like
 from ding_like.envs.factory import Recipe
 from ding_like.envs.managers.probe import probe
 from ding_like.envs.managers.protocol import Timeouts
@@ -83,6 +84,12 @@ def test_the_runs_seed_decides_the_weights():
         return np.concatenate([np.ravel(it) for it in model.values()]).tolist()
 
     assert weights(0) == weights(0) != weights(1)
+
+
+@pytest.mark.slow
+def test_two_collectors_give_the_weights_of_one():
+    config = short("ppo", env={"id": f"{__name__}:make"})
+    assert ding_like.train(config)["weights_sha256"] == ding_like.train(config, 4)["weights_sha256"]
 
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")

@@ -10,12 +10,16 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from ding_like.capture import library
 from ding_like.config import compile_config
+from ding_like.envs import make_envs
 from ding_like.envs.spaces import Spaces
-from ding_like.errors import PipelineError
+from ding_like.errors import ConfigError, PipelineError
+from ding_like.framework import Seat
+from ding_like.learning import collector_envs
+from ding_like.learning.acting_pass import ActingPass
 from ding_like.learning.shards import shards_for
 from ding_like.policy import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
 from tests.nets import NormedNet
-from tests.pipelines import build_policy, whole_batch
+from tests.pipelines import build_policy, train, whole_batch
 from tests.support import short
 
 
@@ -61,8 +65,53 @@ def test_an_actor_matches_torch_whichever_envs_share_its_node(kind, action, mode
             np.testing.assert_array_equal(values, whole[name][rows])
 
 
+def test_batches_of_many_sizes_are_not_recorded_again_and_again(monkeypatch):
+    actor, recorded, record = build_policy(short("ppo", learn={"compile": True})).eval_mode, [], ActingPass._record
+    monkeypatch.setattr(ActingPass, "_record", lambda *args: recorded.append(args) or record(*args))
+    for size in [*range(1, 20)] * 2:
+        assert len(actor.forward({"obs": np.zeros((size, 4), np.float32)}, whole_batch())["logits"]) == size
+    assert len(recorded) == 16
+
+
+def test_a_collector_of_ones_own_acts_in_one_pass_with_the_same_bits_on_any_seat(monkeypatch):
+    config, passes, call = short("ppo", env={"num": 6}, learn={"compile": True}), [], ActingPass.__call__
+    obs = np.random.default_rng(0).random((6, 4), np.float32)
+
+    def values(seat):
+        actor = build_policy(config).collect_mode
+        own = collector_envs(actor, make_envs(actor.policy.cfg)[0], seat)
+        with monkeypatch.context() as patch:
+            patch.setattr(ActingPass, "__call__", lambda *args: passes.append(seat) or call(*args))
+            return actor.forward({"obs": obs[own]})["value"].tolist()
+
+    assert values(Seat()) == values(Seat(0, 2)) + values(Seat(1, 2))
+    assert len(passes) == 3
+
+
+@pytest.mark.gpu
+def test_a_collector_acts_on_a_gpu_as_on_the_cpu():
+    def first_logp(device):
+        seen = []
+
+        def note(steps, policy):
+            steps.append(
+                lambda ctx: seen.append((ctx.trajectories.logp[0], next(policy.collect_mode.model.parameters())))
+            )
+
+        train(short("ppo", max_env_step=256, collect={"device": device}, model={"rnn": "gru"}), note)
+        assert seen[0][1].device.type == device
+        return seen[0][0]
+
+    torch.testing.assert_close(first_logp("cuda"), first_logp("cpu"))
+
+
+def test_a_collectors_gpu_must_be_there():
+    with pytest.raises(ConfigError, match=r"collect\.device is 'cuda', but .* Set it to cpu"):
+        train(short("ppo", collect={"device": "cuda"}))
+
+
 def test_an_actor_serves_many_threads_and_survives_pickling():
-    actor = build_policy(short("ppo", model={"hidden": [256, 256]})).eval_mode
+    actor = build_policy(short("ppo", model={"hidden": [256, 256]}, learn={"compile": True})).eval_mode
     batches = np.random.default_rng(0).random((200, 64, 4), np.float32)
 
     def logits(obs, actor=actor):

@@ -14,9 +14,7 @@ from ding_like.framework import Role, Snapshot, tag, task
 from ding_like.framework.middleware.env_user import EnvUser
 from ding_like.framework.middleware.noise import Noise
 from ding_like.framework.middleware.set_up_first import SetUpFirst
-from ding_like.learning import Actor, Players, RolloutLoop, collector_envs, returns_by_agent
-from ding_like.learning.device import acting_device
-from ding_like.learning.device_loop import DeviceLoop, why_on_host
+from ding_like.learning import Actor, DeviceLoop, Players, RolloutLoop, collector_envs, returns_by_agent, why_on_host
 
 logger = logging.getLogger("ding_like")
 
@@ -110,8 +108,6 @@ class StepCollector(EnvUser):
             return DeviceLoop(actor.policy.learn_mode, envs, steps, self._marks_restarts)
         if self.stays_on_lead:
             logger.info("The env's tensors are copied to the host, because %s.", why_on_host(self.cfg, envs))
-        for each in actor.actors.values() if self._has_agents else [actor]:
-            each.act_on(acting_device(collect.device))
         return RolloutLoop(actor, envs, steps)
 
     def _collect_on_device(self, ctx: Any) -> None:
