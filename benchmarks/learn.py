@@ -114,6 +114,7 @@ ROWS = [
     Row("SAC", "HalfCheetah-v5", 100_000, "XuanCe 4,048", 4000, settings=SHORT),
     Row("CrossQ", "HalfCheetah-v5", 100_000, "", None, settings=SHORT),
     Row("PPO", "Hopper-v5", 1_000_000, "2,410; CleanRL 2,383", 2400, seeds=range(3001, 3004)),
+    Row("PPO", "ALE/Pong-v5", 2_000_000, "", 0, seeds=range(3001, 3002)),
     Row("DQN, hindsight", BITS, 150_000, "", 0.9),
     Row("DQN, plain", BITS, 150_000, "", 0.1, stays_below=True, settings=("replay.hindsight=false",)),
     Row("TQC, hindsight", FETCH, 20_000, "-1.66", -2.5),
@@ -180,7 +181,7 @@ def table(results):
     for row, own in results.items():
         scores, steps = [result["score"] for result in own], sorted(result["env_step"] for result in own)
         span = " to ".join(dict.fromkeys(f"{count / 1000:,.0f}k" for count in (steps[0], steps[-1])))
-        cells = [row.env, row.algorithm, span, f"{row.seeds[0]} to {row.seeds[-1]}"]
+        cells = [row.env, row.algorithm, span, " to ".join(map(str, sorted({row.seeds[0], row.seeds[-1]})))]
         form = ",.0f" if abs(bar := bar_of(row, results)) > 10 else ".2f"
         cells += ["; ".join(f"{score:{form}}" for score in scores), f"**{median(scores):{form}}**"]
         lines.append(f"| {' | '.join(cells)} | {'under ' * row.stays_below}{bar:{form}} | {row.published} |")
@@ -189,10 +190,11 @@ def table(results):
 
 def picture():
     """A panel for each env, with a line for each seed."""
-    figure, envs = Figure(figsize=(12, 10.6), layout="constrained"), list(dict.fromkeys(row.env for row in ROWS))
+    figure, envs = Figure(figsize=(12, 13), layout="constrained"), list(dict.fromkeys(row.env for row in ROWS))
     names, handles = list(dict.fromkeys(row.family for row in ROWS)), {}
     colors = dict(zip(names, [*(f"C{number}" for number in range(10)), "navy", "teal", "gold"], strict=True))
-    for axes, env in zip(figure.subplots(4, 4).flat, envs, strict=True):
+    for place, env in enumerate(envs, 1):
+        axes = figure.add_subplot(-(-len(envs) // 4), 4, place)
         for row in (rows := [row for row in ROWS if row.env == env]):
             for seed in row.seeds:
                 curve = read_curves(RunFolder(row.folder(seed)))["eval/return"]
@@ -208,7 +210,7 @@ def picture():
             axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set(
-            title=env.partition(",")[0] if env in SCORES else env, xlabel="Env steps" if env in envs[12:] else None
+            title=env.partition(",")[0] if env in SCORES else env, xlabel="Env steps" if env in envs[-4:] else None
         )
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel("Evaluation return, a line for each seed", fontsize=11)

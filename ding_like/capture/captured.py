@@ -3,9 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,18 +23,26 @@ _COST_OF_A_FAILURE = 3
 """A call that cannot be replayed counts as this many wasted recordings, since the next is likely to fail too."""
 
 
+class Settings(NamedTuple):
+    """A program may change either during a run."""
+
+    why_not: Callable[[], str | None]
+    """Gives any reason to run a function eagerly."""
+    torch_threads: Callable[[], int] = lambda: 1
+    """For a function that stays eager, and for large operations that a replay leaves to torch."""
+
+
 class Captured:
-    def __init__(
-        self, fn: Callable[[Tree], Any], what: str | None, why_not: Callable[[], str | None], is_main: bool = False
-    ) -> None:
-        """`what` names the function in notices, and None silences them. `why_not` gives any reason to run it eagerly.
+    def __init__(self, fn: Callable[[Tree], Any], what: str | None, settings: Settings, is_main: bool = False) -> None:
+        """`what` names the function in notices, and None silences them.
 
         Only the function with `is_main` warns of what affects all functions, such as missing kernels.
         """
         self.replays = self.calls = self.recordings = 0
         self.has_replayed = False
         """Whether the latest call ran no Python."""
-        self._fn, self._what, self._why_not, self._is_main = fn, what, why_not, is_main
+        self._fn, self._what, self._is_main = fn, what, is_main
+        self._why_not, self._threads = settings
         self._recordings: dict[Any, Recording] = {}
         self._seen: Counter[str] = Counter()
         """A layout is recorded when it comes again, since one that never recurs is not worth it."""
@@ -51,7 +58,7 @@ class Captured:
         """Pass the same `check_token` only if no other Python has run since the last call. That skips the check."""
         self.calls, self.has_replayed = self.calls + 1, False
         if self._why_not():
-            return self._fn(as_tree(batch))
+            return self._eagerly(batch, self._threads())
         table, index = batch if isinstance(batch, Rows) else (Table(batch), None)
         layout = table.layout, table.counts if index is None else len(index)
         if recording := self._recordings.get(layout):
@@ -61,9 +68,8 @@ class Captured:
             self._waste(f"{changed} keeps changing")
         if self._may_record() and self._recurs(repr(layout)):
             return self._record(layout, as_tree(batch))
-        # The kernels' bits do not depend on the thread count, so those of the few calls before them must not.
-        with torch_threads(1) if self._may_record() and len(self._recorded) < MAX_LAYOUTS else nullcontext():
-            return self._fn(as_tree(batch))
+        # The kernels' bits do not depend on the thread count, so those of the odd calls among them must not.
+        return self._eagerly(batch, 1 if self._may_record() else self._threads())
 
     def report(self) -> dict[str, Any]:
         """The counts since the run began, and why any calls beside the first are eager."""
@@ -84,6 +90,10 @@ class Captured:
         self._saved_values, self._cause = dict(state.get("values", ())), state.get("cause", "")
         self._not_yet_run = set(self._saved_values)
         self.calls, self.replays, self.recordings, self._wasted = state.get("counts", [0] * 4)
+
+    def _eagerly(self, batch: Batch, threads: int) -> Any:
+        with torch_threads(threads):
+            return self._fn(as_tree(batch))
 
     def _may_record(self) -> bool:
         return self._wasted < _FREE_RECORDINGS + self.calls // _CALLS_FOR_ANOTHER
@@ -109,7 +119,7 @@ class Captured:
         self._recorded += [name] * is_first
         may_fill_caches = name in self._not_yet_run
         self._not_yet_run.discard(name)
-        recording = Recording(self._fn, batch, lambda: self._library, can_undo=not is_first)
+        recording = Recording(self._fn, batch, lambda: self._library, can_undo=not is_first, threads=self._threads)
         if saved and (changed := recording.differs_from(saved)):
             self._waste(f"{changed} keeps changing")
             if not self._may_record():

@@ -35,8 +35,9 @@ static int holds(PyObject *read, PyObject *owner, PyObject *key, PyObject *then)
     if (read == referents && PyObject_IS_GC(owner))
         return !Py_TYPE(owner)->tp_traverse(owner, is_not_next, &walk) && walk.met == PyList_GET_SIZE(then);
     if (read == (PyObject *)&PyList_Type && Py_TYPE(owner)->tp_iter == PyDict_Type.tp_iter) {
-        for (Py_ssize_t place = 0; PyDict_Next(owner, &place, &key, NULL);)
-            if (is_not_next(key, &walk)) return 0;
+        PyObject *each;
+        for (Py_ssize_t place = 0; PyDict_Next(owner, &place, &each, NULL);)
+            if (is_not_next(each, &walk)) return 0;
         return walk.met == PyList_GET_SIZE(then);
     }
     PyObject *now = PyErr_Occurred() ? NULL : PyObject_Vectorcall(read, (PyObject *[]){owner, key}, key ? 2 : 1, NULL);

@@ -16,6 +16,7 @@ Value = Tensor | float
 Rules = dict[str, Callable[..., object]]
 _TYPES = {torch.float32: 0, torch.bool: 1, torch.int64: 2, torch.uint8: 3}
 _LOOPS, _SHORT, _FEW_ROWS, _FEW_COLUMNS = 3, 16, 24, 6
+_LONG_SUM, _BLOCK = 8192, 512
 _NO_TABLE = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
@@ -57,8 +58,8 @@ class Program:
     def __init__(self, library: Library) -> None:
         self._library = library
         self.steps: list[Step] = []
-        self._transposed: dict[int, dict[object, Tensor | None]] = {}
-        """By address and layout, the right factors that no step has written to since a product read them."""
+        self._transposed: dict[int, dict[object, Tensor]] = {}
+        """By address and layout, the right factors that are unchanged since a product read them, or their copies."""
 
     def finished(self) -> "Program":
         self._code = (_Instruction * len(self.steps))(*(step.instruction for step in self.steps))
@@ -91,6 +92,8 @@ class Program:
         out = scratch(*shape) if out is None else out
         if out.dtype != torch.float32:
             raise Unsupported
+        if name == "add" and x.numel() // out.numel() > _LONG_SUM:
+            x = self._partly_summed(x, sorted(dim for dim in folded if x.shape[dim] > 1))
         spread = self.map("copy", 0.0 if name == "add" else -math.inf, out=out).view(shape).expand_as(x)
         sizes, steps = _loops([spread, x])
         if steps[0][-1]:
@@ -155,14 +158,28 @@ class Program:
             for part in zip(*(it.unbind(dim) for it in tensors), strict=True):
                 self._map(name, list(part))
 
+    def _partly_summed(self, x: Tensor, dims: list[int]) -> Tensor:
+        """A shorter tensor with the same sum over `dims`. One long float32 sum would lose its small terms."""
+        if len(dims) > 1:
+            return self.reduce("add", x, dims[1:])
+        (dim,), (blocks, rest) = dims, divmod(x.shape[dims[0]], _BLOCK)
+        sums = scratch(*x.shape[:dim], blocks + bool(rest), *x.shape[dim + 1 :])
+        whole = x.narrow(dim, 0, blocks * _BLOCK).unflatten(dim, (blocks, _BLOCK))
+        self.reduce("add", whole, [dim + 1], sums.narrow(dim, 0, blocks))
+        if rest:
+            self.reduce("add", x.narrow(dim, blocks * _BLOCK, rest), [dim], sums.narrow(dim, blocks, 1))
+        return sums
+
     def _for_few_rows(self, right: Tensor) -> Tensor:
         """A product transposes such a factor as it goes. A recurrent layer's, which comes again, is transposed once."""
         if right.stride(1) == 1:
             return right
         known, layout = self._transposed.setdefault(address(right), {}), layout_of(right)
-        if layout in known and known[layout] is None:
+        if layout not in known:
+            known[layout] = right
+        elif known[layout].stride(1) != 1:
             known[layout] = self.map("copy", right, out=scratch(*right.shape))
-        return right if (copy := known.setdefault(layout, None)) is None else copy
+        return known[layout]
 
     def _product(self, rows: int, matrices: list[Tensor], tables: list[Tensor], group: int = 0) -> None:
         if any(it.dtype != torch.float32 for it in matrices):

@@ -21,9 +21,15 @@ from ding_like.values.tree import Tree, map_leaves
 
 class Recording:
     def __init__(
-        self, fn: Callable[[Tree], Any], batch: Tree, library: Callable[[], Library | None], can_undo: bool
+        self,
+        fn: Callable[[Tree], Any],
+        batch: Tree,
+        library: Callable[[], Library | None],
+        can_undo: bool,
+        threads: Callable[[], int] = lambda: 1,
     ) -> None:
-        """Calls `fn` once, eagerly. It returns a tensor or a tree of them."""
+        """Calls `fn` once, eagerly. It returns a tensor or a tree of them. `threads` are for torch, in a replay."""
+        self._threads = threads
         self.inputs = Table(map_leaves(lambda leaf: leaf.detach().clone(), batch))
         device, self._check_token = self.inputs.columns[0].device, object()
         with ExitStack() as stack:
@@ -51,7 +57,7 @@ class Recording:
         self._used = list(range(len(self.inputs.columns)))
         if stream is None and not self.obstacle:
             self.tape = Tape(trace, tree_leaves(self.output), library())
-            self._replay = self.tape.replay
+            self._replay = self._replay_with_threads if self.tape.leaves_much_to_torch else self.tape.replay
             self._used = [place for place in self._used if address(self.inputs.columns[place]) in self.tape.reads]
         elif stream is not None and not (self.obstacle or self.effect):
             trace.operations.clear()  # they keep every activation alive
@@ -60,6 +66,11 @@ class Recording:
                     self._replay, self.output = cuda_graph.capture(lambda: fn(self._aliases()), stream)
             except RuntimeError as error:
                 self.obstacle = f"CUDA refused: {str(error).strip().splitlines()[0]}"
+
+    def _replay_with_threads(self) -> None:
+        assert self.tape is not None
+        with torch_threads(self._threads()):
+            self.tape.replay()
 
     def _aliases(self) -> Tree:
         """The function may change their shapes or flags in place."""
@@ -88,7 +99,7 @@ class Recording:
     def redo_as_replay(self) -> None:
         if self.tape:
             self.undo()
-            self.tape.replay()
+            self._replay()
 
     def replay(self, table: Table, index: Index | None) -> Any:
         """Returns `output`."""

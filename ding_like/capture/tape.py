@@ -17,6 +17,8 @@ from ding_like.capture.reuse import reuse_memory
 from ding_like.capture.rules import translate
 from ding_like.capture.trace import Operation, Trace, address, tensors_in
 
+_LARGE = 2**17
+
 
 class Tape:
     def __init__(self, trace: Trace, results: Sequence[Tensor], library: Library | None) -> None:
@@ -25,6 +27,8 @@ class Tape:
         self.reads = set(map(address, results)).union(*(operation.reads for operation in needed))
         """The addresses of the memory that the results depend on."""
         self.left_to_torch: list[str] = []
+        self.leaves_much_to_torch = False
+        """Whether torch's threads would pay. They spin, which is slow on a busy machine."""
         older = self.reads.difference(*(operation.creates for operation in needed))
         fixed = older | set(map(address, results)) | trace.still_held()
         parts: list[Program | Call] = []
@@ -36,6 +40,7 @@ class Tape:
                     program = Program(library)
                 parts.append(in_torch(operation))
                 self.left_to_torch.append(operation.name)
+                self.leaves_much_to_torch |= _is_much_work(operation)
                 fixed |= operation.reads | operation.creates
         if program and program.steps:
             parts.append(program)
@@ -64,6 +69,13 @@ class Tape:
         with torch.inference_mode():
             for call in self._calls:
                 call()
+
+
+def _is_much_work(operation: Operation) -> bool:
+    """Integers and bytes are only moved."""
+    return any(
+        it.is_floating_point() and it.numel() >= _LARGE for it in tensors_in((operation.args, operation.outputs))
+    )
 
 
 def _needed(operations: Sequence[Operation], wanted: set[int]) -> list[Operation]:

@@ -116,7 +116,7 @@ class Trace(TorchDispatchMode):
         given = tensors_in((args, tuple(kwargs.values())))
         if _depends_on_values(op, given):
             return self.refuse(f"it calls {op} in {_users_line()}, which reads a tensor's values")
-        if any(it.layout != torch.strided for it in made + given):
+        if any(it.layout != torch.strided or it._is_zerotensor() for it in made + given):  # neither has plain memory
             return self.refuse(f"it calls {op}")
         if torch.is_inference_mode_enabled():  # its operations arrive without the tags that say what they read
             return self.refuse(f"it uses inference_mode in {_users_line()}, and not no_grad")

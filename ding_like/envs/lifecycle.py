@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from textwrap import shorten
 from typing import Any
 
 from ding_like.config.seeds import generator
@@ -64,7 +65,7 @@ class Lifecycle:
                 self._histories[fault.env].built_with = None
                 if fault.reason:
                     self._count(fault, step)
-            if others := ", ".join(str(fault.env) for fault in faults if not fault.reason):
+            if others := shorten(", ".join(str(fault.env) for fault in faults if not fault.reason), 100):
                 logger.warning("The %s's envs that went down with it are rebuilt too: %s.", self._job.name, others)
             rebuilt.update(indices := [fault.env for fault in faults])
             events = self._start(indices, step)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from operator import getitem
 from typing import Any
@@ -25,6 +26,7 @@ from ding_like.values.tensors import as_array, shapes_of
 from ding_like.values.tree import Tree, leaves, map_leaves
 
 Decide = Callable[[dict[str, Array], int], dict[str, Array]]
+_RECORDED_SCORE = "episode.r"
 
 
 def why_on_host(cfg: Any, envs: EnvBatch) -> str | None:
@@ -39,9 +41,11 @@ class DeviceLoop:
     def __init__(self, learner: Learner, envs: EnvBatch, steps: int, marks_restarts: bool) -> None:
         self._learner, self._policy, self._envs, self.steps = learner, learner.policy, envs, steps
         self._marks_restarts = marks_restarts
+        self._info: dict[str, Tensor] = {}
+        """The rollout's `[T, N]` numbers for the keys that any step has given, with NaN elsewhere."""
         takes_settings = self._policy.needs_eps or self._policy.warms_up_at_random
         self.explores_in_torch = _has_both_ways_to_explore(type(self._policy)) and not takes_settings
-        self.captured = learner.acting = Captured(self._act, "Acting", learner.why_not_captured)
+        self.captured = learner.acting = Captured(self._act, "Acting", learner.capture)
         self._adapt = tensor_adapter(envs.spaces.action, torch.device(envs.spaces.device or "cpu"))
 
     def reset(self, run: int) -> None:
@@ -66,31 +70,35 @@ class DeviceLoop:
         return rollout
 
     def measure(self, rollout: Tree) -> tuple[int, dict[str, float]]:
-        """Check the rollout. Return its number of steps, and the count and the means of the episodes that ended.
-
-        It takes the rollout's `info` out.
-        """
-        info = rollout.pop("info", {})
+        """Check the rollout. Return its number of steps, and the count and the means of the episodes that ended."""
         floats = {name: it for name, it in leaves(rollout) if name.startswith(("obs", "next_obs", "reward"))}
-        sums = torch.stack([it.sum(dtype=torch.float32) for it in floats.values() if it.is_floating_point()])
-        if not math.isfinite(sums.sum()):
+        if not math.isfinite(sum(it.sum() for it in floats.values() if it.is_floating_point())):
             self._envs.check(map_leaves(as_array, rollout), self._envs.steps - self.steps)
         reward, valid = as_array(rollout["reward"]), as_array(rollout["valid"])
-        ended, scores, lengths = as_array(rollout["terminated"] | rollout["truncated"]) & valid, 0.0, 0.0
+        ended, sums, lengths = as_array(rollout["terminated"] | rollout["truncated"]) & valid, [], []
         for step, rows in enumerate(ended):
             self._scores += reward[step]
             self._lengths += valid[step]
-            scores, lengths = scores + self._scores[rows].sum(), lengths + self._lengths[rows].sum()
+            sums.append(self._scores[rows])
+            lengths.append(self._lengths[rows])
             self._scores[rows] = self._lengths[rows] = 0
-        if count := int(ended.sum()):
-            self._envs.forget_failures()
-        means = {"episodes": count, "return": scores / count, "length": lengths / count} if count else {}
-        for key, values in info.items():
-            if (missing := np.isnan(last := as_array(values)[ended])).any():
+        if not ended.any():
+            return int(valid.sum()), {}
+        self._envs.forget_failures()
+        return int(valid.sum()), self._means(ended, np.concatenate(sums), np.concatenate(lengths))
+
+    def _means(self, ended: Array, reward_sums: Array, lengths: Array) -> dict[str, float]:
+        def at_the_ends(key: str) -> Array:
+            return as_array(self._info[key])[ended] if key in self._info else np.full(len(lengths), math.nan)
+
+        scores = np.where(np.isnan(recorded := at_the_ends(_RECORDED_SCORE)), reward_sums, recorded)
+        means = {"episodes": len(lengths), "return": float(scores.mean()), "length": float(lengths.mean())}
+        for key in self._envs.info_keys:
+            if (missing := np.isnan(values := at_the_ends(key))).any():
                 means[f"missing/{key}"] = int(missing.sum())
             if not missing.all():
-                means[f"info/{key}"] = float(last[~missing].mean())
-        return int(valid.sum()), means
+                means[f"info/{key}"] = float(values[~missing].mean())
+        return means
 
     def _begin(self) -> None:
         count = len(self._envs.indices)
@@ -99,7 +107,7 @@ class DeviceLoop:
 
     def _fill(self, decide: Decide | None) -> Tree | None:
         envs, device, memory = self._envs, self._learner.device, self._policy.memory
-        count, rollout = len(envs.indices), dict[str, Any]()
+        count, rollout, self._info = len(envs.indices), dict[str, Any](), {}
         if self._marks_restarts:
             rollout["restarted"] = torch.zeros(self.steps, count, dtype=torch.bool, device=device)
             rollout["restarted"][0] = self._memory is None
@@ -115,8 +123,8 @@ class DeviceLoop:
                 return None
             outcome = {name: getattr(result, name).to(device) for name in ("terminated", "truncated", "valid")}
             outcome |= {"reward": result.reward.to(device, torch.float32), "next_obs": self._stored(result.next_obs)}
-            outcome |= {"info": self._numbers_in(result.info)} if envs.info_keys else {}
             _put(rollout, inputs | chosen | outcome, step, self.steps)
+            self._note_info(result.info, step)
             if memory:
                 self._memory = {"state": state, "first": outcome["terminated"] | outcome["truncated"]}
         return rollout
@@ -131,17 +139,27 @@ class DeviceLoop:
         out = {name: out[name].expand(count, *shape) for name, shape in policy.outputs.items()}
         return policy.explore_in_torch(out) if self.explores_in_torch else out, state
 
-    def _numbers_in(self, info: Any) -> Tree:
-        """For each of `env.info_keys` a number for each env, which is NaN where the step gave none."""
-        info, count, device = {**info, **info.get("final_info", {})}, len(self._envs.indices), self._learner.device
-        found = {key: math.nan if (it := find_in(info, key)) is None else it for key in self._envs.info_keys}
-        return {key: torch.as_tensor(it, dtype=torch.float32, device=device).expand(count) for key, it in found.items()}
+    def _note_info(self, info: Any, step: int) -> None:
+        info, device = {**info, **info.get("final_info", {})}, self._learner.device
+        for key in (_RECORDED_SCORE, *self._envs.info_keys):
+            if (value := find_in(info, key)) is not None:
+                if key not in self._info:
+                    self._info[key] = torch.full((self.steps, len(self._envs.indices)), math.nan, device=device)
+                row = self._info[key][step].copy_(torch.as_tensor(value))
+                if (is_given := info.get(f"_{key}", info.get(f"_{key.partition('.')[0]}"))) is not None:
+                    row.masked_fill_(~torch.as_tensor(is_given, device=device), math.nan)
 
     def _stored(self, obs: Any) -> Any:
         spaces, count, found = self._envs.spaces, len(self._envs.indices), []
         for leaf in spaces.leaves:
-            if (value := reduce(getitem, leaf.path, obs)).shape != (wanted := (count, *leaf.space.shape)):
-                raise RunError(f"the env's {leaf.name} has the shape {shapes_of([value])}, but must have {[*wanted]}")
+            value, wanted = None, (count, *leaf.space.shape)
+            with suppress(LookupError, TypeError):
+                value = reduce(getitem, leaf.path, obs)
+            if not isinstance(value, Tensor) or value.shape != wanted:
+                raise RunError(
+                    f"the collector's env, at its step {self._envs.steps}: its {leaf.name} must be a tensor of "
+                    f"{[*wanted]}, but is {'missing' if value is None else shapes_of([value])}"
+                )
             found.append(value.to(self._learner.device, getattr(torch, leaf.dtype.name)))
         return spaces.stored(found)
 

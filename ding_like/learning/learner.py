@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_like.capture import library
-from ding_like.capture.captured import Captured
+from ding_like.capture.captured import Captured, Settings
 from ding_like.config.schedule import progress_of, scheduled
 from ding_like.data.batches import as_float32_tensor, flatten_steps, joined, to_device
 from ding_like.data.lazy_batch import Batch, as_tree, take_rows
@@ -84,6 +84,7 @@ class Learner:
         """The actor's parameters that are frozen while the critic catches up."""
         self._versions = 0
         self._capture_choices: dict[object, str | None] = {}
+        self.capture = Settings(self._why_not_captured, self._torch_threads)
         self.team: Team | None = None
         self.acting: Captured | None = None
         """The pass of a collector that acts with this model."""
@@ -161,7 +162,7 @@ class Learner:
         if learn.precision == "tf32" and self.device.type != "cuda":
             logger.warning("learn.precision tf32 has no effect on the CPU.")
         settings = self._progress.tensor, learn.max_grad_norm, (*policy.adam_betas, policy.adam_eps)
-        return [UpdateStep(objective, weights, *settings, self.why_not_captured) for objective in self._objectives()]
+        return [UpdateStep(objective, weights, *settings, self.capture) for objective in self._objectives()]
 
     def _objectives(self) -> list[Objective]:
         objectives = self.policy.list_objectives()
@@ -192,10 +193,13 @@ class Learner:
             )
         return measured
 
-    def why_not_captured(self) -> str | None:
+    def _why_not_captured(self) -> str | None:
         if (wanted := self._cfg.learn.compile) not in self._capture_choices:  # a program may change the setting
             self._capture_choices[wanted] = why_not_captured(self.policy, self.device)
         return self._capture_choices[wanted]
+
+    def _torch_threads(self) -> int:
+        return int(self._cfg.learn.threads or 1)
 
     def update(self, batches: Iterable[Batch], env_step: int) -> dict[str, Tensor]:
         """One gradient step on each batch, a dict of tensors on `device`. Gives each measurement's `[steps]` values."""
@@ -210,7 +214,7 @@ class Learner:
         as_acting = not (self.policy.off_policy or learn.train_mode)
         last: deque[Any] = deque(maxlen=_BATCHES_FOR_STATISTICS * as_acting)
         tf32 = precision.tf32() if learn.precision == "tf32" else _AS_IT_IS
-        with torch_threads(learn.threads or 1):
+        with torch_threads(1):
             with tf32, as_when_acting(model) if as_acting else _AS_IT_IS:
                 for step in steps:
                     rate = step.objective.learning_rate
@@ -320,7 +324,7 @@ class Learner:
 
     def _forward_for(self, names: tuple[str, ...]) -> RolloutForward:
         if names not in self._forwards:
-            self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self.why_not_captured)
+            self._forwards[names] = RolloutForward(self.policy, names, self.normalizer, self.capture)
         return self._forwards[names]
 
     def snapshot(self) -> Snapshot:

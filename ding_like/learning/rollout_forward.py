@@ -1,14 +1,14 @@
 """The learner's model over a whole rollout, without gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ding_like.capture.captured import Captured
+from ding_like.capture.captured import Captured, Settings
 from ding_like.learning.algorithm import Algorithm
 from ding_like.learning.modes import evaluating
 from ding_like.learning.normalizer import Normalizer
@@ -34,11 +34,11 @@ class RolloutForward:
         policy: Algorithm,
         names: Sequence[str],
         normalizer: Normalizer,
-        why_not_captured: Callable[[], str | None],
+        capture: Settings,
     ) -> None:
         self._policy, self._normalizer = policy, normalizer
         self._shapes = {name: policy.outputs[name] for name in names}
-        self.captured = Captured(self._pass, None, why_not_captured)
+        self.captured = Captured(self._pass, None, capture)
 
     def __call__(self, rows: Any, device: torch.device) -> tuple[dict[str, Tensor], Tree]:
         """Return the outputs, and the next states of a recurrent model. Dropout is off, and no statistics change."""
@@ -46,7 +46,7 @@ class RolloutForward:
         given = inputs_in(rows, policy)
         elements = sum(math.prod(leaf.space.shape) for leaf in policy.spaces.leaves)
         size, results, states = min(_ELEMENTS // elements + 1, _ROWS if device.type == "cpu" else _ELEMENTS), [], []
-        with torch.no_grad(), evaluating(policy.model), torch_threads(policy.cfg.learn.threads or 1):
+        with torch.no_grad(), evaluating(policy.model), torch_threads(1):
             for start in range(0, self._count(given), size):
                 result, state = self.captured(map_leaves(itemgetter(slice(start, start + size)), given))
                 results.append(result)

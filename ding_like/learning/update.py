@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_like.capture.captured import Captured
+from ding_like.capture.captured import Captured, Settings
 from ding_like.errors import ConfigError
 from ding_like.learning.minibatch_share import Share
 from ding_like.learning.objective import Objective
@@ -48,11 +48,11 @@ class UpdateStep:
         progress: Tensor,
         max_grad_norm: float | None,
         adam: tuple[float, float, float],
-        why_not_captured: Callable[[], str | None],
+        capture: Settings,
     ) -> None:
         """`adam` is both betas and epsilon."""
         self.objective, self.max_grad_norm = objective, max_grad_norm
-        self._why_not_captured = why_not_captured
+        self._capture = capture
         self.share_through(None)
         self._weights, self._progress, self._adam_settings = weights, progress, adam
         if not objective.parameters:
@@ -76,10 +76,8 @@ class UpdateStep:
         """
         name, self._add_up = self.objective.name, add_up
         what = f"The {name}'s update" if name else "The update"
-        self.take = Captured(
-            self._step if add_up is None else self._gradient, what, self._why_not_captured, is_main=not name
-        )
-        self._finish = Captured(self._descend_along, None, self._why_not_captured)
+        self.take = Captured(self._step if add_up is None else self._gradient, what, self._capture, is_main=not name)
+        self._finish = Captured(self._descend_along, None, self._capture)
 
     def __call__(self, batch: Any, number: int, check_token: object = None) -> Tensor | None:
         """Take a step if minibatch `number` is due, and return the measurements of the latest step taken."""

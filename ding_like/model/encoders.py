@@ -90,6 +90,7 @@ class OneHot(nn.Module):
         self.features = int(counts.sum())
         self.register_buffer("component", torch.from_numpy(np.arange(len(counts)).repeat(counts)))
         self.register_buffer("value", torch.from_numpy(np.concatenate(values)))
+        self.eval()  # a pass changes no buffer, so the learner need not make any for them
 
     def forward(self, x: Tensor) -> Tensor:
         return (x.reshape(x.shape[0], -1).long().index_select(1, self.component) == self.value).float()

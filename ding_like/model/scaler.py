@@ -64,6 +64,7 @@ class Scaler(nn.Module):
         self.register_buffer("moments", torch.zeros(3, *shape, dtype=torch.float64))
         self.register_buffer("terms", torch.stack([torch.zeros(shape), torch.full(shape, scale)]))
         self.register_buffer("limit", torch.tensor(math.inf))
+        self.eval()  # a pass changes no buffer, so the learner need not make any for them
 
     @property
     def is_fitted(self) -> bool:

@@ -176,6 +176,26 @@ def test_layers_and_their_gradients_are_torchs(build, fn, shapes):
     assert_like_torch(fn, list(map(torch.randn, shapes)), build)
 
 
+@pytest.mark.parametrize(("shape", "dims"), [((100_001, 17), 0), ((3, 2**18), None), ((99, 33, 5, 41), (0, 1, 3))])
+def test_a_long_sum_keeps_its_small_terms(shape, dims):
+    (mean,), tape, _ = replayed(lambda x: [x.mean(dims)], [torch.full(shape, 0.1)], "plain")
+    torch.testing.assert_close(mean, torch.full_like(mean, 0.1), rtol=5e-5, atol=0)
+    assert tape.left_to_torch == []
+
+
+def test_a_blend_is_exact_at_both_ends():
+    def fn(start, end, weight):
+        return [start.lerp(end, 1.0), end.lerp(start, 0.0), start.lerp(end, weight)]
+
+    assert replayed(fn, list(torch.tensor([[-1e9], [0.5], [1.0]])), "plain")[0] == [0.5] * 3
+
+
+def test_a_gradient_that_has_no_memory_is_refused():
+    with Trace(CPU) as trace:
+        with_gradient(lambda x: x.sgn() * x)(torch.ones(3))
+    assert trace.obstacle
+
+
 def test_a_factor_that_changes_between_two_products_is_read_anew():
     def fn(x, weight):
         weight = weight.clone()

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from ding_like.capture.captured import Captured
+from ding_like.capture.captured import Captured, Settings
 from ding_like.capture.python_watch import watching
 from ding_like.learning.objective import Objective
 from ding_like.learning.update import UpdateStep
@@ -188,7 +188,7 @@ X = {"x": torch.ones(2)}
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_change_takes_effect_and_replays_go_on(source):
     read, change = source()
-    captured = Captured(lambda batch: batch["x"] * read(), None, lambda: None)
+    captured = Captured(lambda batch: batch["x"] * read(), None, Settings(lambda: None))
     for value in (1.0, 2.0, 3.0):
         change(value) if value > 1 else None
         for _ in range(3):
@@ -222,7 +222,7 @@ def test_an_output_may_be_a_replaced_tensor_and_an_input_may_be_changed_in_place
     def fn(batch):
         return it.value.expand(2), batch["x"].unsqueeze_(1).requires_grad_() * 2
 
-    it, captured = SimpleNamespace(), Captured(fn, None, lambda: None)
+    it, captured = SimpleNamespace(), Captured(fn, None, Settings(lambda: None))
     for value in range(4):
         it.value = torch.full((1,), value / 1)
         assert [part.tolist() for part in captured({"x": torch.ones(2)})] == [[value] * 2, [[2], [2]]]
@@ -252,7 +252,7 @@ def test_an_output_may_be_a_replaced_tensor_and_an_input_may_be_changed_in_place
     ],
 )
 def test_what_no_replay_can_follow_runs_eagerly_with_its_reason(read, reason):
-    captured = Captured(lambda batch: batch["x"] * read(), None, lambda: None)
+    captured = Captured(lambda batch: batch["x"] * read(), None, Settings(lambda: None))
     for _ in range(5):
         captured(X)
     assert captured.replays == 0
@@ -335,7 +335,7 @@ def test_random_models_under_random_changes_train_as_they_do_eagerly(layers, los
         read, change = source()
         weights = FlatWeights(model := Random(layers, read))
         objective = Objective(lambda batch, _: (loss(model(batch["x"]), batch["y"]), {}), list(model.parameters()))
-        step = UpdateStep(objective, weights, torch.zeros(()), 1.0, (0.9, 0.99, 1e-2), lambda: why_not)
+        step = UpdateStep(objective, weights, torch.zeros(()), 1.0, (0.9, 0.99, 1e-2), Settings(lambda: why_not))
         step.learning_rate.set(1e-2)
         measured = []
         for number in range(12):

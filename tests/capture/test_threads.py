@@ -9,10 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ding_like.capture import library
+from ding_like.capture.captured import Captured, Settings
 from ding_like.capture.tape import Tape
 from ding_like.capture.trace import Trace
+from ding_like.system.threads import torch_threads
 from tests.capture.test_kernels import with_gradient
 from tests.pipelines import train
 from tests.support import short
@@ -78,6 +81,25 @@ def test_a_bad_index_in_any_piece_is_an_error():
     index[-1] = 3
     with pytest.raises(IndexError):
         Tape(trace, [result], kernels).replay()
+
+
+def test_torch_gets_threads_only_for_what_stays_eager_or_is_large():
+    def threads_in(calls, why_not=None, rows=1):
+        seen = []
+
+        class Noting(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                seen.extend([torch.get_num_threads()] * op.__name__.startswith("cos"))
+                return op(*args, **(kwargs or {}))
+
+        captured = Captured(lambda batch: batch["x"].cos(), None, Settings(lambda: why_not, lambda: 2))
+        for size in calls:
+            with torch_threads(1), Noting():
+                captured({"x": torch.ones(rows, size)})
+        return seen[-1]
+
+    assert threads_in([1], "it is off") == threads_in([1, 1, 1], rows=2**17) == 2
+    assert threads_in([1, 1, 1]) == threads_in([1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 5]) == 1
 
 
 def test_a_run_has_the_same_weights_with_any_threads():

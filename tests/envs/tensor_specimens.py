@@ -110,6 +110,15 @@ class LikeRslRlWithFinals(LikeRslRl):
         return *result, extras | {"final_obs": {"actor": self.final}}
 
 
+class Recording(SameStep):
+    """Only the even copies give a number, and a score of their own."""
+
+    def step(self, action):
+        *result, info = super().step(action)
+        is_even, scores = self.index % 2 == 0, torch.full((self.num_envs,), 4.0)
+        return *result, info | {"far": 7.0 * is_even, "_far": is_even, "episode": {"r": scores}, "_episode": is_even}
+
+
 class WithoutAnActor(LikeRslRl):
     def get_observations(self):
         return {"joints": self.count, "critic": self.count}

@@ -69,6 +69,12 @@ def test_an_episodes_last_info_is_logged(name, key):
         assert rows
 
 
+def test_infos_masks_and_recorded_scores_are_heeded():
+    rows = read_metrics(train(config_of("Recording", env={"info_keys": ["far"]}))["run_dir"], "collect/return")
+    assert {(row["collect/return"], row["collect/info/far"]) for row in rows} == {(4, 7)}
+    assert sum(row["collect/missing/far"] for row in rows) == 4 * 256 // 8 // 4
+
+
 def test_gymnasiums_wrapper_keeps_the_final_observation():
     _, steps = with_rollouts(config_of("cart_poles", max_env_step=512))
     has_fallen = steps["next_obs"][..., 2].abs() > 0.2094

@@ -5,11 +5,15 @@ import functools
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from torch import nn
 
 from ding_like.errors import PipelineError
 from ding_like.framework import Role, tag
+from ding_like.learning.modes import layers_with_statistics
 from ding_like.learning.precision import RecurrentInFloat32
+from ding_like.model.encoders import OneHot
+from ding_like.model.scaler import Scaler
 from ding_like.policy import PPOPolicy
 from tests.pipelines import resume, train, weights_of
 from tests.quizzes import quiz
@@ -164,6 +168,11 @@ def test_batch_norm_still_learns_its_statistics(compile):
     kl, summary = kl_with("batch norm", compile=compile)
     assert kl < 1e-6
     assert weights_of(summary)["body.1.running_var"].max() < 0.5
+
+
+def test_input_layers_with_buffers_ask_for_no_pass_of_their_own():
+    model = nn.Sequential(Scaler((3,), 1.0), OneHot(Discrete(3)), norm := nn.BatchNorm1d(3))
+    assert layers_with_statistics(model) == [norm]
 
 
 def test_a_recurrent_layer_can_be_kept_out_of_autocast():

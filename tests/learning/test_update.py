@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from ding_like.capture.captured import Settings
 from ding_like.errors import PipelineError
 from ding_like.learning.update import Objective, UpdateStep
 from ding_like.learning.weights import FlatWeights
@@ -21,9 +22,8 @@ def test_steps_equal_those_of_torchs_adam_and_clipping(capture, max_norm):
     weights = FlatWeights(ours)
     # Out of order, so that they lie in several pieces of the buffer.
     objective = Objective(lambda batch, _: (ours(batch["x"]).square().mean(), {}), list(ours.parameters())[::-1])
-    step = UpdateStep(
-        objective, weights, torch.zeros(()), max_norm, (0.8, 0.99, 1e-5), lambda: None if capture else "off"
-    )
+    settings = Settings(lambda: None if capture else "off")
+    step = UpdateStep(objective, weights, torch.zeros(()), max_norm, (0.8, 0.99, 1e-5), settings)
     adam = torch.optim.Adam(theirs.parameters(), betas=(0.8, 0.99), eps=1e-5)
     for index in range(20):
         x, rate = torch.randn(4 + index % 2, 3), 1e-2 / (index + 1)

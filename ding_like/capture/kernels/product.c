@@ -127,13 +127,16 @@ static void block(const Instruction *op, count top, count end, count column) {
     }
 }
 
-/* With a table for its rows, the product is added to `out`, whose rows may overlap within each `number[0]` of them.
- * One piece then has all of such a group's columns. */
+/* With a table for its rows, the product is added to `out`, whose rows may overlap within groups of `number[0]`.
+ * A piece then has whole groups, in all columns. */
 int product(const Instruction *op, count piece, count pieces) {
-    const count group = (count)op->number[0], panels = pieces == 1 || group ? 1 : PARTS(op->shape[1], TILE_COLUMNS);
-    const count unit = group ? group : TILE_ROWS, units = PARTS(op->shape[0], unit), blocks = pieces / panels;
-    const count top = piece / panels * units / blocks * unit, end = (piece / panels + 1) * units / blocks * unit;
-    for (count column = piece % panels * TILE_COLUMNS; column < op->shape[1] && top < end; column += panels * TILE_COLUMNS)
-        block(op, top, MIN(end, op->shape[0]), column);
+    const count rows = op->shape[0], columns = op->shape[1], group = (count)op->number[0];
+    /* The pieces form a grid, whose rows are cut between units. */
+    const count across = pieces == 1 || group ? 1 : PARTS(columns, TILE_COLUMNS), down = pieces / across;
+    const count grid_row = piece / across, grid_column = piece % across;
+    const count unit = group ? group : TILE_ROWS, units = PARTS(rows, unit);
+    const count top = grid_row * units / down * unit, end = MIN((grid_row + 1) * units / down * unit, rows);
+    for (count column = grid_column * TILE_COLUMNS; column < columns && top < end; column += across * TILE_COLUMNS)
+        block(op, top, end, column);
     return 0;
 }

@@ -79,36 +79,57 @@ static void sleep_until_a_job(uint64_t last) {
     pthread_mutex_unlock(&pool.lock);
 }
 
-static void *help(void *number) {
-    double rest = SHORTEST_REST_S, wanted = 0, window = seconds(CLOCK_MONOTONIC), had = 0;
-    uint64_t last = 0;
+/* Returns whether the helper had a share in the job. */
+static int take_part(count thread, uint64_t job) {
+    keep_off(pool.core);
+    uint64_t state = pool.state;
+    do {
+        if (state / NEXT_JOB != job || !(state & OPEN)) return 0;
+    } while (!atomic_compare_exchange_weak(&pool.state, &state, state + 1));
+    int has_share = thread < pool.threads;
+    if (has_share) {
+        fesetenv(&pool.rounding);
+        work(thread);
+    }
+    pool.state--;
+    return has_share;
+}
+
+/* A stretch of time in which a helper was awake: when it began, by the clock and by the thread's processor time. */
+typedef struct {
+    double began_at, used_before, rest;
+} Window;
+
+/* Begins the next window. A helper that others have kept from its core rests first, and longer each time. */
+static void rest_if_crowded(Window *window, double now) {
+    double used = seconds(CLOCK_THREAD_CPUTIME_ID), rest = SHORTEST_REST_S / 2;
+    if (used - window->used_before < LEAST_SHARE * (now - window->began_at)) {
+        rest = MIN(2 * window->rest, LONGEST_REST_S);
+        nanosleep(&(struct timespec){(time_t)rest, (long)(1e9 * (rest - (time_t)rest))}, 0);
+    }
+    *window = (Window){seconds(CLOCK_MONOTONIC), used, rest};
+}
+
+static void *help(void *thread) {
+    Window window = {seconds(CLOCK_MONOTONIC), 0, SHORTEST_REST_S};
+    double needed_at = 0;
+    uint64_t job = 0;
     for (count turn = 0;; turn++) {
-        uint64_t state = pool.state;
-        if (state / NEXT_JOB != last) keep_off(pool.core);
-        if (state / NEXT_JOB == last) {
+        int had_share = 0;
+        if (pool.state / NEXT_JOB != job) {
+            had_share = take_part((count)thread, job = pool.state / NEXT_JOB);
+        } else {
             idle(turn);
             if (turn % 512) continue;
-        } else if (!(state & OPEN)) {
-            last = state / NEXT_JOB;
-        } else if (atomic_compare_exchange_weak(&pool.state, &state, state + 1)) {
-            last = state / NEXT_JOB;
-            if ((count)number < pool.threads) {
-                fesetenv(&pool.rounding);
-                work((count)number);
-                wanted = seconds(CLOCK_MONOTONIC);
-            }
-            pool.state--;
         }
         double now = seconds(CLOCK_MONOTONIC);
-        if (now - window > WINDOW_S) {
-            double used = seconds(CLOCK_THREAD_CPUTIME_ID);
-            int is_crowded = used - had < LEAST_SHARE * (now - window);
-            rest = is_crowded ? MIN(2 * rest, LONGEST_REST_S) : SHORTEST_REST_S / 2;
-            if (is_crowded) nanosleep(&(struct timespec){(time_t)rest, (long)(1e9 * (rest - (time_t)rest))}, 0);
-            window = seconds(CLOCK_MONOTONIC), had = used;
-        } else if (now - wanted > SPIN_S) {
-            sleep_until_a_job(last);
-            wanted = seconds(CLOCK_MONOTONIC), window += wanted - now;
+        if (had_share) needed_at = now;
+        if (now - window.began_at > WINDOW_S) {
+            rest_if_crowded(&window, now);
+        } else if (now - needed_at > SPIN_S) {
+            sleep_until_a_job(job);
+            needed_at = seconds(CLOCK_MONOTONIC);
+            window.began_at += needed_at - now; /* the sleep does not count */
         }
     }
     return 0;

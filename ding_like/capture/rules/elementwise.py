@@ -36,6 +36,16 @@ def _pow(p: Program, out: Tensor, x: Value, exponent: Value) -> None:
         p.map("pow", x, exponent, out=out)
 
 
+def lerp(p: Program, out: Tensor, start: Tensor, end: Tensor, weight: Value) -> None:
+    """It goes from the nearer end, which is exact there."""
+    gap = p.map("sub", end, start)
+    if isinstance(weight, Tensor):
+        is_late = p.map("le", 0.5, weight)
+        p.map("add_product", p.map("where", is_late, end, start), gap, p.map("sub", weight, is_late), out=out)
+    else:
+        p.map("add_product", end if weight >= 0.5 else start, gap, weight - (weight >= 0.5), out=out)
+
+
 def _softplus(p: Program, out: Tensor, x: Tensor, beta: float = 1, threshold: float = 20) -> None:
     scaled = p.map("mul", x, beta)
     smooth = p.map("div", p.map("log1p", p.map("exp", scaled)), beta)
@@ -103,7 +113,7 @@ RULES: Rules = {
     "bitwise_or": partial(_direct, "max"),
     "bitwise_not": lambda p, out, x: p.map("eq", x, 0, out=out),
     "masked_fill": lambda p, out, x, mask, value: p.map("where", mask, value, x, out=out),
-    "lerp": lambda p, out, start, end, weight: p.map("add_product", start, p.map("sub", end, start), weight, out=out),
+    "lerp": lerp,
     "addcmul": lambda p, out, start, a, b: p.map("add_product", start, a, b, out=out),
     "clamp": clamp,
     "pow": _pow,

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ding_like.capture.program import Program, Rules, Unsupported, wanted_outputs
+from ding_like.capture.rules.elementwise import lerp
 from ding_like.capture.rules.reductions import mean
 
 
@@ -46,6 +47,7 @@ def _layer_norm_backward(
 
 
 def _batch_norm(p: Program, outputs: list[Tensor], x: Tensor, *rest: Any) -> None:
+    """`rest` is the weight, the bias, the running mean and variance, and then the three settings."""
     *vectors, is_training, momentum, eps = rest
     weight, bias, usual_mean, usual_variance = (_by_channel(it, x) for it in vectors)
     out, centre, factor = outputs[0], _by_channel(outputs[1], x), _by_channel(outputs[2], x)
@@ -57,7 +59,7 @@ def _batch_norm(p: Program, outputs: list[Tensor], x: Tensor, *rest: Any) -> Non
     if is_training and usual_mean is not None:
         count = x.numel() // x.shape[1]
         for usual, new in (usual_mean, centre), (usual_variance, p.map("mul", variance, count / (count - 1))):
-            p.map("add_product", usual, p.map("sub", new, usual), momentum, out=usual)
+            lerp(p, usual, usual, new, momentum)
 
 
 def _batch_norm_backward(p: Program, outputs: Tensor | list[Tensor], grad: Tensor, x: Tensor, *rest: Any) -> None:

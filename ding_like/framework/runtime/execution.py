@@ -142,7 +142,8 @@ class Execution:
             if resume:
                 lead.resume()
         if idle := [str(node) for node in plan.nodes if plan.tagged and not plan.roles_of(node)]:
-            logger.warning("The pipeline has no role left for node %s, which stays idle.", ", ".join(idle))
+            why = "".join(f" {step.name} has to run on the lead." for step in plan.steps if step.stays_on_lead)
+            logger.warning("The pipeline has no role left for node %s, which stays idle.%s", ", ".join(idle), why)
         # Every node of an untagged pipeline is a lead, so only the first writes the run folder.
         if log is not None and (self._router is None or self._router.node_id == plan.lead_node):
             folder = options.folder = record.folder = record.folder or self._new_folder(config)
