@@ -92,8 +92,8 @@ class Program:
         out = scratch(*shape) if out is None else out
         if out.dtype != torch.float32:
             raise Unsupported
-        if name == "add" and x.numel() // out.numel() > _LONG_SUM:
-            x = self._partly_summed(x, sorted(dim for dim in folded if x.shape[dim] > 1))
+        while name == "add" and x.numel() // out.numel() > _LONG_SUM:
+            x = self._partly_summed(x, max(dim for dim in folded if x.shape[dim] > 1))
         spread = self.map("copy", 0.0 if name == "add" else -math.inf, out=out).view(shape).expand_as(x)
         sizes, steps = _loops([spread, x])
         if steps[0][-1]:
@@ -158,11 +158,11 @@ class Program:
             for part in zip(*(it.unbind(dim) for it in tensors), strict=True):
                 self._map(name, list(part))
 
-    def _partly_summed(self, x: Tensor, dims: list[int]) -> Tensor:
-        """A shorter tensor with the same sum over `dims`. One long float32 sum would lose its small terms."""
-        if len(dims) > 1:
-            return self.reduce("add", x, dims[1:])
-        (dim,), (blocks, rest) = dims, divmod(x.shape[dims[0]], _BLOCK)
+    def _partly_summed(self, x: Tensor, dim: int) -> Tensor:
+        """A shorter tensor with the same sum over `dim`. One long float32 sum would lose its small terms."""
+        blocks, rest = divmod(x.shape[dim], _BLOCK)
+        if not blocks:
+            return self.reduce("add", x, [dim])
         sums = scratch(*x.shape[:dim], blocks + bool(rest), *x.shape[dim + 1 :])
         whole = x.narrow(dim, 0, blocks * _BLOCK).unflatten(dim, (blocks, _BLOCK))
         self.reduce("add", whole, [dim + 1], sums.narrow(dim, 0, blocks))

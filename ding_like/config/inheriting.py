@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_like.config.algorithms import class_if_any, schema_of
-from ding_like.config.schema import known_keys
+from ding_like.config.schema import Model, known_keys
 from ding_like.config.upgrade import upgraded
 from ding_like.errors import ConfigError, UsageError
 from ding_like.run.checkpoint import read_parts
@@ -31,6 +31,7 @@ def inherited(run: str, algo: Any, policy: str | None = None) -> dict[str, Any]:
     own = config.get("agents", {}).get("settings", {}).get(policy, {})
     model, env = (config[key] | own.get(key, {}) for key in ("model", "env"))
     known = known_keys(schema_of(kind))
+    model = Model().model_dump() | model  # a run from before a key existed had its default, and no preset's value
     layer = {"model": {key: it for key, it in model.items() if f"model.{key}" in known}}
     if own.get("algo", config["algo"]) == algo or getattr(kind, "off_policy", True):
         return layer | {"env": {key: env[key] for key in ("normalize", *_FOR_REWARDS) if key in env}}

@@ -162,6 +162,7 @@ class Model(_Section):
     shared: bool = False
     module: _ImportName | None = None
     encoder: Annotated[str, _import_name("auto", "mlp", "cnn", "lstm")] = "auto"
+    cnn_channels: Annotated[Count, Field(le=1024)] | None = None
     scale_inputs: bool = True
     rnn: Annotated[Literal["lstm", "gru"] | None, _ANY_CASE] = None
     rnn_size: Count = 64

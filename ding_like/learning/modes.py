@@ -33,4 +33,5 @@ def as_when_acting(model: nn.Module) -> Iterator[None]:
 
 def layers_with_statistics(model: nn.Module) -> list[nn.Module]:
     """Return the layers in training mode that have buffers, which they may update as batch norm does."""
-    return [it for it in model.modules() if it.training and next(it.buffers(), None) is not None]
+    holders = {it for it in model.modules() if it.training and next(it.buffers(recurse=False), None) is not None}
+    return [it for it in model.modules() if holders and it.training and not holders.isdisjoint(it.modules())]

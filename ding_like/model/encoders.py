@@ -99,7 +99,8 @@ class OneHot(nn.Module):
 class Image(nn.Module):
     """A CNN, for `(H, W)`, `(C, H, W)`, `(H, W, C)` or a stack of either of the last two."""
 
-    def __init__(self, space: Any, gain: float | None, is_scaled: bool) -> None:
+    def __init__(self, space: Any, gain: float | None, is_scaled: bool, width: int | None = None) -> None:
+        """`width` is the first layer's number of channels, to which the other layers' sizes are in proportion."""
         super().__init__()
         shape = (1, *space.shape)[-3:]
         # Two equal neighbours are the sides. Otherwise the channels are the shorter end.
@@ -108,12 +109,13 @@ class Image(nn.Module):
         self._scale, channels = _scale_of(space), math.prod(space.shape) // math.prod(self._sides)
         self.scaler = ImageScaler((channels, 1, 1), self._scale) if is_scaled else None
         if min(self._sides) >= _NATURE_SIDE:
-            convolutions = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
-            self.features = 512
+            width = width or 32
+            wide, self.features = 2 * width, 16 * width
+            convolutions = [nn.Conv2d(channels, width, 8, 4), nn.Conv2d(width, wide, 4, 2), nn.Conv2d(wide, wide, 3)]
         else:
-            stride = 2 if min(self._sides) > 8 else 1
-            convolutions = [nn.Conv2d(channels, 16, 3, padding=1), nn.Conv2d(16, 32, 3, stride, padding=1)]
-            self.features = 128
+            width, stride = width or 16, 2 if min(self._sides) > 8 else 1
+            convolutions = [nn.Conv2d(channels, width, 3, padding=1), nn.Conv2d(width, 2 * width, 3, stride, padding=1)]
+            self.features = 8 * width
         for convolution in convolutions:
             initialise(convolution, gain)
         self.convolutions = nn.ModuleList(convolutions)
@@ -168,7 +170,7 @@ def _part(space: Any, settings: Any, gain: float | None, is_scaled: bool) -> nn.
         is_image = is_large_image(space)
     else:
         is_image = (dimensions == 3 or (dimensions == 4 and pixels)) and sorted(space.shape)[-2] >= 3
-    return Image(space, gain, is_scaled) if is_image and kind != "mlp" else Flat(space, is_scaled)
+    return Image(space, gain, is_scaled, settings.cnn_channels) if is_image and kind != "mlp" else Flat(space, is_scaled)
 
 
 def is_large_image(space: Any) -> bool:

@@ -104,8 +104,10 @@ class ImageScaler(Scaler):
     _LIMIT = 100.0
 
     def forward(self, x: Tensor) -> Tensor:
-        shifted = x - self.terms[0] if x.is_floating_point() else x.float().sub_(self.terms[0])
-        return shifted.mul_(self.terms[1]).clamp_(-self.limit, self.limit)
+        # Repeated along a row of pixels, since with channels last a loop over a few channels is five times slower.
+        terms = self.terms.expand(-1, -1, -1, x.shape[-1]).contiguous(memory_format=torch.channels_last)
+        shifted = x - terms[0] if x.is_floating_point() else x.float().sub_(terms[0])
+        return shifted.mul_(terms[1]).clamp_(-self.limit, self.limit)
 
     def _moments_of(self, x: Tensor) -> Sequence[Tensor]:
         """Return the mean and variance of all pixels.

@@ -137,8 +137,10 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {**_BOARD_GAME["learn"], "entropy_weight": 0.2, "discount": 0.9},
         "eval": {"every": 100_000},
     },
-    "ALE/Pong-v5|PongNoFrameskip-v4": {
+    # A third of the usual network's arithmetic, so that a CPU trains it in about an hour.
+    "ALE/Pong-v5": {
         **_ATARI,
+        "model": {**_ATARI["model"], "cnn_channels": 16, "scale_inputs": True},
         "max_env_step": 2_000_000,
         "learn": {**_ATARI["learn"], "learning_rate": {"start": 2.5e-4, "end": 2e-4}},  # the usual run's first fifth
         "eval": {"every": 500_000, "episodes": 5},

@@ -172,7 +172,8 @@ def test_batch_norm_still_learns_its_statistics(compile):
 
 def test_input_layers_with_buffers_ask_for_no_pass_of_their_own():
     model = nn.Sequential(Scaler((3,), 1.0), OneHot(Discrete(3)), norm := nn.BatchNorm1d(3))
-    assert layers_with_statistics(model) == [norm]
+    assert layers_with_statistics(model) == [model, norm]
+    assert layers_with_statistics(model[:2]) == []
 
 
 def test_a_recurrent_layer_can_be_kept_out_of_autocast():
