@@ -20,7 +20,7 @@ from harness import DITASK
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ding_like.entry.plot import read_curves
+from ding_like.entry.results.curves import Curves
 from ding_like.run.files import write_atomically
 from ding_like.run.folder import RunFolder
 
@@ -197,7 +197,7 @@ def picture():
         axes = figure.add_subplot(-(-len(envs) // 4), 4, place)
         for row in (rows := [row for row in ROWS if row.env == env]):
             for seed in row.seeds:
-                curve = read_curves(RunFolder(row.folder(seed)))["eval/return"]
+                curve = Curves(RunFolder(row.folder(seed))).curve("eval/return")
                 style = {"ls": ":"} if row.stays_below else {"marker": ".", "ms": 3}
                 (line,) = axes.plot(*curve, color=colors[row.family], lw=1.3, alpha=0.85, **style)
                 handles[WITHOUT if row.stays_below else row.family] = line

@@ -54,7 +54,9 @@ class Noise(gym.Env):
 
     def step(self, action):
         space, rng = self.observation_space, self.np_random
-        obs = rng.integers(256, size=space.shape, dtype=np.uint8) if space.dtype == np.uint8 else rng.random(space.shape)
+        obs = (
+            rng.integers(256, size=space.shape, dtype=np.uint8) if space.dtype == np.uint8 else rng.random(space.shape)
+        )
         return obs, rng.random(), rng.random() < 0.01, False, {}
 
 

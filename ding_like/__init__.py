@@ -4,17 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ding_like.entry.compare import compare
     from ding_like.entry.loading import LoadedPolicy, load_policy
     from ding_like.entry.recording import record
     from ding_like.entry.stock import train
+    from ding_like.entry.sweep.command import sweep
 
-__all__ = ["LoadedPolicy", "__version__", "load_policy", "record", "train"]
+__all__ = ["LoadedPolicy", "__version__", "compare", "load_policy", "record", "sweep", "train"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "LoadedPolicy": "ding_like.entry.loading",
+    "compare": "ding_like.entry.compare",
     "load_policy": "ding_like.entry.loading",
     "record": "ding_like.entry.recording",
+    "sweep": "ding_like.entry.sweep.command",
     "train": "ding_like.entry.stock",
 }
 

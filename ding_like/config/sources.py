@@ -50,15 +50,23 @@ def read_as_written(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_assignment(text: str) -> dict[str, Any]:
+    key, value = split_assignment(text, "--set takes KEY=VALUE, such as learn.batch_size=64")
+    return plain(nested({key: read_value(value, f"--set {key}")}))
+
+
+def split_assignment(text: str, usage: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     names = [name.strip() for name in key.split(".")]
     if not equals or not all(names):
-        raise ConfigError(f"--set takes KEY=VALUE, such as learn.batch_size=64, but got {text!r}")
+        raise ConfigError(f"{usage}, but got {text!r}")
+    return ".".join(names), value
+
+
+def read_value(text: str, source: str) -> Any:
     try:
-        layer = yaml.load(value, Loader)
+        return yaml.load(text, Loader)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ConfigError(f"cannot read the value of --set {key} as YAML: {_reason(error)}") from None
-    return plain(nested({".".join(names): layer}))
+        raise ConfigError(f"cannot read the value of {source} as YAML: {_reason(error)}") from None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -36,6 +36,14 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON obj
 _SET = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Set a config key to a YAML value. Repeatable."
 )
+_CONFIG = [
+    click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
+    click.option("--init-from", metavar="RUN", help="Start from the policy of RUN, or of RUN:latest."),
+    click.option("--data", multiple=True, metavar="PATH|ID", help="A Minari data set or an .npz file. Repeatable."),
+    _SET,
+]
+_ENV = click.option("--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable, PettingZoo's too.")
+_MINIMIZE = click.option("--minimize", is_flag=True, help="Lower is better, as it always is for a loss.")
 _POLICY = [
     click.argument("run_dir"),
     click.option(
@@ -122,11 +130,8 @@ _SHARED = [
     click.option("--resume", is_flag=True, help="Go on with the run in --run-dir, from its last checkpoint."),
     click.option("--drop-damaged-replay", is_flag=True, help="With --resume, go on without damaged replay files."),
     click.option("--profile", is_flag=True, help="At the end, print each middleware's share of each node's time."),
-    click.option("--config", metavar="FILE", help="A YAML or JSON config, laid over the script's."),
-    click.option("--init-from", metavar="RUN", help="Start from the policy of RUN, or of RUN:latest."),
-    click.option("--data", multiple=True, metavar="PATH|ID", help="A Minari data set or an .npz file. Repeatable."),
+    *_CONFIG,
     click.option("--seed", type=int, metavar="N", help="The run's seed."),
-    _SET,
 ]
 
 
@@ -150,9 +155,10 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
     """Run a ding_like pipeline on one process or several.
 
     \b
-    ditask --package . --main ppo.main --parallel-workers 4    your own pipeline
-    ditask train ppo --env CartPole-v1                         a stock pipeline
-    ditask status runs/NAME                                    how it is going
+    ditask --package . --main ppo.main --parallel-workers 4       your own pipeline
+    ditask train ppo --env CartPole-v1                            a stock pipeline
+    ditask sweep ppo --env Pendulum-v1 --vary learn.epochs=4,10   settings compared over seeds
+    ditask board runs                                             how it is all going
     """
     # Until the run has its own handlers, click would turn Ctrl-C into exit code 1.
     for signum in (signal.SIGINT, signal.SIGTERM):
@@ -172,7 +178,7 @@ def main(context: click.Context, /, main_name: str | None, **flags: Any) -> None
 
 @main.command()
 @click.argument("algo", required=False)
-@click.option("--env", metavar="ENV", help="A Gymnasium id, module:Id or module:callable, PettingZoo's too.")
+@_ENV
 @_flags(_SHARED)
 @click.pass_context
 def train(context: click.Context, /, algo: str | None, env: str | None, **flags: Any) -> None:
@@ -187,6 +193,55 @@ def train(context: click.Context, /, algo: str | None, env: str | None, **flags:
     from ding_like.entry.commands import run_train
 
     context.exit(run_train(algo, env, flags))
+
+
+@main.command()
+@click.argument("algo", required=False)
+@_ENV
+@click.option("-m", "--main", metavar="MODULE.FUNC", help="Your own pipeline, in place of ALGO and --env.")
+@click.option("-p", "--package", type=click.Path(exists=True), metavar="DIR", help="Holds your modules.  [default: .]")
+@click.option("--vary", multiple=True, metavar="KEY=A,B", help="YAML values, or with --trials LOW..HIGH. Repeatable.")
+@click.option("--seeds", type=click.IntRange(min=1), metavar="N", help="Runs of each setting.  [default: 5]")
+@click.option("--seed", type=click.IntRange(min=0), metavar="N", help="The first of them.  [default: 0]")
+@click.option("--trials", type=click.IntRange(min=1), metavar="N", help="Search with so many runs, in place of a grid.")
+@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Runs at a time.  [default: one for each core]")
+@click.option("--metric", metavar="NAME", help="What to compare.  [default: eval/return]")
+@_MINIMIZE
+@click.option("--sweep-dir", metavar="DIR", help="Where the runs are kept.  [default: a new folder under runs/]")
+@click.option("--resume", is_flag=True, help="Go on with the sweep in --sweep-dir. --seeds and --trials may rise.")
+@click.option("--platform", type=click.Choice(["ray"], case_sensitive=False), help="Spread the runs over a cluster.")
+@click.option("--platform-spec", metavar="JSON|FILE", help="Each run's resources, as those of the role learner.")
+@_flags(_CONFIG)
+@click.pass_context
+def sweep(context: click.Context, /, algo: str | None, env: str | None, **flags: Any) -> None:
+    """Train on several seeds and settings, and compare the results.
+
+    \b
+    ditask sweep ppo --env Pendulum-v1 --vary learn.epochs=4,10 --seeds 5                  a grid
+    ditask sweep ppo --env Pendulum-v1 --vary learn.learning_rate=1e-5..1e-2 --trials 30   a search
+    """
+    from ding_like.entry.sweep.command import run_sweep
+
+    context.exit(run_sweep(algo, env, flags))
+
+
+@main.command()
+@click.argument("dirs", metavar="DIR...", nargs=-1, required=True)
+@click.option("--metric", default="eval/return", show_default=True, metavar="NAME", help="What to compare.")
+@_MINIMIZE
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list of the groups.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print a line of CSV for each group.")
+def compare(**flags: Any) -> None:
+    """Group the runs in these folders by their settings, and say which group is better, and how surely."""
+    _show("compare", **flags)
+
+
+@main.command()
+@click.argument("folder", metavar="DIR", default="runs")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="[default: a free one]")
+def board(**flags: Any) -> None:
+    """Serve a live web page of the runs and sweeps in DIR, by default runs, to this host alone."""
+    _show("board.server", **flags)
 
 
 @main.command()
@@ -244,11 +299,11 @@ def record(**flags: Any) -> None:
 
 
 @main.command()
-@click.argument("run_dirs", metavar="RUN_DIR...", nargs=-1, required=True)
+@click.argument("run_dirs", metavar="DIR...", nargs=-1, required=True)
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Repeatable.  [default: the returns]")
-@click.option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf.  [default: curves.png in the first run]")
+@click.option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf.  [default: curves.png in the first DIR]")
 def plot(**flags: Any) -> None:
-    """Draw learning curves. Runs that differ only in their seed become one band."""
+    """Draw the learning curves of the runs in these folders. Runs that differ only in their seed become one band."""
     _show("plot", **flags)
 
 

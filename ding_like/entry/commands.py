@@ -1,44 +1,28 @@
 """How `ditask` starts a run from its flags."""
 
-import inspect
-import logging
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from ding_like.config.algorithms import spelled
 from ding_like.config.layers import merged
+from ding_like.entry.calling import call_main, call_stock, checked_main_name, in_package, log_to_console, run_here
 from ding_like.entry.exits import exit_code
 from ding_like.entry.launching import Flags, launch_of, ray_runner
 from ding_like.entry.platforms.spec import read_spec
-from ding_like.entry.stock import PRELOAD, run_stock_pipeline
+from ding_like.entry.stock import PRELOAD
 from ding_like.errors import UsageError
-from ding_like.framework.parallel.launch.exit_reports import explain
-from ding_like.framework.parallel.launch.recovery import run_with_retries
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.tasks import PlanShown
-from ding_like.run.logs import logging_node
-from ding_like.run.options import STORED, RunOptions, using_options
+from ding_like.run.options import STORED, RunOptions
 from ding_like.system.console import console
-from ding_like.system.env_programs import ending_programs, marking
-from ding_like.system.import_by_name import find_callable
 from ding_like.values.tree import leaves
 
 
 def run_main(name: str, flags: Flags) -> int:
-    name = name.replace(":", ".")  # as an env is named
-
-    def prepare(options: RunOptions) -> Callable[[], object]:
-        if "." not in name.strip(".") or name.endswith(".py"):
-            stem = Path(name).stem or "ppo"
-            raise UsageError(f"--main takes MODULE.FUNC, such as {stem}.main, but got {name!r}")
-        return partial(_call_main, name)
-
-    return _run(flags, prepare)
+    return _run(flags, lambda options: partial(call_main, checked_main_name(name)))
 
 
 def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
@@ -49,7 +33,7 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
             options.overrides.insert(files, ("train", named))
         options.tagged = True
         if stored == {} and not options.resume:  # the first launcher will send the stored config
-            return partial(_train, named)
+            return partial(call_stock, named)
         if stored and not (stored.get("env", {}).get("id") or (stored.get("data") and stored.get("max_train_iter"))):
             raise UsageError(
                 "the run's envs came from a script, so go on with that: "
@@ -61,7 +45,7 @@ def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
         spelled(given.get("algo"))  # the nodes check the rest, since an algorithm's keys come with torch
         if not (given.get("env.id") or given.get("env") or given.get("data") or ":" in str(given.get("algo"))):
             raise UsageError("name the env with --env, such as --env CartPole-v1")
-        return partial(_train, named)
+        return partial(call_stock, named)
 
     return _run(flags, prepare)
 
@@ -72,11 +56,11 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
         launch = launch_of(flags, spec, preload=(*PRELOAD, __name__))
         on_ray = flags["platform"] == "ray" and not flags["plan"]  # Ray starts each node in a copy of the package
         own_main = prepare(launch.options)
-        main = partial(_in_package, Path() if on_ray else package, own_main)
+        main = partial(in_package, Path() if on_ray else package, own_main)
         if flags["plan"]:
             launch.options.plan_workers = launch.size
             try:
-                _run_here(main, launch.options)
+                run_here(main, launch.options)
             except PlanShown as plan:
                 print(plan)
             else:
@@ -86,10 +70,10 @@ def _run(flags: Flags, prepare: Callable[[RunOptions], Callable[[], object]]) ->
         elif launch.needs_nodes:
             from ding_like.framework.parallel.launcher import Offer, run_nodes  # mpire takes 0.2 s to import
 
-            offer = Offer(partial(_in_package, Path(), own_main), package) if launch.options.elastic else None
+            offer = Offer(partial(in_package, Path(), own_main), package) if launch.options.elastic else None
             run_nodes(launch, main, offer=offer)
         else:
-            _run_here(main, launch.options, _outlast_env_crashes(launch.options))
+            run_here(main, launch.options, _outlast_env_crashes(launch.options))
 
     console.keep_until_exit()
     return exit_code(command)
@@ -101,7 +85,7 @@ def run_join(address: str, flags: Flags) -> int:
 
         names = ("address", "advertise", "ports", "labels", "start_timeout", "heartbeat_timeout")
         given = {name: flags[name] for name in names if flags[name] is not None}
-        _log_to_console()
+        log_to_console()
         join_as_guest(address, Launch(flags["parallel_workers"], protocol="tcp", preload=(*PRELOAD, __name__), **given))
 
     console.keep_until_exit()
@@ -114,44 +98,3 @@ def _outlast_env_crashes(options: RunOptions) -> str | None:
     from ding_like.framework.parallel.launch.single_process import can_fork, continue_in_child
 
     return continue_in_child(options) if can_fork(options) else None
-
-
-def _run_here(main: Callable[[], object], options: RunOptions, notice: str | None = None) -> None:
-    marking.keep_until_exit()
-    with ending_programs(), using_options(options), logging_node() as log:
-        try:
-            if notice:
-                logging.getLogger("ding_like").warning(notice)
-            run_with_retries(main)
-        except Exception as error:
-            log.note(f"failed: {explain(error)}")
-            raise
-
-
-def _in_package(package: Path, main: Callable[[], object]) -> None:
-    """On a node, make the package importable, set up logging and call `main`."""
-    sys.path.insert(0, str(package.absolute()))
-    _log_to_console()
-    main()
-
-
-def _log_to_console() -> None:
-    logger = logging.getLogger("ding_like")
-    logger.handlers[:] = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-
-
-def _train(config: Mapping[str, Any]) -> None:
-    import_module("ding_like.entry.preloading")
-    run_stock_pipeline(config)
-
-
-def _call_main(name: str) -> None:
-    module, _, function = name.rpartition(".")
-    main = find_callable(module, function, f"--main {name}")
-    try:
-        inspect.signature(main).bind()
-    except TypeError as error:
-        raise UsageError(f"--main {name} must be callable without arguments: {error}") from None
-    main()

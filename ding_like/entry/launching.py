@@ -46,6 +46,13 @@ def launch_of(flags: Flags, spec: Spec, preload: tuple[str, ...]) -> Launch:
 
 
 def ray_runner(package: Path, spec: Spec) -> Callable[[Launch, Main], None]:
+    address = ray_address()
+    from ding_like.entry.platforms.on_ray import run_on_ray
+
+    return partial(run_on_ray, address=address, package=package, spec=spec)
+
+
+def ray_address() -> str:
     if not (address := os.environ.get("RAY_ADDRESS", "").strip()):
         raise UsageError(
             "--platform ray needs a running cluster, named in RAY_ADDRESS. Start one with `ray start --head`, add "
@@ -53,21 +60,22 @@ def ray_runner(package: Path, spec: Spec) -> Callable[[Launch, Main], None]:
         )
     if find_spec("ray") is None:
         raise UsageError("--platform ray needs Ray. In ding_like's folder, run: pip install '.[ray]'")
-    from ding_like.entry.platforms.on_ray import run_on_ray
+    return address
 
-    return partial(run_on_ray, address=address, package=package, spec=spec)
+
+def overrides_of(flags: Flags) -> list[tuple[str, Mapping[str, Any]]]:
+    """The config layers that the flags give, each with its flag."""
+    layers = [] if flags["config"] is None else [(f"--config {flags['config']}", read_file(flags["config"]))]
+    layers += [("--set", read_assignment(text)) for text in flags["assignments"]]
+    layers += [(f"--{key.replace('_', '-')}", {key: flags[key]}) for key in PATH_KEYS if flags[key]]
+    layers += [] if flags["seed"] is None else [("--seed", {"seed": flags["seed"]})]
+    return [(source, with_absolute_paths(layer)) for source, layer in layers]
 
 
 def _options_of(flags: Flags) -> RunOptions:
     options = RunOptions(run_dir=flags["run_dir"], timeouts=not flags["no_timeouts"], profile=flags["profile"])
     options.drop_damaged_replay = flags["drop_damaged_replay"]
-    if flags["config"] is not None:
-        options.overrides.append((f"--config {flags['config']}", read_file(flags["config"])))
-    options.overrides += [("--set", read_assignment(text)) for text in flags["assignments"]]
-    options.overrides += [(f"--{key.replace('_', '-')}", {key: flags[key]}) for key in PATH_KEYS if flags[key]]
-    options.overrides = [(source, with_absolute_paths(layer)) for source, layer in options.overrides]
-    if flags["seed"] is not None:
-        options.overrides.append(("--seed", {"seed": flags["seed"]}))
+    options.overrides = overrides_of(flags)
     return options
 
 

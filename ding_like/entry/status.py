@@ -37,22 +37,26 @@ def command(run_dir: str, as_json: bool) -> str:
             node["restarts"],
         ]
         table.append([*map(str, cells), share, node["doing"] or ""])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     hint = ["", "--resume goes on with it."] * (report["status"] in ("killed", "interrupted", "failed"))
-    return "\n".join([", ".join(head), "", *lines, *hint])
+    return "\n".join([", ".join(head), "", *aligned(table), *hint])
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def status_of(folder: RunFolder) -> dict[str, Any]:
     summary, nodes = folder.read_json(SUMMARY) or {}, []
     progress: dict[str, Any] = {}
     for node in folder.read_json(NODES) or []:
-        status = folder.read_json(f"status/node-{node['node_id']}.json") or {}
+        status = node_status(folder, node["node_id"])
         progress |= status.get("progress", {})
         if status.get("pid") != node["pid"]:  # the file is from the process that this one replaced
             status = {}
         health, spent = _health(node, status, ended=bool(summary)), status.get("spent", {})
-        waiting = round(spent.get(WAITING, 0) / total, 4) if (total := sum(spent.values())) else None
+        waited = sum(seconds for label, seconds in spent.items() if label.startswith(WAITING))
+        waiting = round(waited / total, 4) if (total := sum(spent.values())) else None
         nodes.append(
             {**node, "health": health, "waiting": waiting, "doing": status.get("doing") if health != "ended" else None}
         )
@@ -61,22 +65,27 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     return {"status": summary.get("status") or ("running" if live else "killed"), **facts, "nodes": nodes}
 
 
+def node_status(folder: RunFolder, node_id: int) -> dict[str, Any]:
+    return folder.read_json(f"status/node-{int(node_id)}.json") or {}
+
+
 def _health(node: dict[str, Any], status: dict[str, Any], ended: bool) -> str:
     if status.get("ended"):
         return "ended"
-    if ended or (node["host"] == socket.gethostname() and not _lives(node["pid"], status.get("born"))):
+    if ended or is_gone(node["host"], node["pid"], status.get("born")):
         return "dead"
     if not status:
         return "starting"
     return "ok" if time.time() - status["time"] < SILENT_S else "silent"
 
 
-def _lives(pid: int, born: float | None) -> bool:
+def is_gone(host: str, pid: int, born: float | None) -> bool:
+    """True if the process was on this host, and has ended."""
+    if host != socket.gethostname():
+        return False
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         # The id may have gone to another process. A change of the clock shifts the time of birth a little.
-        return (
-            process.status() != psutil.STATUS_ZOMBIE
-            and abs(process.create_time() - (born or process.create_time())) < 60
-        )
-    return False
+        is_another = born is not None and abs(process.create_time() - born) >= 60
+        return is_another or process.status() == psutil.STATUS_ZOMBIE
+    return True

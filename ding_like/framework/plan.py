@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ding_like.errors import PipelineError, suggest
 from ding_like.framework.context import FINISH, USUAL_WRITERS, Field, OnlineRLContext
@@ -104,6 +105,18 @@ class Plan:
                 f"      reply:  {', '.join(map(self._with_rule, sorted(stage.writes))) or 'no fields'}; {waiting}",
             ]
         return "\n".join(lines)
+
+    def outline(self) -> list[dict[str, Any]]:
+        """The content of `plan.json`: an entry for each stage of an iteration."""
+        stages: list[dict[str, Any]] = []
+        for stage in self.stages:
+            if isinstance(stage, Step):
+                stages.append({"role": self.lead_role, "middleware": [stage.name]})
+                continue
+            travels = {"ticket": self.ticket_fields(stage.steps), "reply": sorted(stage.writes)}
+            timing = {"lag": stage.lag, "awaited": stage.awaited}
+            stages.append({"role": stage.role, "middleware": [step.name for step in stage.steps], **travels, **timing})
+        return stages
 
     def _with_rule(self, name: str) -> str:
         rule = self.fields[name].merge

@@ -170,7 +170,9 @@ def _part(space: Any, settings: Any, gain: float | None, is_scaled: bool) -> nn.
         is_image = is_large_image(space)
     else:
         is_image = (dimensions == 3 or (dimensions == 4 and pixels)) and sorted(space.shape)[-2] >= 3
-    return Image(space, gain, is_scaled, settings.cnn_channels) if is_image and kind != "mlp" else Flat(space, is_scaled)
+    return (
+        Image(space, gain, is_scaled, settings.cnn_channels) if is_image and kind != "mlp" else Flat(space, is_scaled)
+    )
 
 
 def is_large_image(space: Any) -> bool:

@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,7 +26,7 @@ from ding_like.run.yaml_text import Dumper
 logger = logging.getLogger("ding_like")
 
 CONFIG, METRICS, NODES, SUMMARY = "config.yaml", "metrics.jsonl", "nodes.json", "summary.json"
-BEFORE_SCRIPT = "before-script.yaml"
+BEFORE_SCRIPT, PLAN = "before-script.yaml", "plan.json"
 _ENTRIES = (CONFIG, METRICS, NODES, SUMMARY, "ckpt", "logs", "tensorboard")
 _LOCK, _LOCK_WAIT_S = ".lock", 3.0
 """Long enough for the nodes of a killed launcher to notice, and to end."""
@@ -70,7 +70,7 @@ class RunFolder:
         """Claim `path`, or a new folder under `runs/`, in `home` or the current folder."""
         try:
             base = Path(home or "").absolute()
-            folder = _fresh_folder(base / "runs", label) if path is None else base / Path(path).expanduser()
+            folder = fresh_folder(base / "runs", label) if path is None else base / Path(path).expanduser()
             folder.mkdir(parents=True, exist_ok=True)
             if taken := [name for name in _ENTRIES if (folder / name).exists()]:
                 raise UsageError(
@@ -171,6 +171,9 @@ class RunFolder:
     def write_nodes(self, nodes: Sequence[Mapping[str, Any]]) -> None:
         self._write_json(NODES, nodes)
 
+    def write_plan(self, stages: Sequence[Mapping[str, Any]]) -> None:
+        self._write_json(PLAN, stages)
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self._write_json(SUMMARY, _finite(summary))
 
@@ -199,18 +202,6 @@ class RunFolder:
             return None
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read {self.path / name}: {error}") from None
-
-    def read_metrics(self) -> Iterator[dict[str, Any]]:
-        """Yield the metric rows, except a last row that is still being written."""
-        try:
-            with (self.path / METRICS).open("rb") as file:
-                for number, line in enumerate(file, 1):
-                    try:
-                        yield from [dict(json.loads(line))] if line.endswith(b"\n") else []
-                    except (ValueError, TypeError):
-                        logger.warning("Line %d of %s is damaged, and is left out.", number, file.name)
-        except OSError as error:
-            raise UsageError(f"cannot read {self.path / METRICS}: {error.strerror}") from None
 
     def close(self) -> None:
         with self._changing:
@@ -275,10 +266,10 @@ def _state_of(path: Path) -> tuple[int, ...]:
 
 
 def _folder_beside(lost: Path) -> Path:
-    return _fresh_folder(lost.parent, f"{lost.name}-rescued")
+    return fresh_folder(lost.parent, f"{lost.name}-rescued")
 
 
-def _fresh_folder(runs: Path, label: str) -> Path:
+def fresh_folder(runs: Path, label: str) -> Path:
     stem = re.sub(r"[^\w.-]+", "_", label)[:80] + time.strftime("-%Y%m%d-%H%M%S")
     runs.mkdir(parents=True, exist_ok=True)
     for attempt in itertools.count(1):

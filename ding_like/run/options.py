@@ -1,11 +1,12 @@
 """The run flags, on their way from the launcher to `compile_config` and the task in each node."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ding_like.run.folder import RunFolder
+from ding_like.run.rows import Row
 
 STORED = "--resume"
 """The source name of the override layer that holds a resumed run's stored config."""
@@ -47,6 +48,10 @@ class RunOptions:
     isolate_envs: bool = False
     """True once an env has crashed or frozen its process. The manager `auto` then keeps envs in worker processes."""
     profile: bool = False
+    cores: int | None = None
+    """The most cores that the run may use, if it shares them with the other runs of a sweep."""
+    asks_to_prune: Callable[[Row], bool] | None = None
+    """Gets each row of the metrics on the lead. If it returns True, the run ends early, as `pruned`."""
     folder: RunFolder | None = None
     """The run folder, once this node has made it."""
     speaks: bool = True

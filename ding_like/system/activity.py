@@ -14,7 +14,7 @@ _BEATS, _MOVES, _ENV_CALLS, _ENV_LIMIT, _SIGNALS = range(5)
 _CLOSING, _RUNNING, _WAITING = 40, 41, 41 + TEXT_BYTES
 _NOTHING = bytes(TEXT_BYTES)
 WAITING, IN_RUNTIME = "waiting", ""
-"""The labels for time that a node spends outside any middleware's own work."""
+"""The labels for time that a node spends outside any middleware's own work. The first may go on with whom for."""
 
 GRACE_S = 3.0
 """How long a node may take to stop once it is told to."""
@@ -58,6 +58,13 @@ def _text(padded: bytes) -> str:
     return padded.rstrip(b"\0").decode(errors="ignore")
 
 
+def describe_time(label: str) -> str:
+    """A key of `board.spent()`, for a table."""
+    return (
+        "the runtime: messages, metrics and merging" if label == IN_RUNTIME else label.removeprefix("the middleware ")
+    )
+
+
 def label(text: str) -> bytes:
     return text.encode(errors="replace")[:TEXT_BYTES].ljust(TEXT_BYTES, b"\0")
 
@@ -75,9 +82,7 @@ class _Board:
     def activity(self) -> Activity:
         return _parse(bytes(self._bytes))
 
-    def start_timing(self, each_middleware: bool = False) -> None:
-        """Reset the timings. Without `each_middleware`, only waiting and working are told apart."""
-        self._in_detail = each_middleware
+    def start_timing(self) -> None:
         self._spent: defaultdict[bytes, float] = defaultdict(float)
         self._payer, self._since = self._running, perf_counter()
 
@@ -128,13 +133,17 @@ class _Board:
         before = self._running
         self._bytes[_RUNNING:_WAITING] = self._running = middleware
         self._counts[_MOVES] += 1
-        if self._in_detail:
-            self._charge(middleware)
+        self._charge(middleware)
         return before
 
     def wait(self, awaited: str | None) -> None:
+        """Record that a wait for "whom: what" begins, or with None that it has ended."""
         self._bytes[_WAITING:] = _NOTHING if awaited is None else label(awaited)
-        self._charge(self._running if awaited is None else WAITING.encode())
+        if awaited is None:
+            self._charge(self._running)
+        else:
+            whom, is_named, _ = awaited.partition(": ")
+            self._charge((f"{WAITING} for {whom}" if is_named else WAITING).encode(errors="replace"))
         self._counts[_MOVES] += 1
 
     def close(self, closing: bool) -> None:

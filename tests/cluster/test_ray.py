@@ -98,6 +98,17 @@ class TestTwoNodes:
             finish(launcher)
         assert [row["env_step"] for row in read_metrics(head.disk / "run", "resumed")] == [step]
 
+    def test_a_sweep_spreads_its_runs_over_a_shared_folder(self, head, hosts, alone, tmp_path):
+        head.put("short.json", short("ppo"))
+        flags = ["sweep", "--config=short.json", "--seeds=4", "--platform=ray"]
+        flags.append('--platform-spec={"resources": {"learner": {"CPU": 2}}}')
+        with head.ditask(*flags, f"--sweep-dir={tmp_path}/sweep", env=ADDRESS) as launcher:
+            finish(launcher)
+        assert read_json(tmp_path / "sweep/seed-0/summary.json")["weights_sha256"] == alone("ppo")
+        assert {read_json(it)[0]["host"] for it in tmp_path.glob("sweep/*/nodes.json")} == {"n1", "n2"}
+        with head.ditask(*flags, env=ADDRESS) as launcher:
+            assert "the host n2 does not see /mnt/runs/sweep" in finish(launcher, code=2)[0]
+
     def test_a_node_without_room_is_named_with_what_it_asks_for(self, head, hosts):
         flags = [
             "--parallel-workers=2",

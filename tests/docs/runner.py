@@ -23,7 +23,7 @@ from tests.support import EXAMPLES, ROOT, free_ports
 
 BUDGET = "max_env_step=128 collect.n_sample=64 eval.episodes=1 eval.max_episode_steps=30"
 OFFLINE_BUDGET = "max_train_iter=4 eval.episodes=1 eval.max_episode_steps=30"
-NEEDS_A_CLUSTER = re.compile(r"--platform |--world-size |10\.0\.0\.\d|^(ray|export) ")
+ONLY_PARSED = re.compile(r"--platform |--world-size |10\.0\.0\.\d|^(ray|export|ditask board) ")
 MY_MODULE = """
 from tests.toys import Counting
 
@@ -53,7 +53,7 @@ def run_lines(block):
         for command in line.split(" && "):
             if not (words := shlex.split(command, comments=True)):
                 continue
-            if NEEDS_A_CLUSTER.search(command):
+            if ONLY_PARSED.search(command):
                 parse_only(words[words.index("ditask") + 1 :] if "ditask" in words else ["--plan"])
             elif words[-1] == "&":
                 background.append(forked(line, run_command, words[:-1]))
@@ -72,6 +72,9 @@ def parse_only(arguments):
 def run_command(words):
     sys.path.insert(0, "")
     match words:
+        case ["ditask", "sweep", *arguments]:
+            budget = [] if "--resume" in arguments else [f"--set={setting}" for setting in BUDGET.split()]
+            cli.main(["sweep", *arguments, *budget, "--seeds=1", *["--trials=1"] * ("--trials" in arguments)])
         case ["ditask", *arguments]:
             script = Path(arguments[arguments.index("--main") + 1]).stem + ".py" if "--main" in arguments else None
             if arguments[0] == "train" or (script and "compile_config" in Path(script).read_text()):

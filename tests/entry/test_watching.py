@@ -12,8 +12,8 @@ import pytest
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ding_like.entry import plot, status
-from ding_like.errors import UsageError
+from ding_like.entry import status
+from ding_like.entry.results.curves import Curves
 from ding_like.framework import Role, tag, task
 from ding_like.run.folder import RunFolder
 from tests.pipelines import resume, train
@@ -36,7 +36,7 @@ def test_tensorboard_reads_the_metrics_back_without_what_a_resume_undid():
     assert {event.step: event.value for event in events.Scalars("collect/return")}[256] == pytest.approx(
         np.mean(returns)
     )
-    assert plot.read_curves(RunFolder.find("run"))["eval/return"][1].tolist() == list(scores.values())
+    assert Curves(RunFolder.find("run")).curve("eval/return")[1].tolist() == list(scores.values())
     assert not (Path(train(short("ppo", log={"tensorboard": False}))["run_dir"]) / "tensorboard").exists()
 
 
@@ -100,29 +100,3 @@ def test_status_and_plot_of_a_finished_run():
     assert report["nodes"] == [read_json("run/nodes.json")[0] | {"health": "ended", "waiting": 0, "doing": None}]
     ditask("plot", "run")
     assert imread("run/curves.png").std() > 0
-
-
-def stored_run(name, scores, **config):
-    folder = RunFolder.create(name, "")
-    folder.write_config({"algo": "ppo", "env": {"id": "Toy"}, **config})
-    folder.append_metrics([{"env_step": 10 * (1 + step), "eval/return": score} for step, score in enumerate(scores)])
-    folder.close()
-    return folder
-
-
-def test_seeds_become_a_band_and_other_settings_a_line_of_their_own():
-    folders = [
-        stored_run("a", [1, 2, 9], seed=0, user={"x": "_$\\oops{$"}),
-        stored_run("b", [3, 6], seed=1, user={"x": "_$\\oops{$"}),
-        stored_run("c", [0, 0], seed=0, user={"x": 2, "y": 3}),
-    ]
-    plot.command(["a", "b", "c", "a"], [], "all.svg")
-    assert Path("all.svg").exists()
-    figure = plot.draw(folders, [])
-    (axes,) = figure.axes
-    assert [line.get_ydata().tolist() for line in axes.lines] == [[2, 4, 9], [0, 0]]
-    assert set(map(tuple, axes.collections[0].get_paths()[0].vertices)) == {(10, 1), (10, 3), (20, 2), (20, 6), (30, 9)}
-    labels = [text.get_text() for text in figure.legends[0].texts]
-    assert labels == ["user.x = _$\\oops{$, mean and range of 2 runs", "user.x = 2"]
-    with pytest.raises(UsageError, match="Did you mean 'eval/return'"):
-        plot.draw(folders, ["eval/retrun"])

@@ -32,6 +32,8 @@ from ding_like.framework.parallel.launcher import pickle_job, supervise
 from ding_like.framework.parallel.roles import Role, default_roles
 from ding_like.framework.parallel.transport.acceptor import Acceptor
 from ding_like.framework.parallel.transport.tls import LAUNCHER, dial
+from ding_like.run.folder import METRICS
+from ding_like.run.sweep_folder import SWEEP
 from ding_like.system.clock import Deadline
 from ding_like.system.source_digests import own_version
 from ding_like.system.threads import in_thread
@@ -53,7 +55,7 @@ def run_on_ray(launch: Launch, main: Callable[[], object], address: str, package
     known = sorted({*Role, *(role for own in roles for role in own)})
     for role in spec.resources.keys() - known:
         raise UsageError(f"--platform-spec has resources for {role!r}, which is no node's role.{suggest(role, known)}")
-    with _connected(address, package, launch.start_timeout):
+    with connected(address, package, launch.start_timeout):
         device = (merged(*options.layers).get("learn") or {}).get("device")
         has_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
         placer = _Placer(launch, pickle_job(launch, main), roles, [requests(own, spec, has_gpu) for own in roles])
@@ -79,9 +81,9 @@ def requests(roles: list[str], spec: Spec, has_gpu: bool) -> Resources:
 
 
 @contextmanager
-def _connected(address: str, package: Path, timeout: float) -> Iterator[None]:
+def connected(address: str, package: Path, timeout: float) -> Iterator[None]:
     """Connect to Ray on a thread, where Ray installs no signal handlers and its minutes of retries can be abandoned."""
-    stored = [str(file.parent.relative_to(package)) for file in package.glob("*/metrics.jsonl")]
+    stored = [file.parent.name for name in (METRICS, SWEEP) for file in package.glob(f"*/{name}")]
     # If the package is a clone of ding_like, the shipped copy would lack the kernels and shadow the installed one.
     shipped = {"working_dir": str(package), "excludes": [f"/{name}/" for name in ["ding_like", "runs", *stored]]}
     connecting: Future[object] = Future()
@@ -224,10 +226,24 @@ class _Placer:
         strategy = preferred if node == self._lead else "DEFAULT"
         if node in self._hosts_of_guests:
             strategy = NodeAffinitySchedulingStrategy(self._hosts_of_guests[node], soft=False)
-        rest = dict(self._wanted[node])
-        named = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
-        self._actors[node] = self._kind.options(**named, resources=rest, scheduling_strategy=strategy).remote()
+        options = actor_options(self._wanted[node])
+        self._actors[node] = self._kind.options(**options, scheduling_strategy=strategy).remote()
         return self._actors[node]
+
+
+def prepare_actor(threads: str | None) -> None:
+    """`threads` is the launcher's OMP_NUM_THREADS."""
+    # Ray sets OMP_NUM_THREADS to the number of CPUs requested, but the run's result depends on the thread count.
+    os.environ.pop("OMP_NUM_THREADS", None)
+    os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
+    if not ray.get_gpu_ids():  # Ray would let an actor that reserved no GPU see all the GPUs of its host
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def actor_options(wanted: Resources) -> dict[str, Any]:
+    rest = dict(wanted)
+    named = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
+    return {**named, "resources": rest}
 
 
 class _Actor:
@@ -237,11 +253,7 @@ class _Actor:
         return own_version(), self._host, self._server.getsockname()[1], ray.get_runtime_context().get_node_id()
 
     def serve(self, launch: Launch, node: int, job: bytes, token: bytes, threads: str | None) -> None:
-        # Ray sets OMP_NUM_THREADS to the number of CPUs requested, but the run's result depends on the thread count.
-        os.environ.pop("OMP_NUM_THREADS", None)
-        os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
-        if not ray.get_gpu_ids():  # Ray would let an actor that reserved no GPU see all the GPUs of its host
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        prepare_actor(threads)
         own = replace(launch, workers=1, node_ids=node, roles=None, address=self._host, sends_console=True)
         callers: queue.SimpleQueue[ssl.SSLSocket] = queue.SimpleQueue()
         with closing(Acceptor([self._server], token, LAUNCHER, lambda caller, host: callers.put(caller))):

@@ -8,6 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from ding_like.framework.scope import CoreLimits, Scope, running_scope
+from ding_like.run.options import current_options
 from ding_like.system.cgroups import cgroup_folders
 
 
@@ -16,7 +17,8 @@ def own_cores() -> int:
 
     Outside a section, as before `task.run()`, it is all that this process may use.
     """
-    return share_of_cores(read_core_limits(), running_scope.get(Scope()).role_limits)
+    share = share_of_cores(read_core_limits(), running_scope.get(Scope()).role_limits)
+    return min(share, current_options().cores or share)
 
 
 def share_of_cores(own: CoreLimits, others: Sequence[CoreLimits]) -> int:

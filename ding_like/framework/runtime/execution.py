@@ -76,14 +76,14 @@ class Execution:
                 cleanup.enter_context(console.held())
                 cleanup.enter_context(ending_programs())
                 log = cleanup.enter_context(logging_node())
-            if self.plan.tagged or router is not None:
+            if self.plan.tagged or router is not None or options.cores:
                 cleanup.enter_context(single_threaded())
             if config:
                 cleanup.enter_context(keeping_freed_memory())
             with self._interrupts.abandonable():
                 plan_check = PlanCheck(self.plan, config, claimed, router, call_number)
             self.plan = plan = plan_check.plan
-            board.start_timing(current_options().profile)
+            board.start_timing()
             if log is not None:
                 cleanup.enter_context(writing_status(log, self._progress))
             if options.profile:
@@ -160,6 +160,7 @@ class Execution:
             if is_new and config is not None and not lead.is_past:
                 # Without run_dir, so that `--config` can take it back for a new run.
                 folder.write_config({**config, "run_dir": None}, record.config_before_script)
+            folder.write_plan(plan.outline())
             write_nodes()
             log.move_to(folder.ref)
             log.prefixed = False

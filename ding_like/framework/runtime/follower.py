@@ -32,7 +32,7 @@ def follow(
         workers = {role: SectionWorker(plan, section, router.node_id, ctx) for role, section in sections.items()}
         for worker in workers.values():
             worker.set_up(cleanup)
-    board.start_timing(current_options().profile)
+    board.start_timing()
     # After an interrupt the lead completes its update before it saves, so an extra learner stays until the lead ends.
     is_needed = False
     while True:

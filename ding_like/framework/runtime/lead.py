@@ -26,6 +26,7 @@ from ding_like.framework.tags import Step, hooks
 from ding_like.run.folder import RunFolder
 from ding_like.run.options import current_options
 from ding_like.run.record import Record
+from ding_like.run.rows import Row
 from ding_like.system.activity import board
 from ding_like.system.interrupts import Interrupted, Interrupts
 from ding_like.values.packing import clone, pack
@@ -66,6 +67,7 @@ class Lead:
         self._is_over = self._is_concluded = self._is_resumed = self._had_yielded = False
         self.is_past = False
         """True in a resumed script's calls of `task.run()` that had ended before the checkpoint."""
+        self._asks_to_prune, self._is_pruned = current_options().asks_to_prune, False
         self._unsaved: set[str] = set()
         self._failure: BaseException | None = None
         self._on_reply = hooks(plan.lead_steps, "on_section_reply")
@@ -151,8 +153,8 @@ class Lead:
         """Iterate until the run ends, and set `summary` however it ends."""
         status, facts = "failed", {}
         try:
-            self.record.open(hooks(self.plan.lead_steps, "on_metrics_row"))
-            board.start_timing(current_options().profile)
+            self.record.open([*hooks(self.plan.lead_steps, "on_metrics_row"), self._prune_if_asked])
+            board.start_timing()
             try:
                 if self._is_resumed:
                     self._catch_up()
@@ -169,7 +171,7 @@ class Lead:
                 raise
             self._is_concluded = True
             facts = self._end()
-            status = "finished"
+            status = "pruned" if self._is_pruned else "finished"
         finally:
             self.summary = self.record.close(status, clock_of(self.ctx), facts)
 
@@ -246,9 +248,11 @@ class Lead:
             position.note_interrupt(self.ctx, beginning, self._had_yielded)
             raise
         position.iterations, position.cut_at, self._renews = position.iterations + 1, None, True
+        if self._asks_to_prune:  # or it would hear of an evaluation only when the next one is due
+            self.settle()
         for step, hook in self._on_iteration_end:
             call(step, hook, self.ctx)
-        self._is_over |= self._scope.finish
+        self._is_over |= self._scope.finish or self._is_pruned
 
     def _is_due(self, step: Step, ctx: Any) -> Any:
         if step.due is None:
@@ -263,6 +267,10 @@ class Lead:
         assert self._replacements is not None
         with self._interrupts.abandonable():
             self._replacements.admit(node, self._exchanges.values())
+
+    def _prune_if_asked(self, row: Row) -> None:
+        if self._asks_to_prune and self._asks_to_prune(row):
+            self._is_pruned = True
 
     def _log(self, values: Measurements) -> None:
         self.record.add(clock_of(self.ctx), [values])

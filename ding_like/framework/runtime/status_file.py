@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from ding_like.run.logs import NodeLog
-from ding_like.system.activity import IN_RUNTIME, WAITING, board
+from ding_like.system.activity import board, describe_time
 from ding_like.system.threads import in_thread
 
 PERIOD_S = 1.0
@@ -42,9 +42,8 @@ def writing_status(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> I
 def profile(node: str, spent: Mapping[str, float], capture: Mapping[str, Mapping[str, Any]]) -> str:
     """`capture` is that of the run's summary."""
     total = sum(spent.values()) or 1.0
-    names = {WAITING: "waiting for other nodes", IN_RUNTIME: "the runtime: messages, metrics and merging"}
     lines = [
-        f"  {seconds / total:6.1%} {seconds:9.2f} s  {names.get(name) or name.removeprefix('the middleware ')}"
+        f"  {seconds / total:6.1%} {seconds:9.2f} s  {describe_time(name)}"
         for name, seconds in sorted(spent.items(), key=lambda item: -item[1])
     ]
     for what, it in capture.items():

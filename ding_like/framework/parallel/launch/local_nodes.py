@@ -3,15 +3,11 @@
 import errno
 import multiprocessing
 import os
-import secrets
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from ding_like.errors import NodeError
@@ -21,18 +17,13 @@ from ding_like.framework.parallel.launch.folder_writer import FolderWriter, hold
 from ding_like.framework.parallel.launch.health import Health
 from ding_like.framework.parallel.launch.node import NodeSpec, run_node
 from ding_like.framework.parallel.launch.node_group import News, Order
-from ding_like.framework.parallel.launch.processes import NodeProcess, Starter
+from ding_like.framework.parallel.launch.processes import SERVER_DIED, NodeProcess, Starter
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.framework.parallel.transport.introductions import generation_of
 from ding_like.system.activity import GRACE_S, Activity, read_activity
 from ding_like.system.clock import Deadline, Stopwatch
 from ding_like.system.env_calls import is_envs_doing
-from ding_like.system.orphan_cleanup import OrphanCleanup
-from ding_like.system.process_marks import new_mark
 from ding_like.system.signal_wakeup import SignalWakeup, wait
-
-_MAX_TEMP_DIR_BYTES = 64  # a Unix socket's path holds at most 107 bytes
-_SERVER_DIED = "the process that imports its libraries died. If no error is above, it crashed or ran out of memory."
 
 
 @dataclass
@@ -60,16 +51,7 @@ class LocalNodes:
         self._launch, self._job, self._token, self._environ = launch, job, token, dict(os.environ)
         self._wakeup = wakeup
         self._health = Health(launch.heartbeat_timeout)
-        self._orphan_cleanup = OrphanCleanup(new_mark())
-        cleanup.callback(self._orphan_cleanup.dismiss)
-        usual = tempfile.gettempdir()
-        parent = usual if len(usual.encode()) <= _MAX_TEMP_DIR_BYTES else "/tmp"
-        self._folder = Path(parent, f"ditask-{secrets.token_urlsafe(6)}")
-        self._orphan_cleanup.watch_folder(self._folder)  # before mkdir, so that a kill cannot leak the folder
-        self._folder.mkdir(0o700)
-        cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        self._starter = Starter(self._folder, [__name__, *launch.preload], launch.script, self._orphan_cleanup)
-        cleanup.callback(self._starter.close)
+        self._starter = Starter([__name__, *launch.preload], launch.script, cleanup)
         self._folder_writer = cleanup.enter_context(closing(FolderWriter(wakeup)))
 
     @property
@@ -93,7 +75,7 @@ class LocalNodes:
             node = next((node for node in order.options if node not in self._nodes), list(order.options)[-1])
             if late:
                 raise too_late(f"node {node}", self._launch.start_timeout) from error
-            cause = _SERVER_DIED if isinstance(error, EOFError | ConnectionError) else repr(error)
+            cause = SERVER_DIED if isinstance(error, EOFError | ConnectionError) else repr(error)
             raise NodeError(f"node {node} did not start: {cause}") from error
 
     def news(self, ready: Sequence[Any]) -> Iterator[News]:
@@ -166,19 +148,19 @@ class LocalNodes:
 
     def _start(self, order: Order) -> None:
         """Start the order's nodes. This must run off the main thread: see `Starter.start`."""
-        launch, mark = self._launch, self._orphan_cleanup.mark.run
+        launch, mark = self._launch, self._starter.orphan_cleanup.mark.run
         for node_id in order.options:
             if self._wakeup.signum is not None:
                 return
             own = order._replace(options={node_id: order.options[node_id]})
-            spec = NodeSpec(launch, node_id, own, self._folder, mark, self._token, self._job, self._environ)
+            spec = NodeSpec(launch, node_id, own, self._starter.folder, mark, self._token, self._job, self._environ)
             ours, theirs = multiprocessing.Pipe()
             with theirs:
                 pool = self._starter.start(ControlPipe(theirs, launch.heartbeat_timeout), run_node, spec)
             lost, self._nodes[node_id] = self._nodes.get(node_id), _Process(spec, ours, pool)
             if lost is not None:
                 _release(lost)
-            self._orphan_cleanup.watch_process(pool.process.pid, spec.activity_file)
+            self._starter.orphan_cleanup.watch_process(pool.process.pid, spec.activity_file)
 
     def _hear(self, node: _Process) -> News | None:
         try:

@@ -2,8 +2,11 @@
 
 import multiprocessing
 import os
+import secrets
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -19,13 +22,15 @@ from mpire.pool import WorkerPool
 
 from ding_like.errors import UsageError
 from ding_like.system.orphan_cleanup import OrphanCleanup, unlink_semaphore
-from ding_like.system.process_marks import kill_marked, set_mark
+from ding_like.system.process_marks import kill_marked, new_mark, set_mark
 from ding_like.system.signals import STOP_SIGNALS
 
 _SERVER: Any = forkserver._forkserver
 _TRACKER: Any = resource_tracker._resource_tracker
 _FINALIZERS: dict[Any, Any] = util._finalizer_registry  # type: ignore[attr-defined]
 _TRACKER_EXIT_S = 1.0
+_MAX_TEMP_DIR_BYTES = 64  # a Unix socket's path holds at most 107 bytes
+SERVER_DIED = "the process that imports its libraries died. If no error is above, it crashed or ran out of memory."
 _owning_server = threading.Lock()
 _using_tracker: list[bool] = []
 """For each launch in progress, True if one of our launches started the resource tracker."""
@@ -70,14 +75,17 @@ class NodeProcess(WorkerPool):
 class Starter:
     """Starts nodes from a fork server that has imported `preload`, or spawns them where that is not possible."""
 
-    def __init__(
-        self, folder: Path, preload: Sequence[str], import_script: bool, orphan_cleanup: OrphanCleanup
-    ) -> None:
-        self._folder, self._preload, self._orphan_cleanup = (
-            folder,
-            [*preload, f"{__package__}.preloaded"],
-            orphan_cleanup,
-        )
+    def __init__(self, preload: Sequence[str], import_script: bool, cleanup: ExitStack) -> None:
+        self._preload = [*preload, f"{__package__}.preloaded"]
+        self.orphan_cleanup = OrphanCleanup(new_mark())
+        cleanup.callback(self.orphan_cleanup.dismiss)
+        usual = tempfile.gettempdir()
+        parent = usual if len(usual.encode()) <= _MAX_TEMP_DIR_BYTES else "/tmp"
+        self.folder = Path(parent, f"ditask-{secrets.token_urlsafe(6)}")
+        """A private folder for sockets and other small files."""
+        self.orphan_cleanup.watch_folder(self.folder)  # before mkdir, so that a kill cannot leak the folder
+        self.folder.mkdir(0o700)
+        cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self._import_script = import_script and script_is_a_file()
         self._semaphores: list[str] = []
         with _starting:
@@ -86,13 +94,31 @@ class Starter:
         wanted = sys.platform == "linux" and os.environ.get("DITASK_START_METHOD") != "spawn"
         forks = wanted and _SERVER._forkserver_pid is None and _owning_server.acquire(blocking=False)
         self._method = "forkserver" if forks else "spawn"
+        cleanup.callback(self._close)
 
     def start(self, shared: object, fn: Callable[..., None], *args: Any) -> NodeProcess:
         """Start a node. Call this off the main thread: on it, mpire would ignore SIGINT during the start."""
+        with self._ready_to_start():
+            node = NodeProcess(self._method, shared)
+            node.start(fn, *args)
+            _unlist(node.process)
+            return node
+
+    def start_plain(self, fn: Callable[..., None], *args: Any) -> Any:
+        """Start a process that is no node. It has the stop signals blocked."""
+        with self._ready_to_start():
+            context: Any = multiprocessing.get_context(self._method)
+            (process := context.Process(target=fn, args=args)).start()
+            _unlist(process)
+            return process
+
+    @contextmanager
+    def _ready_to_start(self) -> Iterator[None]:
         with _starting, ExitStack() as stack:
             if sys.platform != "win32":
                 # Children inherit this, so a signal during their imports waits until a node has its own handlers.
-                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+                stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
                 with _on_our_path(resource_tracker):
                     resource_tracker.ensure_running()
                 signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # ensure_running has unblocked some
@@ -104,15 +130,11 @@ class Starter:
                 stack.enter_context(_replaced(vars(_SERVER), "_preload_modules", self._preload))
                 stack.enter_context(_on_our_path(forkserver, "import gc; gc.disable(); "))
                 config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-                with _replaced(config, "tempdir", str(self._folder)):  # for the server's socket
+                with _replaced(config, "tempdir", str(self.folder)):  # for the server's socket
                     forkserver.ensure_running()
-                set_mark(self._orphan_cleanup.mark.run, _SERVER._forkserver_pid)
-                self._orphan_cleanup.watch_process(_SERVER._forkserver_pid)
-            node = NodeProcess(self._method, shared)
-            node.start(fn, *args)
-            # Starting a process in any thread polls the listed children, which might consume this node's exit code.
-            multiprocessing.process._children.discard(node.process)  # type: ignore[attr-defined]
-            return node
+                set_mark(self.orphan_cleanup.mark.run, _SERVER._forkserver_pid)
+                self.orphan_cleanup.watch_process(_SERVER._forkserver_pid)
+            yield
 
     def unlink_semaphores(self) -> None:
         """Unlink mpire's semaphores so that no kind of death leaks them. Every node must have opened them first."""
@@ -125,7 +147,7 @@ class Starter:
             with suppress(ProcessLookupError):
                 os.kill(_SERVER._forkserver_pid, signal.SIGKILL)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """End what the nodes have started, and the helpers that multiprocessing would keep until this process exits."""
         self.unlink_semaphores()
         if self._method == "forkserver":
@@ -133,7 +155,7 @@ class Starter:
             with suppress(FileNotFoundError):
                 _SERVER._stop()
             _owning_server.release()
-        kill_marked(self._orphan_cleanup.mark)
+        kill_marked(self.orphan_cleanup.mark)
         with _starting:
             if _using_tracker.pop() and not _using_tracker and _TRACKER._pid is not None:
                 # The tracker frees dead nodes' shared memory, but only once no process can still use it.
@@ -151,7 +173,7 @@ class Starter:
         def make_known_name() -> str:
             name: str = make_name()
             if threading.get_ident() == thread:
-                self._orphan_cleanup.watch_semaphore(name)
+                self.orphan_cleanup.watch_semaphore(name)
                 self._semaphores.append(name)
             return name
 
@@ -164,12 +186,17 @@ class Starter:
             with _replaced(vars(resource_tracker), "register", register_others):
                 yield
         finally:
-            self._orphan_cleanup.semaphores_are_made()
+            self.orphan_cleanup.semaphores_are_made()
             SemLock._make_name = make_name  # type: ignore[attr-defined]
             for key, finalizer in list(_FINALIZERS.items()):
                 is_semaphore = finalizer._callback is SemLock._cleanup  # type: ignore[attr-defined]
                 if key not in known and is_semaphore and finalizer._args[0] in self._semaphores:
                     finalizer.cancel()
+
+
+def _unlist(process: object) -> None:
+    """Starting a process in any thread polls the listed children, which might consume this one's exit code."""
+    multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
 
 
 def _kill(process: psutil.Process) -> None:

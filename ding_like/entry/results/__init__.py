@@ -1,0 +1,3 @@
+"""Reads run folders for `compare`, `plot`, `board` and `sweep`."""
+
+__all__: list[str] = []
