@@ -98,8 +98,15 @@ class Comparison:
         low, high = interval(scores) if len(scores) > 1 else (None, None)
         left_out = self._left_out(own) + Counter(repeated=sum(map(self._is_counted, own)) - len(pairs))
         return {
-            "label": group.label, "settings": group.settings, "runs": len(scores), "seeds": seeds, "scores": scores,
-            "iqm": float(iqm(scores)) if scores else None, "low": low, "high": high, "left_out": dict(left_out),
+            "label": group.label,
+            "settings": group.settings,
+            "runs": len(scores),
+            "seeds": seeds,
+            "scores": scores,
+            "iqm": float(iqm(scores)) if scores else None,
+            "low": low,
+            "high": high,
+            "left_out": dict(left_out),
         }
 
     def _is_counted(self, run: _Run) -> bool:

@@ -5,6 +5,7 @@ from ding_like.learning.advantages import training_rows
 from ding_like.learning.agents.players import Players
 from ding_like.learning.agents.policies import Policies
 from ding_like.learning.agents.ratings import Ratings
+from ding_like.learning.algorithm import ignoring
 from ding_like.learning.device_loop import DeviceLoop, why_on_host
 from ding_like.learning.distributions import distribution_for, squashed_sample
 from ding_like.learning.env_shares import collector_envs
@@ -74,6 +75,7 @@ __all__ = [
     "evaluating",
     "evaluator_envs",
     "gae",
+    "ignoring",
     "mean_by_importance",
     "normal_and_uniform",
     "of_action",

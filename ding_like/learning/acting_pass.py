@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,10 @@ class ActingPass:
                 if not self.why_not:
                     break
 
-    def __call__(self, arrays: list[Array], seed: int) -> Result:
-        """`seed` is for the numbers that the model draws."""
+    def __call__(self, arrays: list[Array], seed: int, without: tuple[str, ...] = ()) -> Result:
+        """`seed` is for the numbers that the model draws. A replay does not compute the outputs named in `without`."""
         if not self.why_not:
-            free = self._free.get(layout := tuple([(it.shape, it.dtype) for it in arrays]))
+            free = self._free.get(layout := (without, *[(it.shape, it.dtype) for it in arrays]))
             try:
                 replay = free.pop() if free else None
             except IndexError:  # another thread was quicker
@@ -67,13 +68,15 @@ class ActingPass:
                 free.append(replay)
                 return result
             elif free is not None or (layout not in self._free and len(self._free) < _MOST_LAYOUTS):
-                return self._record(layout, arrays, seed)
+                return self._record(layout, arrays, seed, without)
         with _acting(seed, self._device):
-            return map_leaves(_as_array, self._run(to_device(_as_tensors(arrays), self._device)))
+            return map_leaves(_as_array, self._run(to_device(_as_tensors(arrays), self._device), without))
 
-    def _record(self, layout: object, arrays: list[Array], seed: int) -> Result:
+    def _record(self, layout: object, arrays: list[Array], seed: int, without: tuple[str, ...]) -> Result:
         with _acting(seed):
-            recording = Recording(self._run, _as_tensors(arrays), library.load_if_built, can_undo=True)
+            recording = Recording(
+                partial(self._run, without=without), _as_tensors(arrays), library.load_if_built, can_undo=True
+            )
             if recording.obstacle or (recording.effect and layout == self._had_effect):
                 self._free[layout] = None
             else:
@@ -84,15 +87,16 @@ class ActingPass:
             free.append(_Replay(recording))
         return result
 
-    def _run(self, inputs: Tree) -> Result:
+    def _run(self, inputs: Tree, without: tuple[str, ...] = ()) -> Result:
         tensors, count, state = list(inputs.values()), len(self._spaces.leaves), dict[str, Any]()
         obs = self._spaces.nested(tensors[:count])
         if self._memory is None:
             out = self._model(obs)
         else:
             out, state = self._memory.unroll(self._model, obs, _numbered(tensors[count:-1]), tensors[-1][None])
+        shapes = {name: shape for name, shape in self._shapes.items() if name not in without}
         # One `log_std` may serve the whole batch.
-        return {name: out[name].expand(len(tensors[0]), *shape) for name, shape in self._shapes.items()}, state
+        return {name: out[name].expand(len(tensors[0]), *shape) for name, shape in shapes.items()}, state
 
 
 class _Replay:

@@ -89,7 +89,7 @@ class Actor:
         state = map_leaves(lambda leaf: leaf.numpy(force=True).copy(), self.policy.memory.initial(self.model, count))
         return {"state": state, "first": np.ones(count, bool)}
 
-    def forward(self, inputs: Tree, shards: Sequence[Shard] = ()) -> dict[str, Array]:
+    def forward(self, inputs: Tree, shards: Sequence[Shard] = (), without: tuple[str, ...] = ()) -> dict[str, Array]:
         """Return the model's outputs for `obs`, masked by any `action_mask`, and advance `state` in place.
 
         Without `shards` the passes are chosen so that an env's result does not depend on the other envs of its node.
@@ -98,7 +98,7 @@ class Actor:
         if self.policy.memory:
             given += [*(inputs["state"][str(place)] for place in range(len(inputs["state"]))), inputs["first"]]
         for shard in shards or self._shards_for(len(given[0])):
-            out, state = self._pass([leaf[shard.padded_rows] for leaf in given], shard.next_seed())
+            out, state = self._pass([leaf[shard.padded_rows] for leaf in given], shard.next_seed(), without)
             for name in state:
                 inputs["state"][name][shard.rows] = state[name][shard.unpadded]
             parts.append(map_leaves(itemgetter(shard.unpadded), out) if shard.padding else out)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -23,8 +23,19 @@ from ding_like.learning.weights import FlatWeights
 from ding_like.model.layers import Array
 from ding_like.values.tree import Tree
 
+_Explore = TypeVar("_Explore", bound=Callable[..., Any])
 _CERTAIN = 1e4
 """The logit of a bit whose value the mask forces. An infinite logit would give NaN."""
+
+
+def ignoring(*outputs: str) -> Callable[[_Explore], _Explore]:
+    """Marks an `explore` that does not read these outputs. The collector's captured pass then leaves them out."""
+
+    def mark(explore: _Explore) -> _Explore:
+        vars(explore)["ignored_outputs"] = outputs
+        return explore
+
+    return mark
 
 
 class Algorithm(ABC):

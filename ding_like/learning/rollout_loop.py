@@ -78,8 +78,10 @@ class RolloutLoop:
             self._inputs["first"].fill(True)
 
     @runs_env_code
-    def play(self, decide: Decide, is_enough: Callable[[list[Episode]], bool] | None = None) -> list[Episode]:
-        """Fill the rollout, check it, and return the episodes that ended."""
+    def play(
+        self, decide: Decide, is_enough: Callable[[list[Episode]], bool] | None = None, without: tuple[str, ...] = ()
+    ) -> list[Episode]:
+        """Fill the rollout, check it, and return the episodes that ended. `without` names outputs to leave out."""
         envs, rollout, inputs, forward = self._envs, self.rollout, self._inputs, self._actor.forward
         first, began, done = inputs.get("first"), envs.steps, 0
         episodes: list[Episode] = []
@@ -88,7 +90,7 @@ class RolloutLoop:
         try:
             for step in range(rollout.steps):
                 self._before(step)
-                chosen = decide(forward(inputs, self._shards), step)
+                chosen = decide(forward(inputs, self._shards, without), step)
                 rollout.put(step, chosen)
                 if ended := envs.step(chosen["action"]):
                     episodes += players.scored(ended, inputs, envs.outcome) if players else ended

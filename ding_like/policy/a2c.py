@@ -13,6 +13,7 @@ from ding_like.learning import (
     actor_with_value,
     advantages_in,
     distribution_for,
+    ignoring,
 )
 from ding_like.learning.policy import Policy
 from ding_like.policy.common_settings import ACTOR_CRITIC_KEYS, ATARI, ATARI_ON_POLICY, without_input_scaling
@@ -57,6 +58,7 @@ class A2CPolicy(Policy):
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
         return self._actions.noise(rng, steps)
 
+    @ignoring("value")
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
         return {"action": self._actions.sample(out, noise)[0]}
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from ding_like.config import Key, Positive
-from ding_like.learning import Array, Tree, by_step, vtrace
+from ding_like.learning import Array, Tree, by_step, ignoring, vtrace
 from ding_like.policy.a2c import ONE_STEP_A_ROLLOUT, A2CPolicy
 from ding_like.policy.common_settings import ATARI, ATARI_ON_POLICY, falling, without_input_scaling
 
@@ -35,6 +35,7 @@ class IMPALAPolicy(A2CPolicy):
     config_by_spaces: ClassVar = {"large images": {"model": {"shared": True}, "learn": {"learning_rate": 5e-4}}}
     config_presets: ClassVar = without_input_scaling(_PRESETS)
 
+    @ignoring("value")
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
         action, logp = self._actions.sample(out, noise)
         return {"action": action, "logp": logp}

@@ -15,6 +15,7 @@ from ding_like.learning import (
     actor_with_value,
     advantages_in,
     distribution_for,
+    ignoring,
 )
 from ding_like.learning.policy import Policy
 from ding_like.policy.common_settings import (
@@ -175,6 +176,7 @@ class PPOPolicy(Policy):
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
         return self._actions.noise(rng, steps)
 
+    @ignoring("value")
     def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
         # `logp` is the acting policy's, so the ratio stays right when the collectors lag behind the learner.
         action, logp = self._actions.sample(out, noise)

@@ -10,7 +10,9 @@ TEN = [-151.2, -340.9, -162.4, -148.0, -905.3, -177.7, -210.5, -159.1, -188.8, -
 SEVEN = [-230.1, -162.4, -412.6, -199.9, -305.2, -171.3, -688.0]
 
 
-@pytest.mark.parametrize(("scores", "mean", "ends"), [(TEN, -193.58333333333334, (-354.52, -160.83)), (SEVEN, -263.82, (-458.74, -183.06))])
+@pytest.mark.parametrize(
+    ("scores", "mean", "ends"), [(TEN, -193.58333333333334, (-354.52, -160.83)), (SEVEN, -263.82, (-458.74, -183.06))]
+)
 def test_the_figures_are_rliables(scores, mean, ends):
     """From rliable 1.2.0, with 20,000 resamples."""
     assert iqm(scores) == pytest.approx(mean, rel=1e-12)

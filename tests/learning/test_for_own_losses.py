@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ding_like.errors import ConfigError
+from ding_like.learning.distributions import Categorical
 from ding_like.learning.loss_batch import LossBatch
 from ding_like.policy import DQNPolicy, Objective, PPOPolicy
 from tests.pipelines import build_policy, train, weights_of
@@ -135,3 +136,18 @@ def test_chosen_info_keys_reach_the_rollout_and_the_evaluation(algo, env_fn, man
     train(config, lambda steps, _: steps.append(note), env_fn=env_fn)
     np.testing.assert_equal(fuel[:40], ([np.nan] * 19 + [3]) * 2)
     np.testing.assert_equal(minutes, [np.nan] * 3 + [7])
+
+
+class KeepsTheValue(PPOPolicy):
+    def explore(self, out, noise):
+        return super().explore(out, noise) | {"acting_value": out["value"]}
+
+
+def test_leaving_the_value_out_of_acting_changes_no_bit_and_an_own_explore_still_gets_it(monkeypatch):
+    names, sample = set(), Categorical.sample
+    monkeypatch.setattr(Categorical, "sample", lambda self, out, noise: names.update(out) or sample(self, out, noise))
+    config = short("ppo", env=quiz("Guess"))
+    stock = train(config)["weights_sha256"]
+    assert names == {"logits"}
+    assert train(config | {"algo": f"{__name__}:KeepsTheValue"})["weights_sha256"] == stock
+    assert names == {"logits", "value"}

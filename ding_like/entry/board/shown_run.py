@@ -43,8 +43,12 @@ class ShownRun:
         status, settings = status_of(self._folder), self.settings
         clock = "train_iter" if settings.get("max_train_iter") else "env_step"
         return status | {
-            "name": self.name, "algo": settings.get("algo"), "env": settings.get("env.id"),
-            "seed": settings.get("seed"), "steps": status[clock], "budget": settings.get(f"max_{clock}"),
+            "name": self.name,
+            "algo": settings.get("algo"),
+            "env": settings.get("env.id"),
+            "seed": settings.get("seed"),
+            "steps": status[clock],
+            "budget": settings.get(f"max_{clock}"),
             "changed_at": self._changed_at(METRICS),
         }
 

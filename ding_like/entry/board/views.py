@@ -97,9 +97,13 @@ class Views:
         counts["waiting"] += max(folder.planned - len(entries), 0)
         errors = [{"name": it.name, "error": it.error} for it in entries if it.error]
         return {
-            "name": path.name, "prefix": "" if path == self._root else f"{path.relative_to(self._root)}/",
-            "status": "killed" if is_killed else folder.status, "progress": folder.progress(), "counts": +counts,
-            "keys": list(folder.definition.get("vary", ())), "trials": folder.definition.get("trials"),
+            "name": path.name,
+            "prefix": "" if path == self._root else f"{path.relative_to(self._root)}/",
+            "status": "killed" if is_killed else folder.status,
+            "progress": folder.progress(),
+            "counts": +counts,
+            "keys": list(folder.definition.get("vary", ())),
+            "trials": folder.definition.get("trials"),
             "errors": errors[:_MOST_ERRORS],
         }
 

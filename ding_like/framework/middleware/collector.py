@@ -84,7 +84,8 @@ class StepCollector(EnvUser):
             kwargs = self._settings(ctx, policy, None)
         noise = self._noise.take(self._envs.steps, loop.rollout.steps)
         restarted = self._envs.restarted if self._marks_restarts else None
-        episodes = loop.play(lambda out, step: policy.explore(out, noise[step], **kwargs))
+        ignored = getattr(policy.explore, "ignored_outputs", ())
+        episodes = loop.play(lambda out, step: policy.explore(out, noise[step], **kwargs), without=ignored)
 
         if restarted is not None:
             loop.rollout.put(0, {"restarted": restarted})

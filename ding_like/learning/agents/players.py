@@ -101,7 +101,7 @@ class Players:
         inputs["first"].fill(True)
         inputs["state"]["env"][:], inputs["state"]["episode"][:] = envs, run - 1
 
-    def forward(self, inputs: Tree, shards: Sequence[Shard] = ()) -> Tree:
+    def forward(self, inputs: Tree, shards: Sequence[Shard] = (), without: tuple[str, ...] = ()) -> Tree:
         """The trained policies' outputs, and a joint action in which the other players have already chosen."""
         joint, state = inputs["obs"], inputs["state"]
         status = joint["status"]
