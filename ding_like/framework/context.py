@@ -168,6 +168,6 @@ def fields_of(ctx: Context, declared: Mapping[str, Field]) -> dict[str, Field]:
     return {name: dataclasses.replace(field, keep=name in ctx._kept) for name, field in fields.items()}
 
 
-def clock_of(ctx: Context) -> dict[str, Any]:
+def counters_of(ctx: Context) -> dict[str, Any]:
     """The counters that stamp a metric row."""
     return {name: int(getattr(ctx, name)) for name in ctx._clock}

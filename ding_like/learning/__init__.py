@@ -28,6 +28,7 @@ from ding_like.learning.recorded import Recorded
 from ding_like.learning.returns import by_step, gae, vtrace
 from ding_like.learning.rollout_loop import RolloutLoop
 from ding_like.learning.soft_actor import ActorWithCritics, SoftActor
+from ding_like.learning.stochastic_actor import StochasticActor
 from ding_like.learning.stock_networks import actor_alone, actor_with_q, actor_with_value, state_value_for
 from ding_like.learning.target import Target
 from ding_like.learning.weights import FlatWeights
@@ -59,6 +60,7 @@ __all__ = [
     "RenormMlp",
     "RolloutLoop",
     "SoftActor",
+    "StochasticActor",
     "Target",
     "Tree",
     "actor_alone",

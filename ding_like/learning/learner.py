@@ -279,7 +279,7 @@ class Learner:
         return [getattr(self.policy, name, None) for name in self._loss_names]
 
     def observe(self, trajectories: Any) -> None:
-        """Add a rollout to the statistics of `env.normalize`. Call it after training on that, and before `snapshot`."""
+        """Add a rollout to the normaliser and the input scalers. Call it after training, and before `snapshot`."""
         rollout = map_leaves(torch.as_tensor, to_dict(trajectories))
         self.normalizer.update(rollout)
         if self.scalers:

@@ -2,20 +2,15 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from ding_like.learning import (
-    Array,
     Measured,
+    StochasticActor,
     Tree,
     actor_critic_loss,
-    actor_with_value,
     advantages_in,
-    distribution_for,
-    ignoring,
 )
-from ding_like.learning.policy import Policy
 from ding_like.policy.common_settings import ACTOR_CRITIC_KEYS, ATARI, ATARI_ON_POLICY, without_input_scaling
 
 ONE_STEP_A_ROLLOUT = {"batch_size": None, "epochs": 1, "gae_lambda": 1.0, "normalize_advantage": False}
@@ -31,7 +26,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class A2CPolicy(Policy):
+class A2CPolicy(StochasticActor):
     """Advantage actor-critic, for every kind of action, with or without a recurrent model."""
 
     name = config_from = "a2c"
@@ -48,28 +43,8 @@ class A2CPolicy(Policy):
     }
     config_presets: ClassVar = without_input_scaling(_PRESETS)
 
-    def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        self._actions = distribution_for(self.spaces)
-        return {**self._actions.outputs, "value": ()}
-
-    def build_model(self, encoder: nn.Module | None) -> nn.Module:
-        return actor_with_value(self, encoder, self._actions.size)
-
-    def noise(self, rng: np.random.Generator, steps: int) -> Array:
-        return self._actions.noise(rng, steps)
-
-    @ignoring("value")
-    def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
-        return {"action": self._actions.sample(out, noise)[0]}
-
-    def explore_in_torch(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"action": self._actions.draw(out)}
-
-    def exploit(self, out: dict[str, Array]) -> Array:
-        return self._actions.mode(out)
-
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         out = self.forward(batch)
-        logp, entropy = self._actions.score(out, batch["action"])
+        logp, entropy = self.distribution.score(out, batch["action"])
         policy_loss = -(advantages_in(batch, self.cfg.learn) * logp).mean()
         return actor_critic_loss(policy_loss, out["value"], batch["ret"], entropy, self.cfg.learn)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from ding_like.config import Key, Positive
-from ding_like.learning import Array, Tree, by_step, ignoring, vtrace
+from ding_like.learning import Tree, by_step, vtrace
 from ding_like.policy.a2c import ONE_STEP_A_ROLLOUT, A2CPolicy
 from ding_like.policy.common_settings import ATARI, ATARI_ON_POLICY, falling, without_input_scaling
 
@@ -24,7 +24,7 @@ class IMPALAPolicy(A2CPolicy):
     """A2C's network, loss and RMSprop, on V-trace's advantages and targets."""
 
     name = config_from = "impala"
-    rescores_actions = True
+    keeps_logp = rescores_actions = True
     config_keys: ClassVar = {"learn.rho_clip": Key(1.0, Positive), "learn.trace_clip": Key(1.0, Positive)}
     config_defaults: ClassVar = {
         "max_env_step": 500_000,
@@ -35,17 +35,9 @@ class IMPALAPolicy(A2CPolicy):
     config_by_spaces: ClassVar = {"large images": {"model": {"shared": True}, "learn": {"learning_rate": 5e-4}}}
     config_presets: ClassVar = without_input_scaling(_PRESETS)
 
-    @ignoring("value")
-    def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
-        action, logp = self._actions.sample(out, noise)
-        return {"action": action, "logp": logp}
-
-    def explore_in_torch(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"action": (action := self._actions.draw(out)), "logp": self._actions.score(out, action)[0]}
-
     def estimate_advantages(self, steps: Tree, envs: int) -> tuple[Tensor, Tensor]:
         learn = self.cfg.learn
-        ratio = (self._actions.score(steps, steps["action"])[0] - steps["logp"]).exp()
+        ratio = (self.distribution.score(steps, steps["action"])[0] - steps["logp"]).exp()
         adv, ret = vtrace(
             **by_step(steps, envs),
             ratio=ratio.view(-1, envs),

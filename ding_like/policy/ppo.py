@@ -2,22 +2,17 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ding_like.config import Key, Positive, Scheduled, scheduled
 from ding_like.learning import (
-    Array,
     Measured,
+    StochasticActor,
     Tree,
     actor_critic_loss,
-    actor_with_value,
     advantages_in,
-    distribution_for,
-    ignoring,
 )
-from ding_like.learning.policy import Policy
 from ding_like.policy.common_settings import (
     ACTOR_CRITIC_KEYS,
     ATARI,
@@ -150,10 +145,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class PPOPolicy(Policy):
+class PPOPolicy(StochasticActor):
     """The clipped surrogate loss, over several passes of each rollout."""
 
     name = config_from = "ppo"
+    keeps_logp = True  # so the ratio stays right when the collectors lag behind the learner
     adam_eps = 1e-5
     config_keys: ClassVar = {
         **ACTOR_CRITIC_KEYS,
@@ -166,32 +162,10 @@ class PPOPolicy(Policy):
     }
     config_presets: ClassVar = without_input_scaling(_PRESETS)
 
-    def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        self._actions = distribution_for(self.spaces)
-        return {**self._actions.outputs, "value": ()}
-
-    def build_model(self, encoder: nn.Module | None) -> nn.Module:
-        return actor_with_value(self, encoder, self._actions.size)
-
-    def noise(self, rng: np.random.Generator, steps: int) -> Array:
-        return self._actions.noise(rng, steps)
-
-    @ignoring("value")
-    def explore(self, out: dict[str, Array], noise: Array, **kwargs: Any) -> dict[str, Array]:
-        # `logp` is the acting policy's, so the ratio stays right when the collectors lag behind the learner.
-        action, logp = self._actions.sample(out, noise)
-        return {"action": action, "logp": logp}
-
-    def explore_in_torch(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"action": (action := self._actions.draw(out)), "logp": self._actions.score(out, action)[0]}
-
-    def exploit(self, out: dict[str, Array]) -> Array:
-        return self._actions.mode(out)
-
     def loss(self, batch: Tree, progress: Tensor) -> Measured:
         learn = self.cfg.learn
         out = self.forward(batch)
-        logp, entropy = self._actions.score(out, batch["action"])
+        logp, entropy = self.distribution.score(out, batch["action"])
 
         adv, log_ratio = advantages_in(batch, learn), logp - batch["logp"]
         ratio, clip = log_ratio.exp(), scheduled(learn.clip_ratio, progress)

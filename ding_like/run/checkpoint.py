@@ -33,8 +33,7 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     write_atomically(path, safetensors.numpy.save({str(index): array for index, array in enumerate(arrays)}, metadata))
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The content of a file under a run's `ckpt/`. Reading it runs no stored code."""
+def read_whole(path: str | os.PathLike[str]) -> dict[str, Any]:
     return read_parts(path, None)
 
 
@@ -48,7 +47,7 @@ def read_policy(run_dir: str | os.PathLike[str], which: str) -> tuple[dict[str, 
             raise UsageError(f"{folder.path} has no {which} checkpoint yet")
         logger.warning("The run has no evaluation, and so no best checkpoint. This is its latest.")
         which = "latest"
-    saved = read_checkpoint(folder.checkpoint(which))
+    saved = read_whole(folder.checkpoint(which))
     if "model" not in saved and "policies" not in saved:
         raise UsageError(f"{folder.checkpoint(which)} holds no policy")
     return saved, which

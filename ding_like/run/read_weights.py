@@ -14,7 +14,7 @@ statistics_by_digest: dict[bytes, dict[str, Any]] = {}
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The content of a file under a run's `ckpt/`. Reading it runs no stored code."""
-    saved = checkpoint.read_checkpoint(path)
+    saved = checkpoint.read_whole(path)
     for policy in saved.get("policies", {"": saved}).values() if isinstance(saved.get("policies", {}), dict) else ():
         if "config" in policy and "model" in policy:
             statistics_by_digest.update(dict.fromkeys(digests(policy["model"].values()), policy.get("normalizer", {})))

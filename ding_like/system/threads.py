@@ -58,6 +58,18 @@ def _switched(count: int, before: int) -> Iterator[None]:
         tensors.torch_module().set_num_threads(before)
 
 
+@contextmanager
+def running_beside(name: str, fn: Callable[[threading.Event], object]) -> Iterator[None]:
+    """Run `fn` on a thread during the block. It must return once the event that it gets is set."""
+    ended = threading.Event()
+    thread = in_thread(name, lambda: fn(ended))
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
 def in_thread(name: str, fn: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=fn, name=f"ding_like-{name}", daemon=True)
     thread.start()

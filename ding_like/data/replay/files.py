@@ -15,7 +15,7 @@ from typing import Any
 from ding_like.data.replay.buffer import ReplayBuffer, ring_of
 from ding_like.data.replay.ring import unpacked
 from ding_like.errors import UsageError, WriteError
-from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
+from ding_like.run.checkpoint import read_whole, write_checkpoint
 from ding_like.run.files import owner_of, sync_folder
 
 logger = logging.getLogger("ding_like")
@@ -85,7 +85,7 @@ class ReplayFiles:
         self._parts = [(int(start), int(stop)) for start, stop in listed["parts"]]
         for part in self._parts:
             try:
-                self._buffer.put_back(part[0], unpacked(read_checkpoint(self._path(part))))
+                self._buffer.put_back(part[0], unpacked(read_whole(self._path(part))))
             except UsageError as error:
                 if not drop_damaged:
                     raise UsageError(f"{error}\nAdd --drop-damaged-replay to go on without its rows.") from None
@@ -99,7 +99,7 @@ class ReplayFiles:
         self._buffer.restart_at(start)
         for part in self._parts:
             try:
-                self._buffer.put_back(start, unpacked(read_checkpoint(self._path(part))))
+                self._buffer.put_back(start, unpacked(read_whole(self._path(part))))
                 start += part[1] - part[0]
             except UsageError:
                 lost += part[1] - part[0]

@@ -41,7 +41,7 @@ def read_settings(folder: RunFolder) -> Settings:
 
 
 def that_matter(settings: Mapping[str, Any]) -> Settings:
-    """Without the seed, and without the keys that change only a run's speed or its files."""
+    """Without the seed, and without the keys that change only a run's speed, its rounding or its files."""
     kept = {key: value for key, value in settings.items() if not f"{key}.".startswith(_NO_DIFFERENCE)}
     return kept | ({"env.manager": "auto"} if kept.get("env.manager") in ("base", "subprocess") else {})
 

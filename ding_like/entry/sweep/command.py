@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -18,7 +18,7 @@ from ding_like.config.sources import Source, read_layer, with_absolute_paths
 from ding_like.entry.calling import checked_main_name, log_to_console
 from ding_like.entry.compare import Comparison
 from ding_like.entry.exits import exit_code
-from ding_like.entry.launching import Flags, overrides_of, ray_address
+from ding_like.entry.launching import Flags, Main, overrides_of, ray_address
 from ding_like.entry.platforms.spec import read_spec
 from ding_like.entry.results.finding import find_runs
 from ding_like.entry.results.groups import Settings
@@ -43,7 +43,6 @@ from ding_like.values.tree import nested
 
 logger = logging.getLogger("ding_like")
 
-Main = Callable[[], object]
 PathLike = str | os.PathLike[str]
 
 

@@ -21,6 +21,8 @@ from ding_like.run.sweep_folder import STUDY, TRIALS, Entry
 
 _STUDY_NAME = "sweep"
 _UNPRUNED_TRIALS, _UNPRUNED_TENTHS = 4, 3
+_BEST_PERCENT = 25
+"""The median would prune few trials once the sampler has found good settings."""
 _RANDOM_TRIALS = 8
 _DIGITS = 3
 
@@ -36,7 +38,7 @@ class Search:
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=_STUDY_NAME,
-            pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_TENTHS),
+            pruner=optuna.pruners.PercentilePruner(_BEST_PERCENT, _UNPRUNED_TRIALS, _UNPRUNED_TENTHS),
             direction="minimize" if is_lower_better(definition.metric, definition.minimize) else "maximize",
             load_if_exists=True,
         )

@@ -14,7 +14,7 @@ from ding_like.envs.managers.protocol import Overdue, Phase, Timeouts
 from ding_like.system.activity import board
 from ding_like.system.env_calls import EnvCallTimer
 from ding_like.system.process_settings import SharedState
-from ding_like.system.threads import in_thread
+from ding_like.system.threads import running_beside
 
 Announce = Callable[[int, Phase], None]
 """A callback that is told which env is about to do what, so that the call can be timed."""
@@ -32,13 +32,13 @@ def watched(timeouts: Timeouts, cleanup: ExitStack) -> Announce | None:
 
 
 def _start(undo: ExitStack) -> None:
-    ended, overdue = threading.Event(), [-1]
+    overdue = [-1]
 
     def interrupt(signum: int, frame: object) -> None:
         if board.activity.env_calls == overdue[0]:
             raise Overdue
 
-    def watch() -> None:
+    def watch(ended: threading.Event) -> None:
         timer, main = EnvCallTimer(), threading.main_thread().ident or 0
         while not ended.wait(_LOOK_S):
             if timer.overdue_s(activity := board.activity) >= 0 and activity.env_calls != overdue[0]:
@@ -49,8 +49,7 @@ def _start(undo: ExitStack) -> None:
                     signal.pthread_kill(main, signal.SIGURG)
 
     undo.callback(signal.signal, signal.SIGURG, signal.signal(signal.SIGURG, interrupt) or signal.SIG_DFL)
-    undo.callback(in_thread("env-watchdog", watch).join)
-    undo.callback(ended.set)
+    undo.enter_context(running_beside("env-watchdog", watch))
 
 
 _watchdog = SharedState(_start)

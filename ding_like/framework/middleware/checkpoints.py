@@ -17,7 +17,7 @@ from ding_like.envs.descriptions import describe, spaces_from
 from ding_like.errors import ConfigError, UsageError
 from ding_like.framework import Snapshot, task
 from ding_like.policy import Policies, Policy
-from ding_like.run.checkpoint import read_checkpoint, write_checkpoint
+from ding_like.run.checkpoint import read_whole, write_checkpoint
 from ding_like.run.files import write_atomically, writing
 from ding_like.run.options import current_options
 from ding_like.run.plain_config import plain
@@ -194,7 +194,7 @@ class Checkpoints:
     def _read(self, which: str) -> dict[str, Any] | None:
         if not self._lead.folder.checkpoint(which).exists():
             return None
-        saved = read_checkpoint(self._lead.folder.checkpoint(which))
+        saved = read_whole(self._lead.folder.checkpoint(which))
         saved["config"] = upgraded(saved["config"])
         if "task" in saved:
             saved["task"] = upgraded_task(saved["task"])

@@ -16,7 +16,7 @@ class Role(StrEnum):
     LEARNER = "learner"
     COLLECTOR = "collector"
     EVALUATOR = "evaluator"
-    FETCHER = "fetcher"
+    FETCHER = "fetcher"  # DI-engine's scripts name it
 
 
 class Seat(NamedTuple):

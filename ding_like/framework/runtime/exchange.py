@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ding_like.errors import PayloadError
-from ding_like.framework.context import Context, clock_of
+from ding_like.framework.context import Context, counters_of
 from ding_like.framework.parallel.transport.router import Away, Router
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.runtime.held_snapshots import HeldSnapshots
@@ -230,7 +230,7 @@ class Exchange:
 
     def _issue(self, ctx: Context, dues: list[Sequence[int]]) -> None:
         """Open all the tickets before sending any, so that an interrupt finds the visit either before or after this."""
-        tickets = [Ticket(due, self._fields_for(ctx, due), clock_of(ctx)) for due in dues]
+        tickets = [Ticket(due, self._fields_for(ctx, due), counters_of(ctx)) for due in dues]
         self._open.extend(tickets)
         self._issued = len(tickets)
         for ticket in tickets:

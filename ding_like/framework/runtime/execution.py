@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ding_like.errors import UsageError
-from ding_like.framework.context import Context, Field, clock_of
+from ding_like.framework.context import Context, Field, counters_of
 from ding_like.framework.parallel.launch.control_pipe import Joined, Running, tell_launcher
 from ding_like.framework.parallel.launch.exit_reports import name_node
 from ding_like.framework.parallel.roles import Role
@@ -197,7 +197,7 @@ class Execution:
         return RunFolder.create(self._options.run_dir or (config or {}).get("run_dir"), label, self._options.home)
 
     def _progress(self) -> dict[str, Any]:
-        return {} if self._lead is None else {"progress": {**clock_of(self._lead.ctx), **self._record.state_dict()}}
+        return {} if self._lead is None else {"progress": {**counters_of(self._lead.ctx), **self._record.state_dict()}}
 
     def _show_profile(self) -> None:
         node = self._router.node_id if self._router else 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from ding_like.errors import PayloadError, UsageError
 from ding_like.framework.call_chain import call
-from ding_like.framework.context import Context, Field, clock_of, renewed
+from ding_like.framework.context import Context, Field, counters_of, renewed
 from ding_like.framework.field_guards import lead_view
 from ding_like.framework.parallel.roles import Role
 from ding_like.framework.parallel.transport.router import Router
@@ -138,7 +138,7 @@ class Lead:
             self._restore(saved)
         if self.is_past:
             return
-        self.record.mark_resume(clock_of(self.ctx))
+        self.record.mark_resume(counters_of(self.ctx))
         finish = self._scope.finish
         for step in self.plan.steps:
             if hook := step.hook("on_run_resume"):
@@ -173,7 +173,7 @@ class Lead:
             facts = self._end()
             status = "pruned" if self._is_pruned else "finished"
         finally:
-            self.summary = self.record.close(status, clock_of(self.ctx), facts)
+            self.summary = self.record.close(status, counters_of(self.ctx), facts)
 
     def dismiss_guests(self) -> None:
         if self._guests is not None:
@@ -194,7 +194,7 @@ class Lead:
         # A finished run trains on when it is resumed, unless a middleware says otherwise.
         self._scope.finish = saved["finish"] and (self.is_past or not saved["concluded"])
         if self.is_past:
-            self.summary = self.record.summary("finished", clock_of(self.ctx), saved.get("summary", {}))
+            self.summary = self.record.summary("finished", counters_of(self.ctx), saved.get("summary", {}))
         else:
             self._restore_middleware(saved)
         (position := self._position).load_state_dict(saved)
@@ -214,7 +214,7 @@ class Lead:
     def _catch_up(self) -> None:
         """After a resume, send the open tickets again, and complete what an interrupt cut short."""
         position = self._position
-        if self._is_over and position.cut_at == clock_of(self.ctx) and position.unfinished:
+        if self._is_over and position.cut_at == counters_of(self.ctx) and position.unfinished:
             position.unfinished.undo_visit()  # nothing had come of that iteration, and the run is over
             position.cut_at = None
         for exchange in self._exchanges.values():
@@ -257,7 +257,7 @@ class Lead:
     def _is_due(self, step: Step, ctx: Any) -> Any:
         if step.due is None:
             return True
-        self._position.asked_at[step] = clock_of(self.ctx)
+        self._position.asked_at[step] = counters_of(self.ctx)
         return call(step, step.due, ctx)
 
     def _admit(self, node: int) -> None:
@@ -273,7 +273,7 @@ class Lead:
             self._is_pruned = True
 
     def _log(self, values: Measurements) -> None:
-        self.record.add(clock_of(self.ctx), [values])
+        self.record.add(counters_of(self.ctx), [values])
 
     def _run_chain(
         self,

@@ -19,7 +19,7 @@ from ding_like.framework.parallel.transport.router import current_router
 from ding_like.run.options import current_options
 from ding_like.system.activity import board, label
 from ding_like.system.clock import Stopwatch
-from ding_like.system.threads import in_thread
+from ding_like.system.threads import running_beside
 
 _PACKAGE = Path(__file__).parents[2]
 _LOOKS = 20
@@ -50,9 +50,7 @@ def reporting_hangs(doing: str | None = None) -> Iterator[None]:
             stack.callback(board.run, board.run(label(doing)))
         if current_router() is None and current_options().timeouts and _watching.acquire(blocking=False):
             stack.callback(_watching.release)
-            ended = threading.Event()
-            stack.callback(in_thread("hangs", partial(_watch, threading.get_ident(), ended)).join)
-            stack.callback(ended.set)
+            stack.enter_context(running_beside("hangs", partial(_watch, threading.get_ident())))
         yield
 
 

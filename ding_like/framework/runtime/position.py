@@ -7,7 +7,7 @@ clock has not moved yet, a resume repeats it instead. Any other interrupted iter
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from ding_like.framework.context import Context, clock_of
+from ding_like.framework.context import Context, counters_of
 from ding_like.framework.plan import Plan, Section
 from ding_like.framework.runtime.exchange import Exchange
 from ding_like.framework.runtime.saved_fields import is_savable
@@ -61,9 +61,9 @@ class Position:
         return {name for name in names if any(step.role is None or name in step.reads for step in steps)}
 
     def note_interrupt(self, ctx: Context, beginning: Beginning | None, has_yielded: bool) -> None:
-        unfinished, began_at = self.unfinished, clock_of(beginning.ctx) if beginning else self.cut_at
+        unfinished, began_at = self.unfinished, counters_of(beginning.ctx) if beginning else self.cut_at
         is_first = unfinished is None or (unfinished.section is self._plan.sections[0] and unfinished.section.awaited)
-        can_repeat = beginning is not None and is_first and clock_of(ctx) == began_at
+        can_repeat = beginning is not None and is_first and counters_of(ctx) == began_at
         # A checkpoint can hold neither a middleware that waits at its `yield` nor every kind of field.
         can_hold = not has_yielded and all(is_savable(getattr(ctx, name)) for name in self.fields_still_needed(ctx))
         if unfinished is not None and (can_hold or not can_repeat):

@@ -11,7 +11,7 @@ import psutil
 
 from ding_like.run.logs import NodeLog
 from ding_like.system.activity import board, describe_time
-from ding_like.system.threads import in_thread
+from ding_like.system.threads import running_beside
 
 PERIOD_S = 1.0
 
@@ -20,23 +20,20 @@ PERIOD_S = 1.0
 def writing_status(log: NodeLog, progress: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
     """Write the status file from a thread, so that it stays current and names a middleware that is stuck."""
     who = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
-    ended = threading.Event()
 
-    def write() -> None:
-        now = {"ended": ended.is_set(), "doing": str(board.activity), "spent": board.spent()}
+    def write(has_ended: bool) -> None:
+        now = {"ended": has_ended, "doing": str(board.activity), "spent": board.spent()}
         log.note_status({**who, **now, **progress()})
 
-    def beat() -> None:
+    def beat(ended: threading.Event) -> None:
         while not ended.wait(PERIOD_S):
-            write()
+            write(has_ended=False)
 
-    thread = in_thread("status", beat)
     try:
-        yield
+        with running_beside("status", beat):
+            yield
     finally:
-        ended.set()
-        thread.join()
-        write()
+        write(has_ended=True)
 
 
 def profile(node: str, spent: Mapping[str, float], capture: Mapping[str, Mapping[str, Any]]) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from ding_like.framework.parallel.launch.settings import Launch
 from ding_like.run.options import STORED
 from ding_like.system.clock import Deadline
-from ding_like.system.threads import in_thread
+from ding_like.system.threads import running_beside
 
 logger = logging.getLogger("ding_like")
 
@@ -30,18 +30,13 @@ def flags_for_all(launch: Launch) -> list[str]:
 @contextmanager
 def saying(what: Callable[[], str]) -> Iterator[None]:
     """Log what the block is waiting for if it takes long, so that a wrong address does not look like a hang."""
-    ended = threading.Event()
 
-    def say() -> None:
+    def say(ended: threading.Event) -> None:
         if not Deadline(_NOTICE_S).wait(ended.wait):
             logger.warning("Still waiting for %s", what())
 
-    thread = in_thread("notice", say)
-    try:
+    with running_beside("notice", say):
         yield
-    finally:
-        ended.set()
-        thread.join()
 
 
 def listed(items: Sequence[object]) -> str:
