@@ -7,6 +7,8 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ding_like.entry.results.curves import RETURN, Curves
@@ -75,20 +77,26 @@ class Comparison:
             raise UsageError(f"no run has a score to compare. Left out: {_counts(self._left_out(runs))}.")
         scored.sort(key=lambda it: (str(it[1]), -self._sign * it[0]["iqm"], it[0]["label"]))
         self.rows = [row for row, _ in scored]
-        for env in dict.fromkeys(env for _, env in scored):  # scores on different envs say nothing of each other
-            self._rank([row for row, own in scored if own == env])
+        self._by_env = [[row for row, _ in own] for _, own in groupby(scored, itemgetter(1))]
+        for rows in self._by_env:  # scores on different envs say nothing of each other
+            self._rank(rows)
         self.notes += self._cautions(runs, groups)
 
     def table(self) -> str:
-        rivals = self.rows[:_COLUMNS_OF_CHANCES] if any(row["beats"] for row in self.rows) else []
-        cells = [["#", "runs", "IQM", "95% interval", *(f"beats {it}" for it in range(1, len(rivals) + 1)), "settings"]]
-        for number, row in enumerate(self.rows, 1):
+        head = f"{self._metric} at the end, as the interquartile mean (IQM)"
+        lines = [f"{self._title}: {head}" if self._title else head]
+        for rows in self._by_env:
+            lines += ["", *aligned(list(self._cells(rows)))]
+        return "\n".join([*lines, "", *self.notes]).rstrip()
+
+    def _cells(self, rows: list[dict[str, Any]]) -> Iterator[list[str]]:
+        rivals = rows[:_COLUMNS_OF_CHANCES] if len(rows) > 1 else []
+        yield ["", "runs", "IQM", "95% interval", *(f"beats {self._number(it)}" for it in rivals), "settings"]
+        for row in rows:
             span = "" if row["low"] is None else f"{row['low']:.5g} to {row['high']:.5g}"
-            chances = [f"{row['beats'][it['label']]:.0%}" if it["label"] in row["beats"] else "" for it in rivals]
+            chances = ["" if it is row else f"{row['beats'][it['label']]:.0%}" for it in rivals]
             runs = f"{row['runs']} of {row['runs'] + sum(row['left_out'].values())}" if row["left_out"] else row["runs"]
-            cells.append([str(number), str(runs), f"{row['iqm']:.5g}", span, *chances, row["label"]])
-        head = f"{self._title}: " * bool(self._title) + f"{self._metric} at the end, as the interquartile mean (IQM)"
-        return "\n".join([head, "", *aligned(cells), *[""] * bool(self.notes), *self.notes])
+            yield [self._number(row), str(runs), f"{row['iqm']:.5g}", span, *chances, row["label"]]
 
     def _row(self, group: Group, runs: Sequence[_Run]) -> dict[str, Any]:
         own = [runs[it] for it in group.members]
@@ -127,7 +135,7 @@ class Comparison:
             row["clearly_worse"] = is_behind and p_value(own, signed[best["label"]]) < level
         for is_clear, form in [
             (True, "{} is better than {}, by more than chance would explain."),
-            (False, "The seeds are too few to tell {} from {}."),
+            (False, "The seeds are too few to tell {} from {}, if they differ at all."),
         ]:
             if others := [self._number(row) for row in rows[1:] if row["clearly_worse"] == is_clear]:
                 self.notes.append(form.format(self._number(best), ", ".join(others)))

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from ding_like.entry.results.curves import Curves
 from ding_like.entry.results.finding import find_runs
 from ding_like.entry.results.groups import group_runs, read_settings
-from ding_like.entry.results.statistics import band
+from ding_like.entry.results.statistics import SeedCurve, band
 from ding_like.entry.status import status_of
 from ding_like.errors import UsageError, suggest
 from ding_like.run.files import write_atomically
@@ -55,15 +55,16 @@ def draw(folders: Sequence[RunFolder], metrics: Sequence[str]) -> Figure:
     if not (metrics := metrics or usual or known[: 2 * _COLUMNS]):
         raise UsageError("the run has logged nothing yet")
     columns = min(len(metrics), _COLUMNS)
-    rows, (title, groups) = -(-len(metrics) // columns), group_runs(list(map(read_settings, folders)))
+    rows, (title, groups) = -(-len(metrics) // columns), group_runs(settings := list(map(read_settings, folders)))
     has_finished = [status_of(folder)["status"] == "finished" for folder in folders]
     figure = Figure(figsize=(max(5.2 * columns, 6.5), 3.8 * rows + 0.3 + 0.22 * len(groups)), layout="constrained")
     handles = {}
     for place, name in enumerate(metrics):
         axes = figure.add_subplot(rows, columns, place + 1, title=_TITLES.get(name, name), xlabel="steps")
         for colour, (label, _, members) in enumerate(groups):
-            if curves := {it: curve for it in members if (curve := runs[it].curve(name))}:
-                steps, middle, low, high = band(list(curves.values()), [has_finished[it] for it in curves])
+            curves = {it: curve for it in members if (curve := runs[it].curve(name))}
+            if own := [SeedCurve(curve, settings[it].get("seed"), has_finished[it]) for it, curve in curves.items()]:
+                steps, middle, low, high = band(own)
                 parts = [label] * (len(groups) > 1) + [f"IQM and 95% interval of {len(members)} runs"] * (
                     len(members) > 1
                 )

@@ -27,7 +27,7 @@ def test_groups_are_ranked_in_each_form():
     assert 1 <= worst["low"] < 3 < worst["high"] <= 100
 
     lines = table("runs").splitlines()
-    assert lines[3].split() == f"1 5 106 {best['low']:.5g} to {best['high']:.5g} 100% learn.epochs = 2".split()
+    assert lines[3].split() == f"#1 5 106 {best['low']:.5g} to {best['high']:.5g} 100% learn.epochs = 2".split()
     assert lines[-1] == "#1 is better than #2, by more than chance would explain."
     first, _ = csv.DictReader(compare.command(["runs"], "eval/return", False, False, True).splitlines())
     assert (first["label"], float(first["iqm"]), first["beats_2"]) == ("learn.epochs = 2", 106, "1.0")
@@ -38,7 +38,7 @@ def test_groups_are_ranked_in_each_form():
 def test_it_says_when_the_seeds_are_too_few(these, those):
     stored_group("a", these, algo="dqn", learn={"epochs": 3})
     stored_group("b", those)
-    assert "The seeds are too few to tell #1 from #2." in table("a", "b")
+    assert "The seeds are too few to tell #1 from #2" in table("a", "b")
     assert [(it["label"], it["low"] is None) for it in ding_like.compare("a", "b")] == [
         (algo, len(these) == 1) for algo in ("ppo", "dqn")
     ]

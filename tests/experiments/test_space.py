@@ -24,6 +24,7 @@ from ding_like.errors import UsageError
         ("a=[64,64],[256],{start: 1, end: 0}", [[64, 64], [256], {"start": 1, "end": 0}]),
         ("a=1e-5..1e-2", Range(1e-5, 1e-2, True)),
         ("a=0.9 .. .999", Range(0.9, 0.999, False)),
+        ("a=3e-5..3e-4", Range(3e-5, 3e-4, True)),
         ("a=0..100", Range(0, 100, False)),
         ("a=-3..-1", Range(-3, -1, False)),
         ("a=2..8:LOG", Range(2, 8, True)),
@@ -48,6 +49,7 @@ def test_python_may_give_any_sequence():
         (["a=1", "a=2"], "stands twice"),
         (["a=1,2", "a.b=3"], "a.b is a part of a"),
         (["seed=1,2"], "--seeds N"),
+        (["a=1e-4...1e-2"], "has 3 dots"),
         (["a=3..1"], "must rise"),
         (["a=0..1:log"], "must begin above 0"),
         (["a=1..2:cubic"], ":log or :linear"),
@@ -65,7 +67,14 @@ def test_a_resume_may_only_add_runs():
     stored = asdict(Definition.of({"config": {"algo": "ppo"}, "vary": {"a": "1,2"}, "seeds": 3}, {}))
     assert Definition.of({"vary": None, "seeds": None}, stored).runs == 6
     assert Definition.of({"config": {"algo": "ppo"}, "vary": {"a": (1, 2)}, "seeds": 4}, stored).runs == 8
-    for change in [{"vary": {"a": "1,3"}}, {"seeds": 2}, {"trials": 5}, {"config": {"algo": "dqn"}}]:
+    assert Definition.of({"vary": None, "seeds": np.int64(4), "metric": "x"}, stored).metric == "x"
+    for change in [
+        {"seeds": range(9)},
+        {"vary": {"a": "1,3"}},
+        {"seeds": 2},
+        {"trials": 5},
+        {"config": {"algo": "dqn"}},
+    ]:
         with pytest.raises(UsageError, match="A resume can only raise"):
             Definition.of({"vary": None} | change, stored)
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_like.entry.results.statistics import band, chance_to_beat, interval, iqm, p_value
+from ding_like.entry.results.statistics import SeedCurve, band, chance_to_beat, interval, iqm, p_value
 
 SCORES = st.lists(st.integers(-1000, 1000).map(float), min_size=2, max_size=12)
 TEN = [-151.2, -340.9, -162.4, -148.0, -905.3, -177.7, -210.5, -159.1, -188.8, -263.0]
@@ -45,4 +45,5 @@ def test_scores_that_do_not_overlap_have_the_exact_p_value(seeds, exact):
 @pytest.mark.parametrize(("has_finished", "last"), [(True, 7), (False, 9)])
 def test_only_a_finished_run_stays_in_the_band_after_its_end(has_finished, last):
     curves = [(np.array([1, 2, 3]), np.array([1, 3, 9])), (np.array([1, 2]), np.array([1, 5]))]
-    assert band(curves, [True, has_finished]).iqm.tolist() == [1, 4, last]
+    runs = [SeedCurve(curves[0], 0, True), SeedCurve(curves[1], 1, has_finished)]
+    assert band(runs).iqm.tolist() == band([*runs, runs[0]]).iqm.tolist() == [1, 4, last]

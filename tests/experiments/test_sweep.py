@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -32,7 +33,7 @@ def main():
     cfg.user.fixed = 1
 
     def climb(ctx):
-        if cfg.user.mode == "raises":
+        if cfg.user.mode == "raises" or os.path.exists("broken"):
             raise ValueError("no luck")
         if cfg.user.mode == "crashes":
             os.kill(os.getpid(), signal.SIGSEGV)
@@ -82,8 +83,9 @@ def test_a_killed_grid_resumes_to_the_table_of_an_unbroken_one():
     unbroken = ditask("sweep", "--config", write_config(config), *GRID, "--sweep-dir=unbroken").stdout
     kill_when_held("--config=short.json", *GRID)
     kept = {name: Path("sweep", name, "summary.json") for name, it in entries().items() if it["status"] == "finished"}
+    shutil.rmtree(kept.popitem()[1].parent)
     written = [path.stat().st_mtime_ns for path in kept.values()]
-    assert 3 <= len(kept) <= 4
+    assert 2 <= len(kept) <= 3
 
     resumed = ditask("sweep", "--resume", "--sweep-dir=sweep").stdout
     assert resumed.splitlines()[:-1] == unbroken.splitlines()[:-1]
@@ -125,7 +127,13 @@ def test_a_failed_run_does_not_end_the_sweep():
 def test_a_search_prunes_survives_a_kill_and_ends_on_fresh_seeds():
     Path("hill.py").write_text(HILL)
     flags = "--main=hill.main", "--vary=user.height=0.0..10.0", "--trials=11", "--seeds=2", "--jobs=1"
-    kill_when_held(*flags)
+    Path("broken").touch()
+    assert (
+        "every run of the sweep failed"
+        in ditask("sweep", *flags[:2], "--trials=1", *flags[3:], "--sweep-dir=sweep", code=1).stderr
+    )
+    Path("broken").unlink()
+    kill_when_held(*flags, "--resume")
     ditask("sweep", *flags, "--sweep-dir=sweep", "--resume")
     result = ding_like.sweep(
         vary={"user.height": "0.0..10.0"}, main="hill.main", trials=11, seeds=2, jobs=1, sweep_dir="what? 100%"
@@ -147,12 +155,34 @@ class InThisProcess:
     """A scheduler for the check alone, which spares each case the import of torch."""
 
     def run(self, jobs):
-
         for job in jobs:
             try:
                 job.end(Message("returned", job.fn(None)))
             except Exception as error:
                 job.end(Message("failed", Failure.of(error)))
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    def run_here(main, options):
+        with using_options(options):
+            main()
+
+    def checked(given):
+        definition = Definition.of({"config": {"algo": "ppo", "env": {"id": "CartPole-v1"}}} | given, {})
+        return check(definition, program.Program.of(definition, Path(), None), InThisProcess())
+
+    Path("hill.py").write_text(HILL)
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(program, "run_here", run_here)
+    monkeypatch.setattr(program, "in_package", lambda package, main: main())
+    return checked
+
+
+def test_a_range_is_whole_only_where_fractions_make_no_sense(checked):
+    fractions = {"learn.gae_lambda": "0..1", "user.height": "0..10", "user.wind": "0..1"}
+    whole = {"learn.epochs": "1..2", "collect.n_sample": "1e2..1e3", "user.layers": "1..4"}
+    assert checked({"vary": fractions | whole, "main": "hill.main", "trials": 1}).whole_numbers == set(whole)
 
 
 @pytest.mark.parametrize(
@@ -172,19 +202,9 @@ class InThisProcess:
         ({"vary": {"user.fixed": [1, 2]}, "main": "hill.main"}, "the script sets it after compile_config"),
     ],
 )
-def test_a_key_that_is_wrong_or_does_nothing_is_refused(given, words, monkeypatch):
-
-    def run_here(main, options):
-        with using_options(options):
-            main()
-
-    Path("hill.py").write_text(HILL)
-    monkeypatch.syspath_prepend(".")
-    monkeypatch.setattr(program, "run_here", run_here)
-    monkeypatch.setattr(program, "in_package", lambda package, main: main())
-    definition = Definition.of({"config": {"algo": "ppo", "env": {"id": "CartPole-v1"}}} | given, {})
+def test_a_key_that_is_wrong_or_does_nothing_is_refused(given, words, checked):
     with pytest.raises(ConfigError, match=words):
-        check(definition, program.Program.of(definition, Path(), None), InThisProcess())
+        checked(given)
 
 
 NOTEBOOK = """

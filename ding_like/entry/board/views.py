@@ -5,16 +5,16 @@ import threading
 from collections import Counter
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ding_like.entry.board.shown_run import ShownRun
 from ding_like.entry.results.curves import RETURN, Curve, Curves
 from ding_like.entry.results.finding import runs_and_sweeps
 from ding_like.entry.results.groups import group_runs
-from ding_like.entry.results.statistics import band
+from ding_like.entry.results.statistics import SeedCurve, band
 from ding_like.entry.status import is_gone
 from ding_like.errors import UsageError
-from ding_like.run.sweep_folder import SWEEP, SweepFolder
+from ding_like.run.sweep_folder import SWEEP, TRIALS, SweepFolder
 
 _MOST_CHARTS, _MOST_ERRORS = 4, 5
 _RESAMPLES = 2000
@@ -22,6 +22,15 @@ _RESAMPLES = 2000
 _UNREADABLE = (UsageError, OSError, ValueError, TypeError, KeyError, AttributeError)
 """What a damaged or half-deleted folder may raise. One such folder must not take the page down."""
 Json = dict[str, Any]
+
+
+class _State(NamedTuple):
+    """A run as a key of the bands' cache."""
+
+    curves: Curves
+    bytes_read: int
+    seed: int | None
+    status: str
 
 
 class Views:
@@ -111,18 +120,26 @@ class Views:
         title, groups = group_runs([run.settings for run, _ in rows])
         lines = []
         for group in groups:
-            members = sorted((rows[it] for it in group.members), key=lambda it: it[0].name)
-            if line := self._band([run for run, _ in members], [row["status"] == "finished" for _, row in members]):
+            members = [rows[it] for it in group.members]
+            # The best trial is partly luck, so it stays out of the band of its fresh seeds.
+            members = [it for it in members if not self._is_trial(it[0])] or members
+            if line := self._band(members):
                 lines.append(line | {"label": group.label, "runs": [run.name for run, _ in members]})
         return {"title": title, "lines": sorted(lines, key=lambda line: (-line["iqm"][-1], line["label"]))}
 
-    def _band(self, runs: list[ShownRun], have_finished: list[bool]) -> Json | None:
+    def _is_trial(self, run: ShownRun) -> bool:
+        return run.path.parent.name == TRIALS and run.path.parent.parent in self._sweeps
+
+    def _band(self, rows: list[tuple[ShownRun, Json]]) -> Json | None:
         with self._reading_metrics:
             try:
-                states = [(it, it.refresh().bytes_read) for it in (run.evaluations for run in runs)]
+                states = [
+                    _State(run.evaluations, run.evaluations.refresh().bytes_read, row["seed"], row["status"])
+                    for run, row in rows
+                ]
             except UsageError:  # the run has just been deleted
                 return None
-            return _band_of(tuple(states), tuple(have_finished))
+            return _band_of(tuple(states))
 
     def _curves(self, run: ShownRun, metric: str) -> Json:
         with self._reading_metrics:
@@ -140,13 +157,9 @@ def _curves_of(run: ShownRun) -> Curves:
 
 
 @lru_cache(maxsize=4096)
-def _band_of(states: tuple[tuple[Curves, int], ...], have_finished: tuple[bool, ...]) -> Json | None:
-    """Each run's count of bytes is there only to renew the cache."""
-    found = {place: curve for place, (curves, _) in enumerate(states) if (curve := curves.curve(RETURN))}
-    if not found:
-        return None
-    columns = band(list(found.values()), [have_finished[place] for place in found], _RESAMPLES)
-    return {name: column.tolist() for name, column in columns._asdict().items()}
+def _band_of(states: tuple[_State, ...]) -> Json | None:
+    runs = [SeedCurve(curve, it.seed, it.status == "finished") for it in states if (curve := it.curves.curve(RETURN))]
+    return {name: column.tolist() for name, column in band(runs, _RESAMPLES)._asdict().items()} if runs else None
 
 
 def _as_line(curve: Curve | None) -> Json:

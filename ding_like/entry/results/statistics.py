@@ -11,6 +11,12 @@ from ding_like.entry.results.curves import POINTS, Curve
 RESAMPLES = 20_000
 
 
+class SeedCurve(NamedTuple):
+    curve: Curve
+    seed: int | None
+    has_finished: bool
+
+
 class Band(NamedTuple):
     steps: NDArray[Any]
     iqm: NDArray[Any]
@@ -45,18 +51,16 @@ def p_value(these: Sequence[float], those: Sequence[float]) -> float:
     return float((abs(dealt[:, : len(these)].sum(1)) >= abs(ranks[: len(these)].sum())).mean())
 
 
-def band(curves: Sequence[Curve], have_finished: Sequence[bool], resamples: int = RESAMPLES) -> Band:
+def band(runs: Sequence[SeedCurve], resamples: int = RESAMPLES) -> Band:
     """The interquartile mean and its interval at each step, over the runs that have a value there.
 
     A finished run keeps its last value. Otherwise the runs that reach their goal early would drop out of the band.
     """
-    if len(curves) == 1:
+    runs = list({(run.seed, run.curve[1].tobytes()): run for run in runs}.values())  # a repeated run counts once
+    if len(curves := [run.curve for run in runs]) == 1:
         return Band(curves[0][0], *[curves[0][1]] * 3)
     steps = np.unique(np.concatenate([own for own, _ in curves]))
     steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), POINTS)).astype(int)]
-    values = [
-        np.interp(steps, *curve, left=np.nan, right=None if has_finished else np.nan)
-        for curve, has_finished in zip(curves, have_finished, strict=True)
-    ]
+    values = [np.interp(steps, *run.curve, left=np.nan, right=None if run.has_finished else np.nan) for run in runs]
     present = [column[~np.isnan(column)] for column in np.transpose(values)]
     return Band(steps, *np.transpose([(iqm(it), *interval(it, resamples)) for it in present]))

@@ -11,6 +11,7 @@ from ding_like.entry.sweep.scheduler import Job, Scheduler
 from ding_like.entry.sweep.space import grid, landmarks
 from ding_like.errors import ConfigError, suggest
 
+_WHOLE_GRID = ""
 _Condition = Callable[[Settings], object]
 _MEMORY: tuple[str, _Condition] = "model.rnn", lambda it: it["model.rnn"]
 _PRIORITIES: tuple[str, _Condition] = "replay.prioritized", lambda it: it["replay.prioritized"]
@@ -35,30 +36,35 @@ class Checked(NamedTuple):
 
 def check(definition: Definition, program: Program, scheduler: Scheduler) -> Checked:
     values = landmarks(definition.space)
-    first, last = ({key: own[place] for key, own in values.items()} for place in (0, -1))
-    plans = [Job(partial(program.plan, it)) for it in [{}, *[first, last] * bool(values)]]
-    scheduler.run(plans)
+    first = {key: own[0] for key, own in values.items()} | {"seed": definition.first_seed}
+    last = {key: own[-1] for key, own in values.items()} | {"seed": definition.first_seed + 1}
+    jobs = [Job(partial(program.plan, settings)) for settings in ({}, first, last)]
+    scheduler.run(jobs)
     # A setting that fails in the user's code or env costs only its own runs, so one that starts is enough.
-    started: list[Planned] = [job.result() for job in plans if job.outcome.kind == "returned"]
-    given = (started[0] if started else plans[-1].result()).given
+    unvaried, with_first, with_last = (job.result() if job.has_returned else None for job in jobs)
+    given = (unvaried or with_first or jobs[-1].result()).given
+    if unvaried:
+        _refuse_misspelt(list(values), unvaried.settings)
 
-    one_by_one = [first | {key: value} for key, own in values.items() for value in own]
-    variants = one_by_one + ([] if definition.trials else grid(definition.space))
+    variants = {key: [first | {key: value} for value in own] for key, own in values.items()}
+    variants[_WHOLE_GRID] = [] if definition.trials else grid(definition.space)
     scheduler.run([compiling := Job(partial(program.compile_each, given, variants))])
-    configs: list[Settings] = compiling.result()
-
-    remaining, whole_numbers = iter(configs), set()
+    configs: dict[str, list[Settings]] = compiling.result()
     for key, own in values.items():
-        alone = [next(remaining) for _ in own]
-        _refuse_same_runs(key, own, alone)
-        _refuse_unread(key, configs, program.is_stock)
-        if all(type(config.get(key)) is int for config in alone):
-            whole_numbers.add(key)
-    if has_default := plans[0].outcome.kind == "returned":
-        _refuse_misspelt(list(values), started[0].settings)
-    if values and all(job.outcome.kind == "returned" for job in plans[1:]):
-        _refuse_overwritten([key for key in values if first[key] != last[key]], *started[-2:])
-    return Checked(has_default, whole_numbers)
+        _refuse_same_runs(key, own, configs[key])
+        _refuse_unread(key, [it for some in configs.values() for it in some], program.is_stock)
+    if with_first and with_last:
+        _refuse_overwritten([key for key in first if first[key] != last[key]], with_first, with_last)
+    whole = {key for key in values if _is_whole(key, configs[key], unvaried.settings if unvaried else {})}
+    return Checked(unvaried is not None, whole)
+
+
+def _is_whole(key: str, configs: list[Settings], unvaried: Settings) -> bool:
+    """A key of the user's own has no declared type. It is whole if nothing suggests fractions, as 0..1 does."""
+    ends: list[Any] = [config.get(key) for config in configs]
+    if any(type(end) is not int for end in ends) or type(unvaried.get(key)) is float:
+        return False
+    return key in unvaried or max(ends) - min(ends) > 1
 
 
 def _refuse_same_runs(key: str, values: list[Any], configs: list[Settings]) -> None:

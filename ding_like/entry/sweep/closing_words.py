@@ -1,5 +1,6 @@
 """What a sweep says below its table."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -22,7 +23,8 @@ def closing_words(folder: SweepFolder, best: Settings | None) -> Iterator[str]:
         yield f"{SWEEP} has each error in full."
     if best is not None:
         yield from _of_search(entries, best)
-        yield f"Their config is {folder.path / BEST}"
+        start = f"--main {shlex.quote(main)}" if (main := folder.definition["main"]) else "train"
+        yield f"To train with them: ditask {start} --config {shlex.quote(str(folder.path / BEST))}"
     yield f"The sweep is in {folder.path}"
 
 

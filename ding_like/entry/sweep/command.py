@@ -77,7 +77,7 @@ def sweep(
         raise UsageError("a sweep runs on this host, or with --platform ray, and perhaps a --platform-spec, on Ray")
     path = None if sweep_dir is None else Path(sweep_dir).expanduser().absolute()
     definition = Definition.of(given, _stored_definition(path, resume))
-    _refuse_incomplete(definition)
+    _refuse_incomplete(definition, path if resume else None)
 
     interrupts = Interrupts()
     with interrupts.deferring(), ExitStack() as cleanup:
@@ -125,12 +125,11 @@ def _stored_definition(path: Path | None, resume: bool) -> dict[str, Any]:
     return SweepFolder(path).definition
 
 
-def _refuse_incomplete(definition: Definition) -> None:
+def _refuse_incomplete(definition: Definition, resumed: Path | None) -> None:
     if not (definition.main or "algo" in definition.config or "algo" in definition.vary):
-        raise UsageError(
-            "name what to sweep, as in `ditask sweep ppo --env CartPole-v1` or with --main, "
-            "or the folder of a stored sweep to --resume"
-        )
+        if resumed:
+            raise UsageError(f"there is no sweep to resume in {resumed}")
+        raise UsageError("name what to sweep, as in `ditask sweep ppo --env CartPole-v1`, or with --main")
     if definition.trials and find_spec("optuna") is None:
         raise UsageError("--trials needs Optuna. In ding_like's folder, run: pip install '.[search]'")
 
@@ -202,6 +201,8 @@ def _search(shared: Sweep, scheduler: Scheduler, checked: Checked) -> Settings |
 
     with ExitStack() as cleanup:
         search = Search(shared, checked.whole_numbers, cleanup)
+        for line in search.describe_ranges():
+            shared.progress.say(line)
         scheduler.run(search.trials())
         if (best := search.best()) is None:
             return None
@@ -217,12 +218,16 @@ def _search(shared: Sweep, scheduler: Scheduler, checked: Checked) -> Settings |
 
 
 def _result(folder: SweepFolder, definition: Definition, best: Settings | None) -> dict[str, Any]:
-    comparison = Comparison(find_runs([folder.path]), definition.metric, definition.minimize)
+    words = list(closing_words(folder, best))
+    try:
+        comparison = Comparison(find_runs([folder.path]), definition.metric, definition.minimize)
+    except UsageError as error:
+        raise RunError("\n".join([str(error), *words])) from None
     return {
         "status": folder.status,
         "sweep_dir": str(folder.path),
         "runs": list(map(asdict, folder.entries.values())),
         "groups": comparison.rows,
-        "table": "\n".join([comparison.table(), "", *closing_words(folder, best)]),
+        "table": "\n".join([comparison.table(), "", *words]),
         "best": best,
     }

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ding_like.entry.results.curves import RETURN
 from ding_like.entry.sweep.space import Range, Space, as_stored, landmarks, read_space
 from ding_like.errors import UsageError
@@ -48,15 +50,20 @@ class Definition:
     def of(cls, given: Mapping[str, Any], stored: Mapping[str, Any]) -> "Definition":
         """`given` has None or an empty value for what the user has left out."""
         given = {**given, "vary": as_stored(read_space(given["vary"] or {}))}
-        given = json.loads(json.dumps({name: it for name, it in given.items() if it or type(it) is int}))
+        given = json.loads(
+            json.dumps({name: it for name, it in given.items() if it or type(it) is int}, default=_plain)
+        )
         for name, value in given.items() if stored else ():
-            has_risen = name in _MAY_RISE and stored[name] and value > stored[name]
-            if value != stored[name] and name != "package" and not has_risen:
+            has_risen = name in _MAY_RISE and stored[name] and type(value) is int and value > stored[name]
+            changes_no_run = name == "package" or (name in ("metric", "minimize") and not stored["trials"])
+            if value != stored[name] and not (has_risen or changes_no_run):
                 raise UsageError(
                     f"the sweep has {name} = {stored[name]!r}, and this one {value!r}. "
                     "A resume can only raise --seeds or --trials. For other settings start a new sweep."
                 )
-        return cls(**{**given, **stored, **{name: given[name] for name in ("package", *_MAY_RISE) if name in given}})
+        if stored:
+            given["vary"] = stored["vary"]  # in its order, which the folders' names follow
+        return cls(**{**stored, **given})
 
     @cached_property
     def space(self) -> Space:
@@ -72,3 +79,7 @@ class Definition:
         if self.trials:
             return self.trials + 2 * self.seeds
         return self.seeds * math.prod(map(len, landmarks(self.space).values()))
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else repr(value)

@@ -27,6 +27,7 @@ from ding_like.run.rows import Row
 from ding_like.values.tree import leaves
 
 _REPORT_EVERY_S = 0.5
+Named = dict[str, list[Settings]]
 
 
 class Report(NamedTuple):
@@ -87,13 +88,13 @@ class Program:
             return Planned(vars(options.compiled[-1])[AS_GIVEN], dict(leaves(plain(options.compiled[-1]))))
         raise UsageError("main returned without calling task.run(), so there is nothing to sweep")
 
-    def compile_each(self, given: dict[str, Any], variants: list[Settings], ask: Ask) -> list[Settings]:
+    def compile_each(self, given: dict[str, Any], variants: Named, ask: Ask) -> Named:
         def compiled(settings: Settings) -> Settings:
             with using_options(RunOptions(overrides=layers_of(settings), stock=self.is_stock, speaks=False)):
                 return dict(leaves(plain(compile_config(given))))
 
-        found: list[Settings] = []
-        self._call(lambda: found.extend(map(compiled, variants)))
+        found: Named = {}
+        self._call(lambda: found.update({name: list(map(compiled, own)) for name, own in variants.items()}))
         return found
 
     def train(self, settings: Settings, run_dir: Path, cores: int, metric: str, ask: Ask) -> dict[str, Any]:

@@ -24,11 +24,12 @@ class Progress:
     def note_end(self, entry: Entry) -> None:
         detail = entry.error.partition("\n")[0] if entry.error else "" if entry.score is None else f"{entry.score:.5g}"
         line = f"{entry.name} {entry.status}{': ' * bool(detail)}{detail}"
-        if self._bar is None:
-            print(f"{self._folder.ended()}/{self._folder.planned} {line}", file=sys.stderr, flush=True)
-        elif entry.error:
-            self._bar.write(line, sys.stderr)
+        if self._bar is None or entry.error:
+            self.say(f"{self._folder.ended()}/{self._folder.planned} done. {line}")
         self.draw()
+
+    def say(self, line: str) -> None:
+        Bar.write(line, sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from ding_like.entry.compare import refuse_unknown
 from ding_like.entry.results.groups import Settings, as_text
 from ding_like.entry.sweep.definition import Definition
 from ding_like.entry.sweep.program import Program, Report
@@ -13,6 +14,7 @@ from ding_like.entry.sweep.progress import Progress
 from ding_like.entry.sweep.scheduler import Job
 from ding_like.entry.sweep.space import grid
 from ding_like.entry.sweep.workers import Message
+from ding_like.run.folder import RunFolder
 from ding_like.run.sweep_folder import Entry, SweepFolder
 
 _SAVE_EVERY_S = 2.0
@@ -33,7 +35,7 @@ class Sweep:
         """The unfinished runs of each named setting. One seed of each comes first, so that early results are of use."""
         seeds = range(first_seed, first_seed + self.definition.seeds)
         entries = [self.folder.entry(f"{name}seed-{it}", own, it) for it in seeds for name, own in settings.items()]
-        return (Run(self, entry) for entry in entries if entry.status != "finished")
+        return (Run(self, it) for it in entries if it.status != "finished" or not (self.folder.path / it.name).exists())
 
     def on_grid(self) -> Iterator["Run"]:
         variants = grid(self.definition.space)
@@ -64,8 +66,11 @@ class Run(Job):
             entry.status, entry.score, entry.steps = (outcome.value[key] for key in ("status", "score", "steps"))
         else:
             entry.status, entry.error = outcome.kind, outcome.value and outcome.value.message.removeprefix("failed: ")
+        entry.progress = 1.0 if entry.status == "finished" else entry.progress
         self.sweep.folder.save()
         self.sweep.progress.note_end(entry)
+        if entry.status == "finished" and entry.score is None:
+            refuse_unknown(self.sweep.definition.metric, [RunFolder(self.path)])
 
 
 def _folder_for(number: int, settings: Settings) -> str:

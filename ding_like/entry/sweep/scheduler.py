@@ -32,9 +32,14 @@ class Job:
     def end(self, outcome: Message) -> None:
         self.outcome = outcome
 
+    @property
+    def has_returned(self) -> bool:
+        return self.outcome.kind == "returned"
+
     def result(self) -> Any:
-        if self.outcome.kind != "returned":
-            raise self.outcome.value.kind(self.outcome.value.message)
+        if not self.has_returned:
+            failure: Failure = self.outcome.value
+            raise failure.kind(failure.message)
         return self.outcome.value
 
 

@@ -11,7 +11,7 @@ import optuna
 from optuna.trial import Trial, TrialState
 
 from ding_like.config.seeds import generator
-from ding_like.entry.compare import is_lower_better, refuse_unknown
+from ding_like.entry.compare import is_lower_better
 from ding_like.entry.sweep.program import Report
 from ding_like.entry.sweep.runs import Run, Sweep
 from ding_like.entry.sweep.space import Range
@@ -29,13 +29,22 @@ _DIGITS = 3
 
 class Search:
     def __init__(self, sweep: Sweep, whole_numbers: set[str], cleanup: ExitStack) -> None:
-        self._sweep, self._whole_numbers, definition = sweep, whole_numbers, sweep.definition
+        self._sweep, self._whole_numbers = sweep, whole_numbers
         cleanup.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         connect = partial(sqlite3.connect, sweep.folder.path / STUDY)  # in a URL, a path would not stay text
         self._storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs={"creator": connect})
         cleanup.callback(self._storage.engine.dispose)
-        self._study = optuna.create_study(
+        self._study = self._open_study()
+        if {it.state for it in self._study.trials} == {TrialState.FAIL}:  # the user has had to mend something
+            sweep.folder.entries.clear()
+            sweep.folder.save()
+            optuna.delete_study(study_name=_STUDY_NAME, storage=self._storage)
+            self._study = self._open_study()
+
+    def _open_study(self) -> optuna.Study:
+        definition = self._sweep.definition
+        return optuna.create_study(
             storage=self._storage,
             study_name=_STUDY_NAME,
             pruner=optuna.pruners.PercentilePruner(_BEST_PERCENT, _UNPRUNED_TRIALS, _UNPRUNED_TENTHS),
@@ -60,6 +69,12 @@ class Search:
         for number in range(len(stored), self._sweep.definition.trials or 0):
             self._seed_sampler(number)
             yield self._run_of(self._study.ask(), set())
+
+    def describe_ranges(self) -> Iterator[str]:
+        for key, it in self._sweep.definition.space.items():
+            if isinstance(it, Range):
+                kind = "whole numbers" if key in self._whole_numbers else "fractions too"
+                yield f"{key} from {it.low:g} to {it.high:g}: {kind}, on a {'log' if it.is_log else 'linear'} scale"
 
     def best(self) -> Entry | None:
         if not self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
@@ -115,10 +130,8 @@ class _TrialRun(Run):
             self.tell_study()
 
     def tell_study(self) -> None:
-        entry = self.entry
-        if entry.status == "finished" and entry.score is None:
-            refuse_unknown(self.sweep.definition.metric, [RunFolder(self.path)])
-        self._trial.study.tell(self._trial, entry.score, TrialState.FAIL if entry.score is None else None)
+        score = self.entry.score
+        self._trial.study.tell(self._trial, score, TrialState.FAIL if score is None else None)
 
 
 def _name_of(number: int) -> str:

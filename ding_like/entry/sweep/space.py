@@ -15,9 +15,9 @@ from ding_like.run.plain_config import plain
 from ding_like.values.tree import nested
 
 _NUMBER = r"[-+]?(?:\d[\d_]*(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
-_RANGE = re.compile(rf"\s*({_NUMBER})\s*\.\.\s*({_NUMBER})\s*(?::\s*(\w*)\s*)?", re.IGNORECASE)
-_LOG_FROM = 10
-"""The ratio of a range's ends from which it is sampled by its logarithm."""
+_RANGE = re.compile(rf"\s*({_NUMBER})\s*(\.\.+)\s*({_NUMBER})\s*(?::\s*(\w*)\s*)?", re.IGNORECASE)
+_LOG_FROM = 10 - 1e-9
+"""The ratio of a range's ends from which it is sampled by its logarithm: ten, whatever the rounding."""
 
 
 class Range(NamedTuple):
@@ -81,7 +81,9 @@ def _values_of(key: str, values: Any) -> Range | list[Any]:
     return found
 
 
-def _range_of(key: str, first: str, last: str, scale: str | None) -> Range:
+def _range_of(key: str, first: str, dots: str, last: str, scale: str | None) -> Range:
+    if dots != "..":
+        raise ConfigError(f"the range of {key} has {len(dots)} dots. Write two, as in 0..0.5 or 1e-4..1e-2.")
     low, high = (int(it) if it.lstrip("+-").isdecimal() else float(it) for it in (first, last))
     if not -math.inf < low < high < math.inf:
         raise ConfigError(f"the range of {key} must rise, but goes from {first} to {last}")
