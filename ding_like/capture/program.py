@@ -93,7 +93,9 @@ class Program:
         if out.dtype != torch.float32:
             raise Unsupported
         while name == "add" and x.numel() // out.numel() > _LONG_SUM:
-            x = self._partly_summed(x, max(dim for dim in folded if x.shape[dim] > 1))
+            order = sorted(range(x.dim()), key=x.stride, reverse=True)  # as in memory, so that its loops merge
+            inner = max(place for place, dim in enumerate(order) if dim in folded and x.shape[dim] > 1)
+            x = self._partly_summed(x.permute(order), inner).permute(np.argsort(order).tolist())
         spread = self.map("copy", 0.0 if name == "add" else -math.inf, out=out).view(shape).expand_as(x)
         sizes, steps = _loops([spread, x])
         if steps[0][-1]:

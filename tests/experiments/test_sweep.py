@@ -142,7 +142,7 @@ def test_a_search_prunes_survives_a_kill_and_ends_on_fresh_seeds():
 
     trials = [it for it in result["runs"] if it["name"].startswith("trials/")]
     pruned = [it for it in trials if it["status"] == "pruned"]
-    assert (len(trials), {it["steps"] for it in pruned}) == (11, {30})
+    assert (len(trials), {it["steps"] for it in pruned}) == (11, {20})
     assert read_json(f"sweep/{pruned[0]['name']}/summary.json")["status"] == "pruned"
     assert result["best"] == max(trials, key=lambda it: it["score"])["settings"]
     assert yaml.safe_load(Path("sweep/best.yaml").read_text()) == {"user": {"height": result["best"]["user.height"]}}

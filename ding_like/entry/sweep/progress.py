@@ -1,12 +1,19 @@
 """A sweep's one progress bar. Without a terminal or a notebook, a line for each run that ends."""
 
 import sys
+import threading
 from collections import Counter
 
+from tqdm import tqdm
+
 from ding_like.run.sweep_folder import Entry, SweepFolder
-from ding_like.system.bar import Bar
 
 _FORMAT = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0
+    _lock = threading.RLock()  # tqdm's own is a named semaphore, which a killed sweep would leak
 
 
 class Progress:
@@ -14,7 +21,7 @@ class Progress:
         self._folder, self._bar = folder, None
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
             done, counts = folder.progress(), self._counts()
-            self._bar = Bar(desc=counts, total=1, initial=done, bar_format=_FORMAT, dynamic_ncols=True, smoothing=0)
+            self._bar = _Bar(desc=counts, total=1, initial=done, bar_format=_FORMAT, dynamic_ncols=True, smoothing=0)
 
     def draw(self) -> None:
         if self._bar is not None:
@@ -29,7 +36,7 @@ class Progress:
         self.draw()
 
     def say(self, line: str) -> None:
-        Bar.write(line, sys.stderr)
+        _Bar.write(line, sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -20,7 +20,7 @@ from ding_like.run.folder import RunFolder
 from ding_like.run.sweep_folder import STUDY, TRIALS, Entry
 
 _STUDY_NAME = "sweep"
-_UNPRUNED_TRIALS, _UNPRUNED_TENTHS = 4, 3
+_UNPRUNED_TRIALS, _UNPRUNED_TENTHS = 4, 2
 _BEST_PERCENT = 25
 """The median would prune few trials once the sampler has found good settings."""
 _RANDOM_TRIALS = 8

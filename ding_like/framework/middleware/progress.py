@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,14 @@ from typing import Any
 from tqdm import tqdm
 
 from ding_like.config import NO_LIMIT
-from ding_like.system.bar import Bar
 
 _BAR_EVERY_S, _LINE_EVERY_S = 0.1, 5.0
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0
+    _lock = threading.RLock()  # tqdm's own is a named semaphore, which a killed node would leak
 
 
 class Progress:
@@ -28,7 +33,7 @@ class Progress:
         if self._first is None:
             self._first, self._total = self._latest, total
             if sys.stderr.isatty() and total < NO_LIMIT:
-                self._bar = Bar(
+                self._bar = _Bar(
                     total=self._total, initial=min(steps, self._total), bar_format=_BAR_FORMAT, dynamic_ncols=True
                 )
         if now >= self._next_at:
