@@ -133,7 +133,9 @@ class _Board:
         before = self._running
         self._bytes[_RUNNING:_WAITING] = self._running = middleware
         self._counts[_MOVES] += 1
-        self._charge(middleware)
+        now = perf_counter()  # `_charge` without the call, since even a short iteration comes here twenty times
+        self._spent[self._payer] += now - self._since
+        self._payer, self._since = middleware, now
         return before
 
     def wait(self, awaited: str | None) -> None:

@@ -59,6 +59,7 @@ def test_a_policy_with_another_algorithm_has_that_ones_defaults_under_the_users_
     assert cfg.agents.settings.mouse.algo == "dqn"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo", [it for it in STOCK if it not in ("ppo", "dqn", "mappo", "qmix", "bc", "td3bc", "iql")]
 )
@@ -203,6 +204,7 @@ def test_a_middleware_for_one_agent_serves_each_policy():
         assert (row[f"seen/{name}/columns"], row[f"seen/{name}/value"]) == (columns, pytest.approx(0, abs=1e-6))
 
 
+@pytest.mark.slow
 def test_a_frozen_policy_keeps_its_weights_and_another_runs_outlives_that_run():
     first = ding_like.train(
         games.config("dqn", "AtOnce", run_dir="first", model={"rnn": "gru"}, learn={"batch_size": 32})

@@ -18,7 +18,7 @@ from tests.support import ditask, read_json, write_config
 HERE = "tests.agents.test_same_result"
 BOARD = "pettingzoo.classic.tictactoe_v3:env"
 POOL = {"every": 128, "pool": 2, "latest": 0.3}
-QUICK = ("n-step", "mixed", "self-play")
+QUICK = ("n-step",)
 MEMORY = {"rnn": "gru", "rnn_size": 8}
 SEQUENCES = {"sequence_length": 4, "batch_size": 32}
 CONFIGS = {

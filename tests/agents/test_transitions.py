@@ -88,6 +88,7 @@ def as_tuple(row, agent):
     return seen(row["obs"]), action, row["reward"], seen(row["next_obs"]), *flags
 
 
+@pytest.mark.slow
 @settings(max_examples=30, phases=[Phase.generate])
 @given(st.sampled_from([games.AtOnce, games.InTurns]), st.integers(0, 10**6), st.integers(1, 12))
 def test_on_random_games_with_births_deaths_and_turns(game, seed, length):

@@ -15,6 +15,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", SETTINGS)
 @pytest.mark.parametrize(("is_cut", "wanted"), [(False, [3, 4, 6, 8]), (True, [4, 6, 8, 12])])
 def test_a_waiting_agent_gets_its_rewards_and_bootstraps_from_its_own_last_observation(algo, is_cut, wanted):
@@ -27,6 +28,7 @@ def test_a_waiting_agent_gets_its_rewards_and_bootstraps_from_its_own_last_obser
     assert values.tolist() == pytest.approx(wanted, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mixer", "wanted"), [("qmix", 8), ("sum", 7)])
 def test_qmix_finds_what_a_sum_cannot(mixer, wanted):
     changes = {

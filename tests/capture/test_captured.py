@@ -115,6 +115,7 @@ def replaces_a_buffer(self):
     return self.level
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factor", "reason"),
     [
@@ -223,6 +224,7 @@ def scheduled(kind, **changes):
     return config | {"algo": f"{__name__}:Scheduled"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "recordings"), [("unread", 1), ("tensor", 1), ("number", 6)])
 def test_only_a_changed_value_that_the_loss_reads_costs_a_recording(kind, recordings, no_compiler):
     captured, eager = (train(scheduled(kind, learn={"compile": it})) for it in ("auto", False))

@@ -16,6 +16,7 @@ from tests.compat.support import POLICIES, Counting, compiled, configs, train
 from tests.support import read_json, read_metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "changes", "expected"),
     [
@@ -213,6 +214,7 @@ def test_the_schedules_follow_di_engines_formulas():
     assert [rate for _, _, rate in seen] == pytest.approx([0.01, 0.006, 0.002, 0.002])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", POLICIES)
 def test_a_serial_pipeline_trains_a_registered_env(algo):
     compat.ENV_REGISTRY.register("counting")(Counting)

@@ -49,6 +49,7 @@ def test_help_loads_nothing_heavy():
     assert not re.search(r"\| +(torch|numpy|pydantic|mpire)$", imported.stderr, re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -83,6 +84,7 @@ def test_a_mistake_exits_2_with_one_message(flags, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_an_exception_exits_1_with_the_users_frames(workers):
     stderr = ditask("-m", "own.raises", "--parallel-workers", workers, "--run-dir", "run", code=1).stderr

@@ -26,6 +26,8 @@ from tests.nets import NormedNet
 from tests.pipelines import Crash, crash_at, outcome, resume, train
 from tests.support import read_json, read_metrics, short
 
+pytestmark = pytest.mark.slow
+
 EACH_ITERATION = {"every": None, "every_s": 1e-9}
 """A timed save takes no reply, so it holds the open tickets."""
 SLOW_EVALUATION = {"every": 192, "lag": 1, "max_episode_steps": 20}
@@ -62,7 +64,6 @@ def test_each_algorithm(name):
     assert Path("run/metrics-undone.jsonl").exists() or name != "td3"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "before", "after"),
     [("ppo", 2, 5), ("lstm", 5, 4), ("a2c", 4, 1), ("impala", 5, 2), ("dqn", 2, 4), ("sac", 4, 1), ("td3", 4, 5)],
@@ -109,7 +110,7 @@ class Drawing(gym.Env):
         return np.float32(self.table * [own, shared, self.np_random.random(), self.action_space.sample() + self.level])
 
 
-@pytest.mark.parametrize("manager", ["base", pytest.param("subprocess", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("manager", ["base", "subprocess"])
 def test_envs_that_use_any_generator_and_a_curriculum(manager, monkeypatch):
     def edit(steps, policy):
         def level(ctx):
@@ -233,7 +234,6 @@ class Counter:
         self.totals = {env: state["by_env"][env] for env in self.totals}
 
 
-@pytest.mark.slow
 def test_a_users_state_by_env_suits_another_worker_count():
     def run_to(start, total, run_dir):
         return start(short("ppo", run_dir=run_dir, max_env_step=total, learn=constant), edit)
@@ -246,7 +246,6 @@ def test_a_users_state_by_env_suits_another_worker_count():
     assert run_to(resume, 640, "run")["weights_sha256"] == run_to(train, 640, "whole")["weights_sha256"]
 
 
-@pytest.mark.slow
 @settings(max_examples=16, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(["collector", "shaper", "evaluator"]), st.integers(0, 4), st.booleans(), st.booleans())
 def test_an_interrupt_in_any_section_loses_nothing(tmp_path_factory, role, iteration, is_awaited, yields):
@@ -307,7 +306,6 @@ def test_a_scripts_later_call_of_run_resumes_and_sees_what_the_earlier_one_left(
         assert len(read_metrics(f"run-{crash}", "resumed")) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Hopper-v5", "LunarLander-v3", "ALE/Breakout-v5", "Taxi-v3"])
 def test_third_party_envs(env, monkeypatch, caplog):
     monkeypatch.setattr(in_process, "_STEPS_BETWEEN_STARTS", 20)
@@ -430,7 +428,6 @@ def test_a_later_call_keeps_the_finish_of_the_first_and_the_state_of_a_section_t
     assert resumed == outcome(two_calls("whole"))
 
 
-@pytest.mark.slow
 def test_auto_recover_replaces_a_node_in_the_first_call_and_resumes_in_the_second():
     def kill_collector(ctx):
         if ctx.total_step in (1, 4) and not (mark := Path(f"killed-{ctx.total_step}")).exists():

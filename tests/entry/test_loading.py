@@ -158,6 +158,7 @@ def test_early_best_and_last_checkpoints_have_their_own_statistics_and_give_thei
     assert evaluated("run", seed=5)["returns"] != best["returns"]
 
 
+@pytest.mark.slow
 def test_a_stock_model_loads_without_its_script_and_without_pickle():
     train(short("dqn", max_env_step=128, run_dir="run"), env_fn=lambda: gym.make("CartPole-v1"))
     program = (

@@ -167,6 +167,7 @@ def test_a_script_cannot_ignore_them():
         compile_config(short("ppo", use=[RND]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_on_eval_can_finish_the_run(workers):
     def stop(row):

@@ -29,6 +29,8 @@ from tests.nets import NormedNet
 from tests.pipelines import Crash, crash_at, resume, train
 from tests.support import DITASK, ROOT, ditask, read_json, read_metrics, run, short, started, write_config
 
+pytestmark = pytest.mark.slow
+
 
 def stored(algo, run_dir="run", **changes):
     return short(algo, **{"run_dir": run_dir, "checkpoint": {"every": 128}, **changes})
@@ -98,7 +100,6 @@ def test_so_do_several_optimisers_a_temperature_and_priorities(algo):
 
 
 @pytest.mark.parametrize(("algo", "lag"), [("ppo", 1), ("dqn", 0)])
-@pytest.mark.slow
 def test_a_checkpoint_resumes_alike_on_any_worker_count(algo, lag):
     ding_like.train(stored(algo, max_env_step=384, collect={"max_policy_lag": lag}))
     before = Path("run/metrics.jsonl").read_bytes()
@@ -149,7 +150,6 @@ class Tally:
         self.calls = int(state["calls"])
 
 
-@pytest.mark.slow
 def test_users_state_and_kept_fields_are_those_of_one_iteration_though_the_collectors_run_ahead():
     def edit(steps, policy):
         def count(ctx):
@@ -258,7 +258,6 @@ def test_resume_needs_a_run(flags, message):
     assert list(Path().iterdir()) == []
 
 
-@pytest.mark.slow
 def test_two_launchers_cannot_write_one_folder_but_the_next_can_after_a_kill():
     config = write_config(stored("ppo", max_env_step=10**9))
     with started(DITASK, "train", "--config", config) as first:
@@ -318,7 +317,6 @@ def test_a_run_without_a_checkpoint_refuses_changes_too():
     assert "seed is 0 there" in ditask("train", "--resume", "--run-dir=run", "--seed=4", code=2).stderr
 
 
-@pytest.mark.slow
 def test_a_full_disk_is_one_clear_error_and_the_last_checkpoint_stays():
     train(config := stored("dqn", max_env_step=128, checkpoint={"every": 1024}, model={"hidden": [2]}))
     limited = ["sh", "-c", 'ulimit -f 80; exec "$@"', "-", DITASK]

@@ -18,6 +18,7 @@ class Enough(Exception):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_it_returns_the_summary_and_calls_back_in_the_caller(workers):
     seen = []
@@ -27,6 +28,7 @@ def test_it_returns_the_summary_and_calls_back_in_the_caller(workers):
     assert None not in summary.values()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_callbacks_exception_ends_the_run_and_keeps_its_type(workers):
     def stop(row):
@@ -37,6 +39,7 @@ def test_the_callbacks_exception_ends_the_run_and_keeps_its_type(workers):
     assert read_json("run/summary.json")["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_its_registered_env_reaches_the_nodes():
     Path("script.py").write_text(f"""
 import gymnasium, ding_like

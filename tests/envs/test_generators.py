@@ -117,6 +117,7 @@ def numbers(indices, **env):
         return drive(envs, 14)[0]["obs"][..., 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "begins"), [("numpy", 0), ("random", 11), ("torch", 11)])
 def test_an_env_draws_the_same_in_any_layout_and_unlike_the_others(source, begins):
     env = quiz("Global", source=source, begins=begins)
@@ -190,6 +191,7 @@ def test_a_late_draw_gives_one_hash_whatever_the_timing_and_the_workers():
     assert len({run["weights_sha256"] for run in runs}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_envs_leave_the_generators_of_the_program_alone(source):
     with opened(**quiz("Global", source=source, seeds=True)) as envs:

@@ -23,6 +23,7 @@ from tests.pipelines import build_policy, train, whole_batch
 from tests.support import short
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "observation",
     [Box(-1, 1, (17,)), Box(0, 255, (3, 2), np.uint8), Discrete(5, start=2), MultiDiscrete([[2, 3], [4, 2]])],

@@ -42,6 +42,7 @@ def moved(part, then, now):
     return any(not np.array_equal(then[name], now[name]) for name in then if name.startswith(part))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", ["auto", False])
 @pytest.mark.parametrize(("algo", "part", "other"), [("ppo", "encoder", "actor"), ("sac", "critic.heads", "actor")])
 def test_a_part_stops_when_it_is_frozen_and_goes_on_when_it_is_thawed(algo, part, other, compile):

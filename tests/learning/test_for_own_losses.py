@@ -120,6 +120,7 @@ def vector(mode):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_fn", "manager"),
     [(Delivery, "base"), (Delivery, "subprocess"), (vector("SameStep"), "auto"), (vector("Disabled"), "auto")],

@@ -40,6 +40,7 @@ def test_steps_equal_those_of_torchs_adam_and_clipping(capture, max_norm):
     assert step.take.replays == 16 * capture
 
 
+@pytest.mark.slow
 def test_training_does_not_import_the_compiler():
     config = short("ppo", learn={"compile": True})
     code = f"import sys, ding_like; ding_like.train({config}); assert 'torch._dynamo' not in sys.modules"

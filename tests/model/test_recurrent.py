@@ -110,6 +110,7 @@ def test_a_recurrent_run_gives_one_hash_on_any_worker_count():
     assert train(config)["weights_sha256"] == summary["weights_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rnn", ["lstm", "gru"])
 def test_the_captured_update_of_a_core_is_the_eager_one(rnn):
     configs = [short("ppo", env=RECALL, model={"rnn": rnn}, learn={"compile": mode}) for mode in ("auto", False)]

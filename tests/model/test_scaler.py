@@ -27,6 +27,7 @@ def score(algo, env, **changes):
     return ding_like.train(config)["eval_return"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "impala", "dqn", "sac", "td3"])
 def test_every_algorithm_learns_from_large_counts(algo):
     env = quiz("Guess", unit=4000, offset=3000, dtype="int64", continuous=algo in ("sac", "td3"))
@@ -39,6 +40,7 @@ def test_tiny_units_and_far_offsets_learn_too(algo, units):
     assert score(algo, quiz("Guess", **units)) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 3, 3), (27,)])
 def test_the_declared_bounds_change_nothing(shape):
     configs = [short("ppo", env=quiz("Board", high=high, shape=shape), **ON_POLICY) for high in (255, 10)]

@@ -149,6 +149,7 @@ RESUMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_resume_is_exact_and_needs_the_same_data(name):
     for seed in (0, 1):

@@ -193,6 +193,7 @@ def test_sacs_temperature_moves_at_its_own_rate(compile_):
     assert moved(actor_learning_rate=0.002) == pytest.approx(np.log(0.5) - 0.018, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rnn", [None, "gru"])
 def test_recomputing_advantages_is_a_fresh_estimate_before_each_pass(rnn):
     def second_pass(steps, policy):

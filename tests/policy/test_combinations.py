@@ -65,6 +65,7 @@ def test_all_parts_together_learn_from_data(algo, actions):
     assert ding_like.train(config, data="rec")["train_iter"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", TABLE)
 def test_each_cell_trains_or_is_refused_with_its_reason(algo):
     hashes = []

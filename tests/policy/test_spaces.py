@@ -59,6 +59,7 @@ def divergences(summary):
     return [row["learn/approx_kl"] for row in read_metrics(summary["run_dir"], "learn/approx_kl")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBSERVATIONS)
 def test_every_observation_trains(name):
     make = partial(Sampling, OBSERVATIONS[name], Discrete(2))
@@ -75,6 +76,7 @@ def test_ppo_acts_legally_and_scores_its_actions_as_it_drew_them(space):
     assert divergences(summary) == pytest.approx([0, 0], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["a2c", "impala", "sac", "td3"])
 @pytest.mark.parametrize("space", [*ACTIONS, Box(0, np.inf, (2,)), Box(-3e38, 3e38, (1,))], ids=str)
 def test_an_algorithm_acts_legally_or_refuses_the_space_by_name(algo, space, tmp_path):
@@ -88,6 +90,7 @@ def test_an_algorithm_acts_legally_or_refuses_the_space_by_name(algo, space, tmp
         assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [MultiDiscrete([2, 4]), MultiBinary(3)], ids=str)
 def test_ppo_finds_the_best_of_several_components(space):
     config = short("ppo", max_env_step=5000, learn={"learning_rate": {"start": 3e-3, "end": 0}}, eval={"every": None})

@@ -56,6 +56,7 @@ def home():
     Path("home").symlink_to("disk")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("home")
 @pytest.mark.parametrize("change", [rename, rename_parent, retarget_link, delete, empty])
 def test_a_run_keeps_to_its_folder_when_another_takes_the_name(change, monkeypatch):
@@ -118,6 +119,7 @@ def test_a_change_between_two_calls_of_run(change):
     assert folder.path.samefile(next(Path().glob(pattern)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_the_nodes_and_their_launcher_keep_to_the_folder(is_deleted):
     with launched(light(2, "print('collecting')"), stdout=PIPE, stderr=PIPE) as process:

@@ -120,6 +120,7 @@ def in_shared_memory(processes):
     return [Path(entry) for entry in os.scandir("/dev/shm") if entry.inode() in inodes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_kill_while_the_nodes_start_leaves_no_semaphore(kill):
     command = light(2)

@@ -13,6 +13,7 @@ from tests.long_runs import assert_saved, goes_on, launched, light, stock, until
 from tests.support import read_json
 
 
+@pytest.mark.slow
 def test_a_hang_up_saves_a_training_run():
     with launched(stock("train", 2), stderr=PIPE, text=True) as process:
         goes_on(process)
@@ -23,6 +24,7 @@ def test_a_hang_up_saves_a_training_run():
     assert_saved()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signum", "workers", "target"),
     [

@@ -180,6 +180,8 @@ def test_a_scripts_function_may_use_globals_that_cannot_travel():
     Path("script.py").write_text("""
 import threading
 from ding_like.framework import Parallel
+
+pytestmark = pytest.mark.slow
 LOCK = threading.Lock()
 def main(word):
     return word, LOCK.locked()
