@@ -133,7 +133,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "learn": {**_BOARD_GAME["learn"], "entropy_weight": 0.2, "discount": 0.9},
         "eval": {"every": 100_000},
     },
-    # A third of the usual network's arithmetic, so that a CPU trains it in about an hour.
+    # A third of the usual network's arithmetic, so that a CPU can train it.
     "ALE/Pong-v5": {
         **_ATARI,
         "model": {**_ATARI["model"], "cnn_channels": 16, "scale_inputs": True},
