@@ -69,6 +69,7 @@ def private_uses(source, own_files):
                 yield ast.unparse(node)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", OWN_FILES)
 def test_stock_code_uses_only_public_names(folder):
     files = OWN_FILES[folder]

@@ -100,6 +100,7 @@ def test_a_wrong_mapping_is_refused_before_training(agents, message):
     assert not Path("run/ckpt/latest.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "how", "message"),
     [

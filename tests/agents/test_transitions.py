@@ -108,6 +108,7 @@ def test_on_random_games_with_births_deaths_and_turns(game, seed, length):
         assert [it.score for it in own] == pytest.approx([np.mean(list(it.values())) for it in returns])
 
 
+@pytest.mark.slow
 @settings(max_examples=15, phases=[Phase.generate])
 @given(st.integers(0, 10**6), st.integers(1, 8))
 def test_n_step_rewards_run_across_turns_and_rollouts(seed, length):

@@ -168,6 +168,7 @@ def test_what_a_middleware_changes_takes_effect_and_is_recorded_anew(change, no_
     assert captured["replays"] > 8  # which is what the first two iterations have
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -102,6 +102,7 @@ def test_torch_gets_threads_only_for_what_stays_eager_or_is_large():
     assert threads_in([1, 1, 1]) == threads_in([1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 5]) == 1
 
 
+@pytest.mark.slow
 def test_a_run_has_the_same_weights_with_any_threads():
     def weights(threads):
         learn = {"threads": threads, "batch_size": 256, "compile": True}

@@ -13,6 +13,7 @@ from tests.compat.support import Counting, compiled, train
 from tests.support import ditask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "model", "layers"),
     [

@@ -60,6 +60,7 @@ def run_from(state, held, most):
 SIZES = st.tuples(st.integers(0, 2**32), st.integers(1, 3), st.integers(1, 7), st.integers(9, 90))
 
 
+@pytest.mark.slow
 @given(SIZES, st.integers(1, 6), st.integers(0, 8), st.integers(1, 4), st.booleans())
 def test_sequences(sizes, length, burn_in, nstep, frames):
     seed, envs, rollout, size = sizes

@@ -42,6 +42,7 @@ def drawn(buffer):
     return buffer.sample(200, np.random.default_rng(0))["obs"]["n"].tolist() if buffer else []
 
 
+@pytest.mark.slow
 @given(st.integers(1, 20), st.lists(st.tuples(st.integers(0, 25), st.booleans()), min_size=1, max_size=5))
 def test_a_replay_comes_back_as_it_was_and_no_part_is_left_over(size, rounds):
     with tempfile.TemporaryDirectory() as name:

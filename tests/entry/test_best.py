@@ -54,6 +54,7 @@ def test_a_resume_on_the_same_task_keeps_best():
     assert (scores_in_files(), ding_like.load_policy("run").env_step) == ({"best": 50}, step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["set_attr", "call"])
 def test_so_does_a_middleware_that_changes_the_envs_of_the_evaluator(how, evaluate):
     def edit(steps, policy):

@@ -150,6 +150,7 @@ def test_a_bug_in_the_constructor_comes_with_its_traceback():
         train(short("ppo"), env_fn=lambda: 1 / 0)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_in_an_episode_that_never_ends(monkeypatch):
     monkeypatch.setattr("ding_like.envs.episode_log.MOST_STEPS", 50)
     monkeypatch.setattr("ding_like.envs.episode_log._MOST_ENTRIES", 4)

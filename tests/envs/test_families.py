@@ -79,6 +79,7 @@ def test_gyms_own_env_trains_in_workers():
     assert (in_workers["weights_sha256"], in_workers["train_iter"]) == (here["weights_sha256"], 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "env"),
     [("ppo", "LunarLander-v3"), ("ppo", "HalfCheetah-v5"), ("ppo", "ALE/Pong-v5"), ("dqn", "PongNoFrameskip-v4")],
@@ -109,6 +110,7 @@ def test_atari_ends_an_episode_with_each_life_only_in_training_and_logs_the_whol
     assert result[4]["lives"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["ALE/Breakout-v5", "MsPacmanNoFrameskip-v4"])
 def test_an_id_is_one_task_under_every_manager(game):
     results = []

@@ -149,6 +149,7 @@ class Careless(gym.Env):
         return self.reset()[0], 0.0, False, False, {}
 
 
+@pytest.mark.slow
 def test_an_env_that_seeds_neither_itself_nor_the_space_of_its_class_repeats(caplog):
     whole = numbers(range(4), env_fn=Careless)
     assert len(np.unique(whole)) == whole.size

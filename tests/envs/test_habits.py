@@ -13,6 +13,7 @@ from tests.support import short
 TORCHY = {"id": "tests.envs.torchy:Torchy"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("request_name", ["call", "set_attr"])
 def test_a_worker_that_is_lost_between_steps_is_rebuilt_at_the_next(request_name):
     with opened(manager="subprocess", per_worker=2, **specimen("Steps", length=9)) as envs:

@@ -82,6 +82,7 @@ def test_gymnasiums_wrapper_keeps_the_final_observation():
     assert torch.equal(has_fallen, steps["terminated"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),
     [("SameStep", {}), ("NextStep", {"model": {"rnn": "gru"}}), ("LikeIsaacLab", {}), (POINT_MASS, {"algo": "a2c"})],

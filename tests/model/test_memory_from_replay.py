@@ -12,6 +12,7 @@ from tests.pipelines import build_policy, train, weights_of
 from tests.support import short
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rnn", "burn_in"), [("lstm", 0), ("gru", 3), ("lstm", 9)])
 def test_the_learner_gets_the_values_that_the_collector_had(rnn, burn_in):
     def edit(steps, policy):

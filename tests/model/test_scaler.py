@@ -34,6 +34,7 @@ def test_every_algorithm_learns_from_large_counts(algo):
     assert score(algo, env) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "impala"])
 @pytest.mark.parametrize("units", [{"unit": 1e-7}, {"offset": 1e5}])
 def test_tiny_units_and_far_offsets_learn_too(algo, units):

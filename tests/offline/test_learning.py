@@ -70,6 +70,7 @@ def test_on_mixed_data_the_critics_do_better_than_cloning():
     assert min(score("iql"), score("td3bc")) > -0.5
 
 
+@pytest.mark.slow
 def test_without_an_env_held_out_episodes_choose_best_and_the_policy_acts_in_the_datas_units():
     summary = ding_like.train(offline("bc", run_dir="run"), data=aims(exact))
     rows, best = read_metrics("run", "eval/loss"), read_checkpoint("run/ckpt/best.safetensors")

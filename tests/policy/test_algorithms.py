@@ -179,6 +179,7 @@ def test_a_policy_refuses_another_algorithms_config():
         PPOPolicy(other.cfg, other.spaces)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile_", [False, True])
 def test_sacs_temperature_moves_at_its_own_rate(compile_):
     def moved(**rates):

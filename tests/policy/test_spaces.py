@@ -151,6 +151,7 @@ def test_structure_and_dtypes_survive_wire_replay_and_checkpoint():
     assert mixed["spaces"]["image"]["high"].dtype == np.uint8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "encoder", "part"),
     [

@@ -14,6 +14,7 @@ from ding_like.run.folder import RunFolder
 from tests.values.samples import assert_same, values
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=50)
 @given(values)
 def test_a_checkpoint_round_trip(value):

@@ -75,6 +75,7 @@ def test_the_envs_programs_end_with_a_killed_process(way):
         until(lambda: not living(), 15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_forgotten_programs_end_with_a_finished_run(workers):
     Path("finish").touch()

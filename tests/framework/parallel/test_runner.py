@@ -18,6 +18,8 @@ from ding_like.framework import Parallel, tag, task
 from ding_like.framework.parallel import runner
 from tests.support import run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def leaves_nothing(light_nodes, monkeypatch):
@@ -180,8 +182,6 @@ def test_a_scripts_function_may_use_globals_that_cannot_travel():
     Path("script.py").write_text("""
 import threading
 from ding_like.framework import Parallel
-
-pytestmark = pytest.mark.slow
 LOCK = threading.Lock()
 def main(word):
     return word, LOCK.locked()

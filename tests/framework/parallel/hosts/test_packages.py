@@ -13,6 +13,7 @@ from ding_like.system.package_versions import package_versions
 from tests.framework.parallel.hosts.test_launchers import add_up, pair, together
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("light_nodes")
 def test_another_release_is_refused_but_not_another_build():
     def main():

@@ -45,6 +45,7 @@ def address_of(router):
     return router._connections.address
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topology", ["mesh", "star"])
 def test_bursts_from_every_node_arrive_whole_and_in_order(network, topology):
     routers = network(3, topology)
