@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from ding_like.run import read_checkpoint
-from tests.support import DITASK, ROOT, _marked, read_json, short
+from tests.support import DITASK, ROOT, _marked, read_json, short, until
 
 STOCK = """
 import json, sys
@@ -79,15 +78,6 @@ def light(workers, collect="", ditask=False):
     Path("light.py").write_text(LIGHT)
     Path("collect.py").write_text(collect)
     return [DITASK, "-m", "light.main"] if ditask else [sys.executable, "light.py", workers]
-
-
-def until(condition, timeout=60):
-    """For a state of another process that announces itself in no way."""
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
 
 
 def goes_on(process, folder="run", by=2000):

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -105,6 +106,15 @@ def run(*command, code=0, timeout=100, **options):
         stdout, stderr = process.communicate(timeout=timeout)
     assert process.returncode == code, stderr
     return subprocess.CompletedProcess(command, code, stdout, stderr)
+
+
+def until(condition, timeout=60):
+    """For a state of another process that announces itself in no way."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
 
 
 def free_ports(count):

@@ -10,7 +10,7 @@ from ding_like.config.algorithms import spelled
 from ding_like.config.layers import merged
 from ding_like.entry.calling import call_main, call_stock, checked_main_name, in_package, log_to_console, run_here
 from ding_like.entry.exits import exit_code
-from ding_like.entry.launching import Flags, launch_of, ray_runner
+from ding_like.entry.launching import Flags, algo_and_env, launch_of, ray_runner
 from ding_like.entry.platforms.spec import read_spec
 from ding_like.entry.stock import PRELOAD
 from ding_like.errors import UsageError
@@ -27,7 +27,7 @@ def run_main(name: str, flags: Flags) -> int:
 
 def run_train(algo: str | None, env: str | None, flags: Flags) -> int:
     def prepare(options: RunOptions) -> Callable[[], object]:
-        named = ({} if algo is None else {"algo": algo}) | ({} if env is None else {"env": {"id": env}})
+        named = algo_and_env(algo, env)
         stored = dict(options.overrides).get(STORED)
         if files := (flags["config"] is not None) + (stored is not None):  # like every flag, these win over the files
             options.overrides.insert(files, ("train", named))

@@ -63,6 +63,11 @@ def ray_address() -> str:
     return address
 
 
+def algo_and_env(algo: str | None, env: str | None) -> dict[str, Any]:
+    """The config layer that ALGO and --env give."""
+    return ({} if algo is None else {"algo": algo}) | ({} if env is None else {"env": {"id": env}})
+
+
 def overrides_of(flags: Flags) -> list[tuple[str, Mapping[str, Any]]]:
     """The config layers that the flags give, each with its flag."""
     layers = [] if flags["config"] is None else [(f"--config {flags['config']}", read_file(flags["config"]))]

@@ -3,11 +3,10 @@
 import json
 import os
 import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support import DITASK, started
+from tests.support import DITASK, started, until
 
 ADDRESSES = {"hub": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12", "n3": "10.77.0.13"}
 DAWDLE = """
@@ -25,15 +24,6 @@ def dawdle(ctx):
 
 def sh(script):
     return subprocess.run(["sh", "-ec", script], check=True, stdout=subprocess.PIPE, text=True, timeout=60).stdout
-
-
-def until(condition, seconds=60):
-    """For what another program does without a word."""
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
-    return found
 
 
 def build_network(folder):

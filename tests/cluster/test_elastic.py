@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from ding_like.run import read_checkpoint
-from tests.cluster.hosts import DAWDLE, finish, until
-from tests.support import read_json, read_metrics, short
+from tests.cluster.hosts import DAWDLE, finish
+from tests.support import read_json, read_metrics, short, until
 
 SLOW = """
 import time

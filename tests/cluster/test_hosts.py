@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from ding_like.run import read_checkpoint
-from tests.cluster.hosts import finish, sh, until
-from tests.support import read_json, read_metrics, short
+from tests.cluster.hosts import finish, sh
+from tests.support import read_json, read_metrics, short, until
 
 FIRST = ["--parallel-workers=2", "--world-size=4", "--ports=50515", "--run-dir=run"]
 SECOND = ["--parallel-workers=2", "--world-size=4", "--node-ids=2", "--ports=50517", "--topology=alone"]

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.hosts import DAWDLE, finish, until
-from tests.support import EXAMPLES, read_json, read_metrics, short
+from tests.cluster.hosts import DAWDLE, finish
+from tests.support import EXAMPLES, read_json, read_metrics, short, until
 
 RAY = Path(sys.executable).with_name("ray")
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cluster.hosts import finish, sh, until
-from tests.support import DITASK, read_json, read_metrics, short, started
+from tests.cluster.hosts import finish, sh
+from tests.support import DITASK, read_json, read_metrics, short, started, until
 
 CONFIG = """
 ClusterName=test

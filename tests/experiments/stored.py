@@ -1,7 +1,5 @@
 """Run folders with given scores, as if runs had written them."""
 
-import time
-
 from ding_like.run.folder import RunFolder
 
 
@@ -18,12 +16,3 @@ def stored_run(name, scores, status="finished", weights=None, **config):
 
 def stored_group(name, scores, **config):
     return [stored_run(f"{name}/{seed}", [0, score], seed=seed, **config) for seed, score in enumerate(scores)]
-
-
-def until(condition, seconds=60):
-    """Files are the only sign that another process gives."""
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.02)
-    return found

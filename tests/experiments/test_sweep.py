@@ -16,8 +16,7 @@ from ding_like.entry.sweep.workers import Message
 from ding_like.errors import ConfigError
 from ding_like.framework.parallel.launch.exit_reports import Failure
 from ding_like.run.options import using_options
-from tests.experiments.stored import until
-from tests.support import DITASK, ditask, read_json, read_metrics, run, short, started, write_config
+from tests.support import DITASK, ditask, read_json, read_metrics, run, short, started, until, write_config
 
 pytestmark = pytest.mark.slow
 

@@ -12,9 +12,9 @@ import pytest
 from ding_like.run import files, read_checkpoint
 from ding_like.run.checkpoint import write_checkpoint
 from ding_like.run.folder import RunFolder
-from tests.long_runs import assert_saved, goes_on, launched, light, stock, until
+from tests.long_runs import assert_saved, goes_on, launched, light, stock
 from tests.pipelines import resume, train
-from tests.support import read_json, read_metrics, short
+from tests.support import read_json, read_metrics, short, until
 
 
 def content(folder):

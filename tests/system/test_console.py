@@ -10,8 +10,8 @@ from subprocess import PIPE, STDOUT
 
 import pytest
 
-from tests.long_runs import assert_saved, goes_on, launched, light, stock, until
-from tests.support import read_json, run
+from tests.long_runs import assert_saved, goes_on, launched, light, stock
+from tests.support import read_json, run, until
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from subprocess import PIPE
 import psutil
 import pytest
 
-from tests.long_runs import goes_on, launched, light, stock, until
-from tests.support import run
+from tests.long_runs import goes_on, launched, light, stock
+from tests.support import run, until
 
 STARTS = """
 import multiprocessing, os, subprocess, time

@@ -9,8 +9,8 @@ from subprocess import PIPE
 import pytest
 
 from ding_like.system import signals
-from tests.long_runs import assert_saved, goes_on, launched, light, stock, until
-from tests.support import read_json
+from tests.long_runs import assert_saved, goes_on, launched, light, stock
+from tests.support import read_json, until
 
 
 @pytest.mark.slow

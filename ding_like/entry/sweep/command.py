@@ -18,7 +18,7 @@ from ding_like.config.sources import Source, read_layer, with_absolute_paths
 from ding_like.entry.calling import checked_main_name, log_to_console
 from ding_like.entry.compare import Comparison
 from ding_like.entry.exits import exit_code
-from ding_like.entry.launching import Flags, Main, overrides_of, ray_address
+from ding_like.entry.launching import Flags, Main, algo_and_env, overrides_of, ray_address
 from ding_like.entry.platforms.spec import read_spec
 from ding_like.entry.results.finding import find_runs
 from ding_like.entry.results.groups import Settings
@@ -96,9 +96,8 @@ def run_sweep(algo: str | None, env: str | None, flags: Flags) -> int:
     def command() -> None:
         if flags["main"] and (algo or env):
             raise UsageError("--main has its own algorithm and env. Leave ALGO and --env out, or use --set.")
-        named = ({} if algo is None else {"algo": algo}) | ({} if env is None else {"env": {"id": env}})
         layers = [layer for _, layer in overrides_of(flags)]
-        layers.insert(flags["config"] is not None, named)  # like every flag, these win over the file
+        layers.insert(flags["config"] is not None, algo_and_env(algo, env))  # like every flag, these win over the file
         passed = "seeds trials jobs main package metric minimize sweep_dir resume platform platform_spec"
         log_to_console()
         print(sweep(merged(*layers), split_flags(flags["vary"]), **{it: flags[it] for it in passed.split()})["table"])

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ding_like.config.resolve import AS_GIVEN, compile_config
 from ding_like.config.resuming import take_stored_config
+from ding_like.config.schedule import clock_of
 from ding_like.entry.calling import call_main, call_stock, in_package, run_here
 from ding_like.entry.results.curves import Curves
 from ding_like.entry.results.groups import Settings
@@ -27,7 +28,7 @@ from ding_like.run.rows import Row
 from ding_like.values.tree import leaves
 
 _REPORT_EVERY_S = 0.5
-Named = dict[str, list[Settings]]
+_SettingsByKey = dict[str, list[Settings]]
 
 
 class Report(NamedTuple):
@@ -88,12 +89,12 @@ class Program:
             return Planned(vars(options.compiled[-1])[AS_GIVEN], dict(leaves(plain(options.compiled[-1]))))
         raise UsageError("main returned without calling task.run(), so there is nothing to sweep")
 
-    def compile_each(self, given: dict[str, Any], variants: Named, ask: Ask) -> Named:
+    def compile_each(self, given: dict[str, Any], variants: _SettingsByKey, ask: Ask) -> _SettingsByKey:
         def compiled(settings: Settings) -> Settings:
             with using_options(RunOptions(overrides=layers_of(settings), stock=self.is_stock, speaks=False)):
                 return dict(leaves(plain(compile_config(given))))
 
-        found: Named = {}
+        found: _SettingsByKey = {}
         self._call(lambda: found.update({name: list(map(compiled, own)) for name, own in variants.items()}))
         return found
 
@@ -132,9 +133,8 @@ class _Reporter:
         self._values: list[float] = []
 
     def __call__(self, row: Row) -> bool:
-        cfg = self._options.compiled[-1]
-        clock = "train_iter" if cfg["max_train_iter"] else "env_step"
-        progress = min(row.get(clock, 0) / cfg[f"max_{clock}"], 1)
+        clock, budget = clock_of(self._options.compiled[-1])
+        progress = min(row.get(clock, 0) / budget, 1)
         if self._metric in row:
             self._values.append(row[self._metric])
             if self._tenth < (tenth := int(10 * progress)) < 10:
